@@ -39,8 +39,7 @@ class StaticMemory(NamedTuple):
 class ModelState:
     def __init__(self, scenario: Scenario, graph: Graph, profile: Profile):
         self._graph, self._profile, self._training = graph, profile, scenario.training
-        master = self._training.master_weights if self._training else False
-        self._has_master = scenario.runtime.keeps_master_weights if master is None else master
+        self._has_master = bool(self._training and self._training.master_weights)
         self._moments = 2 if self._training and self._training.optimizer == "adamw" else 0
         self.gradient_formats = {"bf16": "fp32"} if profile.fp32_gradients else {}
         zero, replicas = scenario.parallel.zero, scenario.replicas

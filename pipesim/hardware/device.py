@@ -2,7 +2,7 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -12,6 +12,7 @@ from pipesim.scenario.document import Document
 from pipesim.scenario.fields import (
     Bandwidth,
     Bytes,
+    Choice,
     ComputeRate,
     Count,
     FloatFormat,
@@ -39,6 +40,9 @@ class Device(Section):
 
     name: str = Field("custom", description="Shown in results.")
     source: str | None = Field(None, description="Where the figures come from.")
+    kind: Choice[Literal["gpu", "cpu", "tpu", "ipu"]] = Field(
+        "gpu", description="Decides what software runs on it. TPUs and IPUs run compiled graphs."
+    )
     memory: Bytes = Field(description="Capacity.")
     reserved: Share = Field(0.03, description="What the runtime and fragmentation take of it.")
     memory_bandwidth: Bandwidth = Field(description="Peak.")

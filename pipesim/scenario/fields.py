@@ -1,7 +1,8 @@
 """The kinds of value that scenario keys take, and the base class of every section."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -30,6 +31,14 @@ class Section(BaseModel):
     def states(self, key: str) -> bool:
         """Whether the user gave this key a value, as opposed to leaving it to its default."""
         return key in self.model_fields_set and getattr(self, key) is not None
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy whose unstated keys take these values, or else their own defaults.
+
+        They stay unstated, so a saved scenario follows a later change of framework.
+        """
+        stated = {key: value for key, value in self if self.states(key)}
+        return self.model_construct(set(stated), **{**defaults, **stated})
 
 
 def folder_of(info: ValidationInfo) -> Path:

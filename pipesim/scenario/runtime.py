@@ -19,8 +19,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "loss_scaling": "mean-of-means",
         "scale_grads": True,
         "clip_norm": "per-stage",
+        "return_outputs": True,
     },
-    "megatron": {"loss_scaling": "mean-of-means", "overlap": False},
+    "megatron": {
+        "loss_scaling": "mean-of-means",
+        "decayed_weights": "matrices",
+        "overlap": ["pipeline"],
+    },
     "deepspeed": {"loss_scaling": "mean-of-means", "overlap": False},
     "paddle": {"tie_group": "pairs", "loss_scaling": "mean-of-means", "overlap": False},
     "poptorch": {"loss_scaling": "mean-of-means", "attention": "unfused"},
@@ -60,8 +65,11 @@ class Runtime(Section):
     scale_grads: bool = Field(
         False, description="Divide each stage's gradients by the micro-batch count, not the loss."
     )
-    clip_norm: Choice[Literal["global", "per-stage"]] = Field(
+    clip_norm: Choice[Literal["global", "per-stage", "first-stage"]] = Field(
         "global", description="Whose gradients make up the norm that is clipped."
+    )
+    decayed_weights: Choice[Literal["all", "matrices"]] = Field(
+        "all", description="What weight decay applies to. `matrices` spares norms and biases."
     )
     recompute_rng: Choice[Literal["replay", "fresh"]] = Field(
         "replay", description="Whether a recomputed pass draws the same dropout masks."
@@ -84,6 +92,16 @@ class Runtime(Section):
     attention: Choice[Literal["flash", "unfused"]] = Field(
         "flash", description="Timing and memory only: whether the scores are ever stored."
     )
+    cross_entropy: Choice[Literal["unfused", "fused", "chunked"]] = Field(
+        "unfused",
+        description="Timing and memory only: the framework's plain loss; one kernel, in place on "
+        "the 16-bit logits; or the head and the loss on an eighth of the tokens at a time.",
+    )
+    return_outputs: bool = Field(
+        False,
+        description="Memory only: whether the last stage keeps every micro-batch's output, as "
+        "PyTorch's `schedule.step` does unless told not to.",
+    )
     overlap: bool | list[Choice[Traffic]] = Field(
         _BESIDE_COMPUTE, description="Timing only: which traffic runs beside compute."
     )
@@ -92,13 +110,7 @@ class Runtime(Section):
     )
 
     def with_preset(self) -> Self:
-        preset = PRESETS[self.framework]
-        return self.model_copy(update={key: preset[key] for key in preset if not self.states(key)})
+        return self.with_defaults(PRESETS[self.framework])
 
     def overlaps(self, traffic: Traffic) -> bool:
         return self.overlap if isinstance(self.overlap, bool) else traffic in self.overlap
-
-    @property
-    def keeps_master_weights(self) -> bool:
-        """Plain PyTorch updates the weights in the format that they are stored in."""
-        return self.framework != "pytorch"

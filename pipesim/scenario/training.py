@@ -1,6 +1,6 @@
 """The `training` section."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -30,6 +30,9 @@ class Training(Section):
         "adamw", description="With PyTorch's default settings."
     )
     lr: Positive = Field(1e-3, description="Learning rate.")
+    weight_decay: Annotated[float, Field(ge=0)] | None = Field(
+        None, description="As in PyTorch's optimizers. Default: 0.01 for `adamw`, 0 for `sgd`."
+    )
     steps: Count = Field(2, le=limits.TRAINING_STEPS, description="Updates that are verified.")
     loss: Loss = Field(default_factory=lambda: Loss.model_validate({}), description="The loss.")
     clip_grad_norm: Positive | None = Field(None, description="Largest global gradient norm.")
@@ -40,8 +43,16 @@ class Training(Section):
         None, description="Keep fp32 weights beside 16-bit ones. Default: the framework's."
     )
     loss_scale: Positive | None = Field(
-        None, description="In fp16: the first loss scale, halved at each overflow. Default: 65536."
+        None,
+        description="In fp16: the first loss scale, halved at each overflow. Default: 2^32 under "
+        "Megatron, else 65536.",
     )
     tokens: Positive | None = Field(
         None, description="A token budget, such as 300e9, for days and cost."
     )
+
+    @property
+    def decay_rate(self) -> float:
+        if self.weight_decay is not None:
+            return self.weight_decay
+        return 0.01 if self.optimizer == "adamw" else 0.0

@@ -17,6 +17,7 @@ from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import SCHEDULES, folded
 from pipesim.schedule.written import WrittenSchedule, written_schedule
 from pipesim.simulation.completion import complete
+from pipesim.simulation.presets import with_presets
 
 # Simplest first, which is who wins a tie. PipeDream trains to other weights than one device does,
 # and `auto` is a search of its own, so those two run only where the scenario names them.
@@ -96,9 +97,8 @@ class Space:
         return self._orders[key]
 
     def completed(self, spread: Spread) -> Scenario:
-        """Enough of a scenario to cost layers with."""
-        scenario = self._spread_out(spread)
-        return scenario.model_copy(update={"runtime": scenario.runtime.with_preset()})
+        """Enough of a scenario to cost layers with. No schedule has cheaper transfers."""
+        return with_presets(self._spread_out(spread), self.graph, interleaves=True)
 
     def scenario_of(self, candidate: Candidate, split: Sequence[int] | None) -> Scenario:
         keys = _keys_of(candidate.order) | ({"split": list(split)} if split else {})

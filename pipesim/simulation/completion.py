@@ -10,11 +10,12 @@ from pipesim.partition.stages import Placement
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import SCHEDULES, Entry
 from pipesim.schedule.written import WrittenSchedule
+from pipesim.simulation.unused_keys import refuse_unused_keys
 
 
 def complete(scenario: Scenario, written: WrittenSchedule | None) -> tuple[Scenario, Placement]:
     """The scenario with every degree and count stated, and the devices of each stage."""
-    _check_sections(scenario)
+    refuse_unused_keys(scenario)
     placement = _placement(scenario, written)
     devices = 1 + max(map(max, placement))
     replicas = _replicas(scenario, devices)
@@ -23,14 +24,11 @@ def complete(scenario: Scenario, written: WrittenSchedule | None) -> tuple[Scena
     pipeline = {}
     if sum(map(len, placement)) % devices == 0:
         pipeline["chunks"] = sum(map(len, placement)) // devices
-    runtime = scenario.runtime.with_preset()
-    completed = scenario.model_copy(update={"runtime": runtime}).updated(
+    completed = scenario.updated(
         parallel={"pipeline": devices, "data": replicas},
         batch={"batches_per_step": micro_batches},
         pipeline=pipeline,
     )
-    if scenario.training and scenario.training.master_weights is None:
-        completed = completed.updated(training={"master_weights": runtime.keeps_master_weights})
     return completed, placement
 
 
@@ -55,27 +53,6 @@ def _check_size(scenario: Scenario, placement: Placement, devices: int, micro_ba
 
 def _most_chunks(placement: Placement) -> int:
     return max(Counter(chain.from_iterable(placement)).values())
-
-
-def _check_sections(scenario: Scenario) -> None:
-    if not scenario.model.costs:
-        return
-    pipeline, parallel, training = scenario.pipeline, scenario.parallel, scenario.training
-    needs_a_model = {
-        "pipeline.stages": pipeline.stages,
-        "pipeline.split": pipeline.split not in (None, "even"),
-        "batch.data": scenario.batch.data,
-        "batch.padding": scenario.batch.padding,
-        "training.recompute": training and training.recompute != "none",
-        "parallel.tensor": parallel.tensor > 1,
-        "parallel.sequence": parallel.sequence,
-        "parallel.zero": parallel.zero,
-    }
-    for key, is_stated in needs_a_model.items():
-        if is_stated:
-            raise ScenarioError("needs a model, but `model.costs` has only times. Remove it.", key)
-    if training and not scenario.trains:
-        raise ScenarioError("has no backward time. Add `input_grad`.", "model.costs")
 
 
 def _placement(scenario: Scenario, written: WrittenSchedule | None) -> Placement:

@@ -21,6 +21,7 @@ from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Schedule
 from pipesim.schedule.written import WrittenSchedule
 from pipesim.simulation.completion import complete
+from pipesim.simulation.presets import with_presets
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +43,16 @@ class Layout:
 def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layout:
     scenario, placement = complete(scenario, written)
     warnings = written.warnings if written else ()
+    interleaves = len(placement) > scenario.devices
     if profiled := scenario.model.costs:
+        scenario = with_presets(scenario, None, interleaves)
         if scenario.hardware.device is not None:
             Cluster.of(scenario)  # unused, but a mistake in it is still refused
         partition = chain(placement, scenario.trains)
         warnings += tuple(framework_warnings(scenario, partition))
         return Layout(scenario, partition, ProfiledCosts(profiled, len(placement)), warnings)
     graph = build_graph(scenario)
-    scenario = _with_model_defaults(scenario, graph)
+    scenario = with_presets(_with_model_defaults(scenario, graph), graph, interleaves)
     layer_costs = cost_layers(scenario, graph)
     partition = cut(graph, _groups(layer_costs, placement), placement)
     warnings += (*graph.warnings, *_doubts(layer_costs), *framework_warnings(scenario, partition))
@@ -57,7 +60,7 @@ def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layou
 
 
 def cost_layers(scenario: Scenario, graph: Graph, memo: Memo | None = None) -> LayerCosts:
-    """`scenario` must be completed."""
+    """`scenario` must be completed, and have its presets."""
     if scenario.parallel.tensor > 1 and graph.transformer is None:
         message = "only a transformer can be sharded. Set it to 1, and use pipeline or data."
         raise ScenarioError(message, "parallel.tensor")

@@ -32,6 +32,7 @@ from pipesim.scenario.layout import SCHEDULE_NAMES, Stage
 from pipesim.scenario.units import format_bytes
 from pipesim.simulation.completion import complete
 from pipesim.simulation.layout import cost_layers
+from pipesim.simulation.presets import with_presets
 
 if TYPE_CHECKING:
     from pipesim.simulation.setup import Setup
@@ -77,7 +78,8 @@ class _Search:
 
         step = 2 if pipeline.schedule == "dualpipe" else 1
         smallest, placement = complete(self._on(step), None)
-        costs = cost_layers(smallest, build_graph(smallest))
+        graph = build_graph(smallest)
+        costs = cost_layers(with_presets(smallest, graph, len(placement) > step), graph)
         self._items = _items(costs)
         self._static_bytes = Load().plus_all(self._items).static_bytes
         most_stages = min(len(self._items), limits.STAGES)

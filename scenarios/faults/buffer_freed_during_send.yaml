@@ -6,5 +6,5 @@ batch: {micro_batch_size: 2, batches_per_step: 4, seq: 8}
 hardware: {device: h100-sxm, link: 100 kB/s}
 parallel: {pipeline: 2}
 training: {optimizer: sgd, lr: 0.1}
-runtime: {framework: megatron, overlap: true, send_buffer: freed}
+runtime: {overlap: true, send_buffer: freed}
 expect: {parity: fail, cause: transfer-corrupted}

@@ -144,7 +144,20 @@ def test_a_faster_network_always_helps_traffic_between_nodes(parallel):
 @pytest.mark.parametrize("traffic", ["tensor", "data", "pipeline"])
 def test_each_kind_of_overlap_helps(traffic):
     keys = {"parallel": {"pipeline": 2, "tensor": 4, "data": 4}, "runtime__framework": "megatron"}
-    assert gpt(**keys, runtime__overlap=[traffic]).step_time_s < gpt(**keys).step_time_s
+    keys |= {"pipeline__schedule": "interleaved-1f1b"}
+    overlapped, plain = (gpt(**keys, runtime__overlap=each) for each in ([traffic], False))
+    assert overlapped.step_time_s < plain.step_time_s
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved-1f1b"])
+def test_megatron_overlaps_pipeline_transfers_only_when_it_interleaves(schedule):
+    keys = {"parallel": {"pipeline": 4}, "pipeline__schedule": schedule}
+    default, on, off = (
+        gpt(**keys, runtime={"framework": "megatron"} | stated).step_time_s
+        for stated in ({}, {"overlap": ["pipeline"]}, {"overlap": False})
+    )
+    assert default == on
+    assert (on == off) == (schedule == "1f1b")
 
 
 def test_a_ties_reduction_crosses_the_link_between_its_holders():

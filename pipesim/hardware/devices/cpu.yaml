@@ -1,6 +1,7 @@
 source: >-
   All assumed: a core at 3 GHz with two 256-bit multiply-add units, and processes that talk over
   loopback. Run `pipesim calibrate` for a real one.
+kind: cpu
 memory: 16 GiB
 memory_bandwidth: 20 GB/s
 cache: 16 MiB

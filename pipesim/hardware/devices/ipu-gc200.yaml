@@ -2,6 +2,7 @@ source: >-
   Rates, on-chip memory and its bandwidth: Graphcore's published figures. Four IPUs share one 100
   Gb/s port to the host. Assumed: a node that is an IPU-POD64, a link that is one direction of
   Graphcore's 512 Gb/s IPU-Link, the network, latencies and tuning.
+kind: ipu
 memory: 900 MB
 memory_bandwidth: 47.5 TB/s
 flops: {fp16: 250 TFLOP/s, fp32: 62.5 TFLOP/s}

@@ -3,6 +3,7 @@ source: >-
   jax-ml/scaling-book. A node is one pod, of the size that Google gives. Assumed: the v5p's 50 Gb/s
   of network a chip, rings that use both directions of an axis, fp32 as six bf16 passes, latencies
   and tuning.
+kind: tpu
 memory: 32 GiB
 memory_bandwidth: 1200 GB/s
 flops: {bf16: 275 TFLOP/s, fp32: 46 TFLOP/s}

@@ -2,6 +2,7 @@ source: >-
   bf16 rate, memory and link: the datasheet, by way of stas00/ml-engineering and
   jax-ml/scaling-book. Assumed: a node that is one pod of 256, the v5p's 50 Gb/s of network a chip,
   rings that use both directions of an axis, fp32 as six bf16 passes, latencies and tuning.
+kind: tpu
 memory: 16 GiB
 memory_bandwidth: 820 GB/s
 flops: {bf16: 197 TFLOP/s, fp32: 33 TFLOP/s}

@@ -3,6 +3,7 @@ source: >-
   jax-ml/scaling-book. A node is one pod; its size and the 50 Gb/s of network a chip are from Google
   Cloud's TPU v5p page. Assumed: rings that use both directions of an axis, fp32 as six bf16 passes,
   latencies and tuning.
+kind: tpu
 memory: 95 GiB
 memory_bandwidth: 2760 GB/s
 flops: {bf16: 459 TFLOP/s, fp32: 76 TFLOP/s}
