@@ -34,7 +34,13 @@ class Run(Result):
 
     @property
     def ok(self) -> bool:
+        """Whether every expectation holds, a failure that `expect` foretells included."""
         return all(expectation.holds for expectation in self.expectations)
+
+    def __bool__(self) -> bool:
+        """Whether the job is right, fits and meets its bounds. A foretold failure is false too."""
+        is_right = self.parity is None or bool(self.parity)
+        return self.ok and is_right and self.estimate.fits is not False
 
 
 def judge(
@@ -42,7 +48,7 @@ def judge(
 ) -> list[Expectation]:
     """Each expectation that these results can decide, the implied ones included."""
     return [
-        *(_on_parity(expect, parity) if parity else ()),
+        *(_on_parity(expect, parity) if parity is not None else ()),
         *(_on_estimate(expect, estimate) if estimate else ()),
     ]
 

@@ -86,7 +86,7 @@ def _reasons(run: "Run") -> Iterator[str]:
     from pipesim.report import summary
 
     yield from (summary.unmet(each) for each in run.expectations if not each.holds)
-    facts = [*summary.diagnosis(run.parity)] if run.parity and run.parity.verdict != "pass" else []
+    facts = [] if run.parity is None or run.parity else [*summary.diagnosis(run.parity)]
     for fact in (*facts, *summary.headline(run.estimate), *summary.advice(run.estimate)):
         yield f"{fact.label}: {fact.text}"
     yield from (f"Warning: {warning}" for warning in run.warnings)

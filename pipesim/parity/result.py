@@ -88,3 +88,7 @@ class Parity(Result):
     scenario: Scenario | None = field(default=None, repr=False)
     outputs: dict[str, Array] = field(default_factory=dict, metadata=PYTHON_ONLY, repr=False)
     weights: dict[str, Array] = field(default_factory=dict, metadata=PYTHON_ONLY, repr=False)
+
+    def __bool__(self) -> bool:
+        """True only on a pass, so that `assert pipesim.verify(...)` can fail."""
+        return self.verdict == "pass"

@@ -77,6 +77,6 @@ def _row(entry: _Entry) -> dict[str, Any]:
     row: dict[str, Any] = {"scenario": view.title}
     if isinstance(result, Run):
         row["verdict"] = summary.outcome(result).value
-        row["parity"] = result.parity and result.parity.verdict
+        row["parity"] = None if result.parity is None else result.parity.verdict
     row["schedule"] = summary.schedule_name(estimate)
     return row | {key: getattr(estimate, key) for key in (*METRICS, "peak_in_flight", "fits")}

@@ -78,9 +78,9 @@ def _plan_facts(name: str, plan: Plan) -> Iterator[Fact]:
 def _search_facts(result: Plans) -> Iterator[Fact]:
     if result.shortfall:
         yield summary.shortfall(result.shortfall)
-    if result.parity:
+    if result.parity is not None:
         yield summary.parity_line(result.parity)
-    if result.parity and result.parity.verdict != "pass":
+    if result.parity is not None and result.parity.verdict != "pass":
         yield from summary.diagnosis(result.parity)
     yield summary.search_effort(result)
     yield from summary.notes(result)

@@ -62,7 +62,7 @@ def plans_view(result: Plans) -> View:
         replace(section, title=f"{section.title} of the {which}", in_notebook=False)
         for section in shown.sections
     ]
-    verdicts = [summary.parity_verdict(result.parity)] if result.parity else []
+    verdicts = [] if result.parity is None else [summary.parity_verdict(result.parity)]
     return View(
         title=result.scenario.name,
         subtitle=result.scenario.description or "",
@@ -82,7 +82,7 @@ def _plan_verdict(result: Plans) -> Fact:
 
 
 def _plan_facts(result: Plans, best: Plan) -> Iterator[Fact]:
-    if result.parity and result.parity.verdict != "pass":
+    if result.parity is not None and result.parity.verdict != "pass":
         yield from summary.diagnosis(result.parity)
     if best.estimate.overflow:
         yield Fact("Overflow", best.estimate.overflow.message)

@@ -80,10 +80,10 @@ def _hanging(console: Console, prose: str, indent: int) -> str:
 def show_run(console: Console, run: Run) -> None:
     verdict = summary.outcome(run)
     show_facts(console, [verdict._replace(value=f"{verdict.value} for {one_line(run.name)}")])
-    if parity := run.parity:
+    if (parity := run.parity) is not None:
         show_facts(console, [summary.parity_line(parity), *summary.diagnosis(parity)])
     show_estimate(console, run.estimate)
-    if parity:
+    if parity is not None:
         show_facts(console, [*summary.notes(parity), *summary.unexercised(parity)])
 
 

@@ -136,7 +136,7 @@ def run_view(run: Run) -> View:
     """The estimate's view, under the verdicts. A failed parity comes before all else."""
     view = estimate_view(run.estimate)
     closing = [Section("Expectations", tables=[tables.expectations(run)]), view.sections.pop()]
-    if parity := run.parity:
+    if (parity := run.parity) is not None:
         view.tiles.insert(0, summary.parity_verdict(parity))
         view.facts = list(
             dict.fromkeys([*summary.diagnosis(parity), *view.facts, *_warnings(parity)])

@@ -62,18 +62,18 @@ def _run_point(
     try:
         scenario = scenario_at(base, point, folder)
         run = api.run(scenario) if verifies else None
-        estimate = run.estimate if run else api.estimate(scenario)
+        estimate = api.estimate(scenario) if run is None else run.estimate
     except Exception as error:  # whatever one point does, the others still get their rows
         is_foreseen = isinstance(error, ScenarioError | DeadlockError)
         reason = str(error) if is_foreseen else f"{type(error).__name__}: {error}"
         return Row(index=index, point=point, error=" ".join(reason.split())), []
-    parity = run.parity if run else None
+    parity = None if run is None else run.parity
     row = Row(
         index=index,
         point=point,
         **{name: getattr(estimate, name) for name in _FIGURES},
-        parity=parity.verdict if parity else None,
-        cause=parity.cause if parity else None,
+        parity=None if parity is None else parity.verdict,
+        cause=None if parity is None else parity.cause,
         ok=all(each.holds for each in judge(scenario.expect, estimate, parity)),
     )
-    return row, (run or estimate).warnings
+    return row, (estimate if run is None else run).warnings
