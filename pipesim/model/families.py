@@ -88,9 +88,14 @@ def completed(sizes: Transformer, seq: int, key: str = "model.transformer") -> T
         "ffn": ffn,
         "positions": seq,
     }
-    return sizes.model_copy(
-        update={name: value for name, value in defaults.items() if getattr(sizes, name) is None}
-    )
+    filled = {name: value for name, value in defaults.items() if getattr(sizes, name) is None}
+    if (index := sizes.padding_index) is not None:
+        vocab = sizes.vocab or defaults["vocab"]
+        if not -vocab <= index < vocab:
+            message = f"the padding token {index} is outside the vocabulary of {vocab}."
+            raise ScenarioError(message, f"{key}.padding_index")
+        filled["padding_index"] = index % vocab  # as in PyTorch, -1 is the last row
+    return sizes.model_copy(update=filled)
 
 
 def divisors(number: int) -> list[int]:

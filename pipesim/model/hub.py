@@ -8,7 +8,18 @@ from pipesim.errors import ScenarioError
 from pipesim.files import read_bytes
 
 KEY = "model.huggingface"
+_INDEX = "model.safetensors.index.json"
 _JSON_LIMIT_BYTES = 16 * 2**20
+
+
+class _UnreachableError(ScenarioError):
+    """The file is not in the cache, and the hub has not said whether it exists."""
+
+
+def config_file(source: str) -> Path:
+    if path := find_file(source, "config.json"):
+        return path
+    raise ScenarioError(f"{source} has no config.json. Is it a model's folder?", KEY)
 
 
 def find_file(source: str, name: str) -> Path | None:
@@ -29,15 +40,22 @@ def _download(repository: str, name: str) -> Path | None:
 
     try:
         return Path(hf_hub_download(repository, name))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # the hub's client raises its transport's own errors too
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not is_offline:
+            return None
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise ScenarioError(
+        raise _UnreachableError(
             f"cannot get {name} of {repository!r} from the Hugging Face hub ({reason}). Check the "
             "id and the network, log in if the model is gated, or give a local folder.",
             KEY,
         ) from None
+
+
+def _is_cached(repository: str, name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(repository, name), str)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,9 +70,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(source: str) -> list[Path]:
-    if whole := find_file(source, "model.safetensors"):
-        return [whole]
-    if index := find_file(source, "model.safetensors.index.json"):
+    try:
+        if whole := find_file(source, "model.safetensors"):
+            return [whole]
+    except _UnreachableError:
+        if not _is_cached(source, _INDEX):  # offline, nothing else shows that a model is sharded
+            raise
+    if index := find_file(source, _INDEX):
         return shard_files(source, index)
     raise ScenarioError(
         f"{source} has no model.safetensors. Pickled checkpoints are never read: convert it, "

@@ -42,7 +42,9 @@ def _transformer(scenario: Scenario) -> Graph:
     if sizes is None:
         from pipesim.model import huggingface
 
-        sizes, dtype = huggingface.read(model.huggingface or "")
+        config = huggingface.read(model.huggingface or "")
+        config.check_agrees(scenario)
+        sizes, dtype = config.sizes, config.dtype
     if seq is None:
         raise ScenarioError(
             "a transformer needs a sequence length, such as seq: 1024.", "batch.seq"

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.model.families import FAMILIES, require_divisor
-from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, layer, ones
+from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, Weight, layer, ones
 from pipesim.model.inputs import Indices
 from pipesim.model.objective import with_loss
 from pipesim.ops.activations import ACTIVATIONS, Dropout
@@ -96,11 +96,12 @@ class _Bodies:
         self.dropout_override = scenario.model.dropout
         step = sharding.ranks * sharding.vocab_multiple
         self.vocab = -(-(sizes.vocab or 0) // step) * sharding.vocab_multiple
+        self.lookup = Embedding(padding_index=sizes.padding_index)
 
     def embed(self) -> Body:
         body = BodyBuilder(self.dtype, TOKENS)
         table = body.weight("weight", self.vocab, self.sizes.hidden)
-        x = body.add("lookup", Embedding(), TOKENS, table)
+        x = body.add("lookup", self.lookup, TOKENS, table)
         if not self.family.rotary:
             table = body.weight("positions.weight", self.sizes.positions, self.sizes.hidden)
             x = body.add("positions", Positions(), x, table)
@@ -129,7 +130,7 @@ class _Bodies:
         """A multi-token-prediction module (DeepSeek-V3, 2024, section 2.2)."""
         body, hidden = BodyBuilder(self.dtype, "x", TOKENS), self.sizes.hidden
         table = body.weight("embed.weight", self.vocab, hidden)
-        embedded = self._leave(body, "sum", body.add("lookup", Embedding(), TOKENS, table))
+        embedded = self._leave(body, "sum", body.add("lookup", self.lookup, TOKENS, table))
         halves = self._norm(body, "embed.norm.", embedded), self._norm(body, "input.norm.", "x")
         x = body.add("joined", Concatenate(), *halves)
         x = _linear(body, "projection", x, (hidden, 2 * hidden), bias=False)
@@ -141,7 +142,10 @@ class _Bodies:
         x = self._enter(body, "input", "x")
         weights = [body.weight("weight", self.vocab, self.sizes.hidden)]
         if self.family.is_encoder:
-            weights.append(body.weight("bias", self.vocab))
+            # Untied, transformers' BERT holds a second bias, which nothing reads.
+            parameters = None if self.sizes.tied else 2 * self.vocab
+            bias = Weight(Spec((self.vocab,), self.dtype), parameters=parameters)
+            weights.append(body.declare("bias", bias))
         body.add("logits", Linear(), x, *weights)
         return body.build()
 

@@ -20,6 +20,8 @@ class Embedding(Op):
 
     sparse_gradient: bool = False
     """Whether the framework stores only the rows that were read. It changes costs, not values."""
+    padding_index: int | None = None
+    """As PyTorch's `padding_idx`: lookups of this row give it no gradient."""
 
     def output(self, *operands: Spec) -> Spec:
         indices, table = operands
@@ -32,6 +34,8 @@ class Embedding(Op):
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
         indices, shape = saved
+        if self.padding_index is not None:
+            gradient = np.where((indices == self.padding_index)[..., None], 0, gradient)
         return [None, RowSparse.summing(indices.ravel(), as_matrix(gradient), shape)]
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:

@@ -42,6 +42,9 @@ class Transformer(Section):
         description="Multi-token prediction. Each is a layer `mtp.N`, with a block and a lookup in "
         "the embedding, and a layer `mtp.N.head` that shares the head's weight.",
     )
+    padding_index: int | None = Field(
+        None, description="The token whose lookups give no gradient: PyTorch's `padding_idx`."
+    )
     token_types: Count | None = Field(None, description="`bert`: rows of the segment embedding.")
     activation: Choice[Literal["gelu", "gelu_tanh", "relu", "silu"]] | None = Field(
         None, description="Of the feed-forward network."

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.numpy import save_file
 from scenario_kit import tiny_lm
 
 import pipesim
@@ -53,16 +54,66 @@ def test_a_config_gives_sizes_and_format(tmp_path, name):
         ({"model_type": "mixtral"}, "model_type = 'mixtral'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "language-model head"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn'"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 8}, "use_slid"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 16}, "layer_types"),
+        ({"is_causal": False}, "is_causal"),
+        ({"gradient_checkpointing": True}, "training.recompute: full"),
+        ({"attn_implementation": "eager"}, "runtime.attention: unfused"),
+        ({"pad_token_id": 128256}, "outside the vocabulary"),
+        ({"intermediate_size": None}, "no usable `intermediate_size`"),
         ({"hidden_act": "mish"}, "hidden_act = 'mish'"),
         ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
-        ({"hidden_size": None}, "no usable `hidden`"),
+        ({"hidden_size": None}, "no usable `hidden_size`"),
     ],
 )
 def test_an_option_that_would_change_the_maths_is_refused(tmp_path, options, message):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | options))
     with pytest.raises(pipesim.ScenarioError, match=message):
         pipesim.estimate(tiny_lm(model={"huggingface": str(tmp_path)}))
+
+
+@pytest.mark.parametrize(
+    ("config", "parameters"),
+    [
+        ({"model_type": "llama"}, 6_738_415_616),
+        ({"model_type": "qwen2"}, 12_049_846_272),
+        ({"model_type": "bert", "tie_word_embeddings": False}, 132_985_716),
+        (
+            {"model_type": "gpt2", "hidden_size": 1600, "n_embd": 768}
+            | {"num_hidden_layers": 48, "num_attention_heads": 25},
+            1_557_611_200,
+        ),
+        (LLAMA | {"use_sliding_window": True, "scale_attn_weights": False}, 1_235_814_400),
+    ],
+)
+def test_defaults_aliases_and_foreign_keys_are_those_of_transformers(tmp_path, config, parameters):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert pipesim.estimate(tiny_lm(model={"huggingface": str(tmp_path)})).parameters == parameters
+
+
+def test_a_cached_sharded_model_loads_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, commit = tmp_path / "models--someone--tiny", "a" * 40
+    snapshot = repository / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    config = {"model_type": "gpt2", "n_layer": 2, "n_embd": 8, "n_head": 2, "vocab_size": 11}
+    (snapshot / "config.json").write_text(json.dumps(config))
+    scenario = tiny_lm(model={"huggingface": "someone/tiny"}, training__steps=1)
+    weights = pipesim.verify(scenario).weights
+    scenario["model"]["weights"] = "pretrained"
+    with pytest.raises(pipesim.ScenarioError, match=r"cannot get model\.safetensors of"):
+        pipesim.verify(scenario)
+
+    shards = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        save_file({n: weights[n] for n in weights if shards[n] == shard}, snapshot / shard)
+    (snapshot / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    from_hub = pipesim.verify(scenario)
+    scenario["model"]["huggingface"] = str(snapshot)
+    assert from_hub.losses == pipesim.verify(scenario).losses
 
 
 def test_estimating_175b_allocates_no_model_tensor():
