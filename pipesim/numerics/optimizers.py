@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim.ops.tensors import Array, Gradient, RowSparse, dense
+from pipesim.scenario.runtime import Runtime
+from pipesim.scenario.training import Training
 
 
 class Moments(NamedTuple):
@@ -15,14 +17,26 @@ class Moments(NamedTuple):
     square: Array
 
 
+class WeightDecay(NamedTuple):
+    rate: float
+    spares_vectors: bool
+    """Megatron never decays norms or biases."""
+
+    def rate_for(self, weight: Array) -> float:
+        return 0.0 if self.spares_vectors and weight.ndim == 1 else self.rate
+
+
 @dataclass
 class Sgd:
     lr: float
+    decay: WeightDecay
     writes_tables: bool = False
     """Whether a row-sparse update changes the table itself, since a copy of one is costly."""
     state: dict[str, Moments] = field(default_factory=dict)
 
     def updated(self, name: str, weight: Array, gradient: Gradient) -> Array:
+        if rate := self.decay.rate_for(weight):  # it reaches the rows with no gradient too
+            gradient = dense(gradient) + rate * weight
         if isinstance(gradient, RowSparse):
             result = weight if self.writes_tables and weight.flags.writeable else weight.copy()
             result[gradient.rows] += gradient.values * -self.lr
@@ -35,6 +49,7 @@ class Sgd:
 @dataclass
 class AdamW:
     lr: float
+    decay: WeightDecay
     state: dict[str, Moments] = field(default_factory=dict)
 
     BETAS = (0.9, 0.999)
@@ -56,15 +71,23 @@ class AdamW:
         step += self.EPSILON
         np.divide(mean, step, out=step)
         step *= -self.lr / (1 - first**steps)
-        step += weight * (1 - self.lr * self.WEIGHT_DECAY)
+        step += weight * (1 - self.lr * self.decay.rate_for(weight))
         return step
 
 
 Optimizer = Sgd | AdamW
 
 
-def make_optimizer(name: str, lr: float, writes_tables: bool = False) -> Optimizer:
-    return Sgd(lr, writes_tables) if name == "sgd" else AdamW(lr)
+def make_optimizer(training: Training, runtime: Runtime, writes_tables: bool = False) -> Optimizer:
+    decay = WeightDecay(training.decay_rate, runtime.decayed_weights == "matrices")
+    if training.optimizer == "sgd":
+        return Sgd(training.lr, decay, writes_tables)
+    return AdamW(training.lr, decay)
+
+
+def updates_only_touched_rows(training: Training) -> bool:
+    """Adam's moments and weight decay move every row of a table, with a gradient or without."""
+    return training.optimizer == "sgd" and not training.decay_rate
 
 
 def clip_factor(norm: float, threshold: float | None) -> float:

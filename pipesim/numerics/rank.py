@@ -42,11 +42,12 @@ class Rank:
         self.begin_step()
 
     def _optimizers(self, writes_tables: bool) -> dict[str, Optimizer]:
-        kind, lr = self.training.optimizer, self.training.lr
-        by_weight = dict.fromkeys(self.replicas[0].weights, make_optimizer(kind, lr, writes_tables))
+        optimizer = make_optimizer(self.training, self.runtime, writes_tables)
+        by_weight = dict.fromkeys(self.replicas[0].weights, optimizer)
         if self.runtime.tie_optimizer == "different":
-            other = make_optimizer("adamw" if kind == "sgd" else "sgd", lr)
-            by_weight |= dict.fromkeys(self.copies, other)
+            kind = "adamw" if self.training.optimizer == "sgd" else "sgd"
+            other = self.training.model_copy(update={"optimizer": kind})
+            by_weight |= dict.fromkeys(self.copies, make_optimizer(other, self.runtime))
         return by_weight
 
     def begin_step(self) -> None:
@@ -98,8 +99,9 @@ class Rank:
         return NormPart(sum(counted) / self.loss_scale**2, overflowed)
 
     def take_norm(self, own: NormPart, parts: Sequence[NormPart]) -> None:
-        """`parts` are those of every rank that took part."""
-        in_norm = parts if self.runtime.clip_norm == "global" else [own]
+        """`parts` are those of every rank that took part, in the order of their ranks."""
+        scopes = {"global": parts, "per-stage": [own], "first-stage": parts[:1]}
+        in_norm = scopes[self.runtime.clip_norm]
         in_check = parts if self.runtime.overflow_check == "global" else [own]
         self.norm = math.sqrt(sum(part.square for part in in_norm))
         self.overflowed = any(part.overflowed for part in in_check)

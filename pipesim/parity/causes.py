@@ -87,7 +87,7 @@ ADVICE = {
         "Divide only on the stage that computes the loss.",
     ),
     Cause.CLIP_NORM_PER_STAGE: Advice(
-        "Each device clips by the norm of its own gradients, not of the whole model's.",
+        "Clipping goes by the norm of one device's gradients, not of the whole model's.",
         "Sum the squared norms over the pipeline's ranks, counting a tie once, then clip.",
     ),
     Cause.OVERFLOW_DECIDED_LOCALLY: Advice(
@@ -159,6 +159,9 @@ _OWN_TERMS = {
     "deepspeed": {
         Cause.TIE_NOT_REDUCED: "Declare every use as a TiedLayerSpec with one key, and list the "
         "weight in tied_weight_attr.",
+        Cause.CLIP_NORM_PER_STAGE: "In fp32 under ZeRO 0, gradient_clipping counts only the first "
+        "stage's parameters. Train in bf16 or fp16, use ZeRO stage 1, or set model_parallel = True "
+        "on every parameter not flagged ds_pipe_replicated (`clip_norm: global`).",
         Cause.TIE_TWICE_IN_NORM: "Leave parameters flagged ds_pipe_replicated out of the norm.",
         Cause.LOSS_SCALED_PER_STAGE: "Update DeepSpeed: since its pull request 8154, the hook "
         "that divides by the accumulation steps is on the last stage only.",

@@ -54,6 +54,8 @@ FAULTS = (
     *COMMON_FAULTS,
     Fault(Cause.TIE_INIT_DIFFERS, "tie_init", "unloaded", _ANY_COPIES),
     Fault(Cause.TIE_NOT_REDUCED, "tie_group", "ends", _THREE),
+    Fault(Cause.TIE_NOT_REDUCED, "tie_group", "pairs", _THREE),
+    Fault(Cause.CLIP_NORM_PER_STAGE, "clip_norm", "first-stage", _CLIPPED),
     Fault(Cause.TIE_OPTIMIZER_DIFFERS, "tie_optimizer", "different", _COPIES),
     Fault(Cause.WEIGHTS_NOT_REFRESHED, "weight_refresh", "never", "an update above rounding"),
     Fault(Cause.OVERFLOW_DECIDED_LOCALLY, "overflow_check", "local", _OVERFLOW),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipesim.model.graph import Graph, bindings
+from pipesim.numerics.optimizers import updates_only_touched_rows
 from pipesim.simulation.setup import Setup
 
 _ALWAYS_THERE_BYTES = 128 * 2**20
@@ -70,7 +71,7 @@ def _one_micro_batch(graph: Graph, keeps_all: bool) -> tuple[float, int]:
 def _weight_bytes(setup: Setup, graph: Graph) -> int:
     training, replicas = setup.scenario.training, setup.scenario.replicas
     keeps_state = training is not None and training.optimizer == "adamw"
-    updated_in_place = set() if keeps_state else set(tables(graph))
+    updated_in_place = tables(graph) if training and updates_only_touched_rows(training) else []
     total_bytes = 0
     seen: set[str] = set()
     for name in (name for held in setup.partition.weights_on for name in held):

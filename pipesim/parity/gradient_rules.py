@@ -49,6 +49,7 @@ class Gradients:
             self._twice_in_norm,
             self._common_factor,
             self._clipped_by_device,
+            self._clipped_by_first_device,
             self._factor_by_stage,
             self._reweighted_samples,
         )
@@ -235,6 +236,18 @@ class Gradients:
             Cause.CLIP_NORM_PER_STAGE,
             f"Each device's gradients have a factor of their own, and on device {clipped[0]} alone "
             f"their norm is {whole:.4g}, that of the whole clipped reference.",
+        )
+
+    def _clipped_by_first_device(self) -> Diagnosis | None:
+        """All are clipped alike, until the first device alone has the whole model's norm."""
+        scale, first = self._common_scale, min(self._on_device)
+        norm = math.hypot(*(copy.fit.found_size for copy in self._on_device[first]))
+        if not scale or scale < 1 or self._is_near(scale, 1) or not self._has_whole_norm(norm):
+            return None
+        return Diagnosis(
+            Cause.CLIP_NORM_PER_STAGE,
+            f"Every gradient is {scale:.4g} times the reference's, and on device {first} alone "
+            f"their norm is {self._whole_norm:.4g}, that of the whole clipped reference.",
         )
 
     def _factor_by_stage(self) -> Diagnosis | None:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from pipesim.numerics.gradients import norm, scaled, summed
-from pipesim.numerics.optimizers import clip_factor, make_optimizer
+from pipesim.numerics.optimizers import clip_factor, make_optimizer, updates_only_touched_rows
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.rank import Rank
 from pipesim.ops.tensors import Array, Gradient, RowSparse, stored_values
@@ -27,7 +27,7 @@ class UpdateChecks:
         self._training, self._ranks = run.setup.scenario.training, run.ranks
         self._micro_batches = run.setup.scenario.micro_batches
         self._weights, self._ledger = weights, ledger
-        self._optimizer = make_optimizer(self._training.optimizer, self._training.lr)
+        self._optimizer = make_optimizer(self._training, run.setup.scenario.runtime)
         self._errors: dict[str, tuple[Gradient, float]] = {}
         """Of the raw gradients that no reduction will touch, so as not to compare them twice."""
         self._holders: dict[str, list[Rank]] = {}
@@ -44,7 +44,7 @@ class UpdateChecks:
         self._old_rows = {
             name: replace(gradient, values=self._weights[name][gradient.rows])
             for name, gradient in wanted.items()
-            if isinstance(gradient, RowSparse) and self._training.optimizer == "sgd"
+            if isinstance(gradient, RowSparse) and updates_only_touched_rows(self._training)
         }
 
     def after_step(self, shared: Collection[str], parts: Mapping[str, Gradient]) -> Finding | None:
@@ -118,6 +118,13 @@ class UpdateChecks:
         held = {each: list(each.replicas[0].weights) for each in self._ranks}
         if all(is_norm_of(names, each) for each, names in held.items()):
             evidence = f"{found}, which is the norm of its own gradients."
+            return Diagnosis(Cause.CLIP_NORM_PER_STAGE, evidence)
+        first = self._ranks[0]
+        if all(is_norm_of(held[first], each) for each in self._ranks):
+            evidence = (
+                f"{found}. Every device has that norm, which is that of device {first.number}'s "
+                "gradients alone."
+            )
             return Diagnosis(Cause.CLIP_NORM_PER_STAGE, evidence)
         if is_norm_of([name for names in held.values() for name in names], rank):
             evidence = f"{found}. Its square is too large by that of each extra copy's gradient."
