@@ -29,6 +29,7 @@ class Feed:
     def __init__(self, scenario: Scenario, graph: Graph, precision: np.dtype[Any]):
         self._seed, self._graph, self._precision = scenario.seed, graph, precision
         self.samples = scenario.batch.micro_batch_size * scenario.micro_batches * scenario.replicas
+        self._micro_batch_size = scenario.batch.micro_batch_size
         self._padding = scenario.batch.padding
         inputs = graph.inputs.items()
         self._maskable = [n for n, each in inputs if isinstance(each, Indices) and each.is_target]
@@ -51,6 +52,34 @@ class Feed:
         for name in self._maskable if self._padding else ():
             batch[name] = self._padded(batch[name], stream(self._seed, "padding", step))
         return batch
+
+    def is_uneven(self, batch: Batch) -> bool:
+        """Whether the micro-batches of this step differ in their counts of targets."""
+        return any(self._counts_differ(batch[name]) for name in self._maskable)
+
+    @property
+    def is_ever_uneven(self) -> bool:
+        """The same for a long run, which meets all of the user's data and any random padding."""
+        if self._padding:
+            return self.samples > self._micro_batch_size
+        return any(map(self._counts_differ, self._given_targets))
+
+    @property
+    def is_all_masked(self) -> bool:
+        """Whether the user's data has targets, none of which counts."""
+        given = self._given_targets
+        return bool(given) and all((each == IGNORED_TARGET).all() for each in given)
+
+    @property
+    def _given_targets(self) -> list[Array]:
+        return [self._given[name] for name in self._maskable if name in self._given]
+
+    def _counts_differ(self, targets: Array) -> bool:
+        """In any step that it takes to go through these rows once."""
+        by_row = np.count_nonzero(targets.reshape(len(targets), -1) != IGNORED_TARGET, axis=1)
+        steps = -(-len(by_row) // self.samples)
+        shape = (steps, self.samples // self._micro_batch_size, self._micro_batch_size)
+        return bool(np.ptp(np.resize(by_row, shape).sum(axis=2), axis=1).any())
 
     def draw(self, name: str, *indices: int) -> Any:
         """A step's worth of random rows for one input."""

@@ -18,7 +18,7 @@ from pipesim.numerics.watcher import Address, Watcher
 from pipesim.numerics.weights import initial_value
 from pipesim.numerics.wires import Load, faulty_wires
 from pipesim.ops.tensors import Array
-from pipesim.program.closing import opening_phases
+from pipesim.program.closing import closing_phases, opening_phases
 from pipesim.program.costs import Phase
 from pipesim.program.lowering import NO_ACTIONS, lower
 from pipesim.program.program import Program
@@ -86,6 +86,12 @@ class PipelinedRun:
         for rank in self.ranks:
             rank.begin_step()
         self._run(self.setup.program)
+
+    def end_step(self) -> None:
+        """Only the reductions and the update, on whatever gradients the devices hold."""
+        setup = self.setup
+        phases = closing_phases(setup.scenario, setup.partition, setup.schedule)
+        self._run(lower(NO_ACTIONS, phases, setup.partition, setup.layout.costs))
 
     @property
     def loss(self) -> float:

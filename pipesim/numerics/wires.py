@@ -1,5 +1,6 @@
 """What carries tensors between devices: a sound wire, and the unsound ones that users have met."""
 
+import math
 from collections import defaultdict, deque
 from typing import Any
 
@@ -61,7 +62,10 @@ class _Untagged(Wire):
 
 
 class _FreedEarly(Wire):
-    """The sender's next result takes the buffer. What had not left by then is lost."""
+    """The sender's next action takes the buffer as it starts. What had not left by then is lost.
+
+    That is the worst case of a race, which a long run meets on a link of any speed.
+    """
 
     def __init__(self, program: Program):
         super().__init__(program)
@@ -75,9 +79,10 @@ class _FreedEarly(Wire):
         if not wire_s or not len(later):
             return load
         gone_s = timeline.arrival_s[message] - workload.latency_s[message]
-        lost_share = min(1.0, (gone_s - timeline.end_s[sender + 1 + later[0]]) / wire_s)
-        if lost_share <= 0:
+        reused_s = timeline.start_s[sender + 1 + later[0]]
+        if gone_s <= reused_s or math.isclose(gone_s, reused_s, rel_tol=1e-12):
             return load
+        lost_share = min(1.0, (gone_s - reused_s) / wire_s)
         return [{name: _spoilt(part, lost_share) for name, part in each.items()} for each in load]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,22 @@ from pipesim.numerics.reference import run_reference
 from pipesim.numerics.watcher import Place, Watcher
 from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
-from pipesim.ops.tensors import Array, Gradient
+from pipesim.ops.tensors import Array, Gradient, stored_values
 from pipesim.parity.batch_norm import by_micro_batch
-from pipesim.parity.causes import Cause, Diagnosis
-from pipesim.parity.ledger import Finding
 from pipesim.parity.measures import distance, ratio
 from pipesim.parity.observer import part_of
-from pipesim.parity.result import Divergence, Drift
+from pipesim.parity.result import Drift
 from pipesim.progress import Progress
 from pipesim.scenario import Scenario
 from pipesim.simulation.setup import Setup
 
 # rtol and atol for outputs. bf16 has three bits fewer than fp16.
 _OUTPUT_LIMITS = {"fp16": (1e-3, 1e-2), "bf16": (8e-3, 8e-2)}
+_FP32 = np.dtype(np.float32)
+_FP16_EXPONENT = 15
+"""Every value under 2^15 is finite in fp16."""
+_LEAST_LOSS_SCALE = 1.0
+"""Megatron's and DeepSpeed's. What overflows there is not the scale's doing."""
 
 
 class _OutputDrift(Watcher):
@@ -51,69 +55,106 @@ class _OutputDrift(Watcher):
 
 def measure_drift(
     setup: Setup, steps: int, wide_weights: Mapping[str, Array] | None, progress: Progress
-) -> tuple[Drift, Finding | None]:
-    """`wide_weights` are the fp32 run's after as many steps. Only a split decision is a fault."""
-    scenario, graph, precision = setup.scenario, setup.graph, np.dtype(np.float32)
-    assert graph
-    rounding, feed = Rounding(graph.dtype), Feed(scenario, graph, precision)
-    initial = initial_weights(graph, scenario.seed, precision)
-    context = Context(scenario.trains, scenario.seed)
-    reference = run_reference(by_micro_batch(graph, scenario), initial, feed.batch(0), context)
-    run = PipelinedRun(setup, initial, Arithmetic(precision, rounding))
-    outputs = _OutputDrift(scenario, reference.outputs, graph.dtype)
-    holders = {name: rank for rank in reversed(run.ranks) for name in rank.replicas[0].weights}
-    losses, skipped, gradient_error, finding = [], 0, None, None
-    run.report_progress(progress, f"running in {graph.dtype}", steps)
-    for step in range(steps):
-        batch = {name: rounding(rows) for name, rows in feed.batch(step).items()}
-        run.step(step, batch, Watcher() if step else outputs)
-        losses += [run.loss] if run.ranks else []
-        skipped += any(rank.overflowed for rank in run.ranks)
-        finding = finding or _split_decision(step, run.ranks)
-        if run.ranks and not step and not skipped:
-            gradient_error = _overall_error(
-                (scaled(found, 1 / holders[name].loss_scale), wanted)
-                for name, wanted in reference.gradients.items()
-                for found in holders[name].reduced(name)[:1]
-            )
-        reference.gradients.clear()
-    update_error = None
-    if run.ranks and wide_weights and not skipped:
-        update_error = _overall_error(
-            (rank.final_weight(name) - rounding(initial[name]), wide_weights[name] - initial[name])
-            for name, rank in holders.items()
-            if name in graph.needs_gradient
-        )
-    loss_scale = run.ranks[0].loss_scale if run.ranks and graph.dtype == "fp16" else None
-    drift = Drift(
-        graph.dtype,
-        outputs.error,
-        outputs.is_within_limits,
-        gradient_error,
-        update_error,
-        losses,
-        loss_scale,
-        skipped,
+) -> Drift:
+    """`wide_weights` are the fp32 run's after as many steps.
+
+    A loss scale starts high and falls: Megatron's skips a dozen steps or more. Skipped steps show
+    nothing of gradients and updates, so those are then measured at a scale that has settled.
+    """
+    narrow = _NarrowRuns(setup, steps, wide_weights, progress)
+    first = settled = narrow.drift(setup.scenario)
+    scale = None
+    while lower := _scale_to_try(settled):
+        scale = min(lower, narrow.safe_loss_scale)
+        settled = narrow.drift(setup.scenario.updated(training={"loss_scale": scale}))
+    if settled is first or settled.skipped_steps:
+        return first
+    return replace(
+        first,
+        gradient_error=settled.gradient_error,
+        update_error=settled.update_error,
+        settled_loss_scale=scale,
     )
-    return drift, finding
+
+
+def _scale_to_try(drift: Drift) -> float | None:
+    """None if no step was skipped, or if no scale would help, as when the forward overflows."""
+    can_fall = (drift.loss_scale or 0) >= _LEAST_LOSS_SCALE and np.isfinite(drift.losses).all()
+    return drift.loss_scale if drift.skipped_steps and can_fall else None
+
+
+class _NarrowRuns:
+    """Runs in the 16-bit format, all against one pass of the reference."""
+
+    def __init__(
+        self, setup: Setup, steps: int, wide_weights: Mapping[str, Array] | None, progress: Progress
+    ):
+        scenario, graph = setup.scenario, setup.graph
+        assert graph
+        self._setup, self._graph, self._steps = setup, graph, steps
+        self._wide_weights, self._progress = wide_weights, progress
+        self._rounding, self._feed = Rounding(graph.dtype), Feed(scenario, graph, _FP32)
+        self._initial = initial_weights(graph, scenario.seed, _FP32)
+        context = Context(scenario.trains, scenario.seed)
+        self._reference = run_reference(
+            by_micro_batch(graph, scenario), self._initial, self._feed.batch(0), context
+        )
+
+    @property
+    def safe_loss_scale(self) -> float:
+        """The largest power of two under which the first step's weight gradients fit in fp16."""
+        gradients = self._reference.gradients.values()
+        largest = max(float(np.abs(stored_values(each)).max(initial=0)) for each in gradients)
+        return math.ldexp(1, _FP16_EXPONENT - math.frexp(largest)[1])
+
+    def drift(self, scenario: Scenario) -> Drift:
+        setup = replace(self._setup, layout=replace(self._setup.layout, scenario=scenario))
+        rounding, dtype = self._rounding, self._graph.dtype
+        run = PipelinedRun(setup, self._initial, Arithmetic(_FP32, rounding))
+        outputs = _OutputDrift(scenario, self._reference.outputs, dtype)
+        holders = {name: rank for rank in reversed(run.ranks) for name in rank.replicas[0].weights}
+        losses, skipped, gradient_error = [], 0, None
+        run.report_progress(self._progress, f"running in {dtype}", self._steps)
+        for step in range(self._steps):
+            batch = {name: rounding(rows) for name, rows in self._feed.batch(step).items()}
+            run.step(step, batch, Watcher() if step else outputs)
+            losses += [run.loss] if run.ranks else []
+            skipped += any(rank.overflowed for rank in run.ranks)
+            if run.ranks and not step and not skipped:
+                gradient_error = self._gradient_error(holders)
+        scales = (rank.loss_scale for rank in run.ranks)
+        return Drift(
+            format=dtype,
+            output_error=outputs.error,
+            outputs_within_tolerance=outputs.is_within_limits,
+            gradient_error=gradient_error,
+            update_error=self._update_error(holders) if run.ranks and not skipped else None,
+            losses=losses,
+            loss_scale=min(scales, default=None) if dtype == "fp16" else None,
+            skipped_steps=skipped,
+        )
+
+    def _gradient_error(self, holders: Mapping[str, Rank]) -> float:
+        return _overall_error(
+            (scaled(found, 1 / holders[name].loss_scale), wanted)
+            for name, wanted in self._reference.gradients.items()
+            for found in holders[name].reduced(name)[:1]
+        )
+
+    def _update_error(self, holders: Mapping[str, Rank]) -> float | None:
+        initial, wide = self._initial, self._wide_weights
+        if wide is None:
+            return None
+        return _overall_error(
+            (rank.final_weight(name) - self._rounding(initial[name]), wide[name] - initial[name])
+            for name, rank in holders.items()
+            if name in self._graph.needs_gradient
+        )
 
 
 def _overall_error(pairs: Iterable[tuple[Gradient, Gradient]]) -> float:
     gaps, sizes = np.reshape([(distance(*pair), norm(pair[1])) for pair in pairs], (-1, 2)).T
     return ratio(math.hypot(*gaps), math.hypot(*sizes))
-
-
-def _split_decision(step: int, ranks: list[Rank]) -> Finding | None:
-    skipping = [rank.number for rank in ranks if rank.overflowed]
-    updating = [rank.number for rank in ranks if not rank.overflowed and any(rank.masters)]
-    if not (skipping and updating):
-        return None
-    evidence = (
-        f"A gradient overflows on device {skipping[0]}, which skips the update and halves its loss "
-        f"scale. Device {updating[0]} goes on to update its weights."
-    )
-    divergence = Divergence(step, "norm", "overflow flag", updating[0], 1.0)
-    return Finding(divergence, Diagnosis(Cause.OVERFLOW_DECIDED_LOCALLY, evidence))
 
 
 def describe(drift: Drift) -> str:
@@ -128,4 +169,6 @@ def describe(drift: Drift) -> str:
             f" Gradients overflowed in {drift.skipped_steps} of {len(drift.losses)} steps, and the "
             f"loss scale fell to {drift.loss_scale:g}."
         )
+    if drift.settled_loss_scale:
+        text += f" The gradients' drift was measured at a scale of {drift.settled_loss_scale:g}."
     return text

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipesim.model.objective import loss_of
-from pipesim.numerics.data import Batch, Feed
+from pipesim.numerics.data import Feed
 from pipesim.numerics.passes import plan_layers
 from pipesim.parity.causes import Cause
 from pipesim.parity.observer import shared_on_a_device
+from pipesim.parity.result import Parity
 from pipesim.scenario.runtime import Runtime
+from pipesim.simulation.presets import with_presets
 from pipesim.simulation.setup import Setup
 
 
@@ -21,6 +22,11 @@ class Fault(NamedTuple):
     value: Any
     needs: str
     """What a scenario must have for the fault to change anything."""
+
+    @property
+    def setting(self) -> str:
+        """As a scenario file has it."""
+        return f"{self.switch}: {str(self.value).lower()}"
 
 
 _COPIES = "a trained tie with copies on several devices"
@@ -34,9 +40,10 @@ _REDRAWN = "dropout in a part that `training.recompute` runs again"
 _ANY_COPIES = "a tie with copies on several devices"
 _THREE = "a trained tie on three devices"
 _SKIP = "a tensor that skips a stage on its way to another device"
-_OVERFLOW = "an fp16 overflow on some devices only"
+_OVERFLOW = "fp16 training, on devices that hold different weights"
 _REORDERED = "two devices that send and receive in different orders"
-_SLOW_SEND = "a send that outlasts its device's next action"
+_TWO_ORDERS = "two trained ties that their devices use in different orders"
+_OVERLAPPED_SEND = "a send beside compute: `overlap: true` and, under Megatron, interleaving"
 
 COMMON_FAULTS = (
     Fault(Cause.TIE_INIT_DIFFERS, "tie_init", "independent", _ANY_COPIES),
@@ -61,8 +68,10 @@ FAULTS = (
     Fault(Cause.OVERFLOW_DECIDED_LOCALLY, "overflow_check", "local", _OVERFLOW),
     Fault(Cause.TENSOR_NOT_SENT, "skip_tensors", "dropped", _SKIP),
     Fault(Cause.MESSAGES_MISMATCHED, "message_matching", "order", _REORDERED),
-    Fault(Cause.TRANSFER_CORRUPTED, "send_buffer", "freed", _SLOW_SEND),
+    Fault(Cause.TRANSFER_CORRUPTED, "send_buffer", "freed", _OVERLAPPED_SEND),
 )
+HANGING_FAULTS = (Fault(Cause.UNKNOWN, "tie_order", "per-rank", _TWO_ORDERS),)
+"""These end in a deadlock, not in a verdict, so `--strength` does not plant them."""
 _IN_INFERENCE_TOO = ("tie_init", "skip_tensors", "message_matching", "send_buffer")
 
 
@@ -94,19 +103,64 @@ def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:
         _SHARED: several and shared_on_a_device(partition) & trained,
         _CLIPPED: clips and any(each != held[0] for each in held),
         _CLIPPED_COPIES: clips and copied & trained,
-        _UNEVEN: any(_is_uneven(setup, feed.batch(step)) for step in range(training.steps)),
+        _UNEVEN: any(feed.is_uneven(feed.batch(step)) for step in range(training.steps)),
         _CHAINED: several and any(edge.has_gradient for edge in partition.edges),
         _REDRAWN: any(getattr(op, "rate", 0) or getattr(op, "dropout", 0) for op in recomputed),
     }
     yield from (need for need, holds in conditions.items() if holds)
 
 
-def _is_uneven(setup: Setup, batch: Batch) -> bool:
+def chosen(setup: Setup) -> list[Fault]:
+    """The wrong values in `runtime` that are the user's own.
+
+    They are told from the framework's by value, since a saved scenario may state those too.
+    """
+    scenario, runtime = setup.scenario, setup.scenario.runtime
+    only_framework = Runtime.model_validate({"framework": runtime.framework})
+    bare = scenario.model_copy(update={"runtime": only_framework})
+    interleaves = len(setup.partition.stages) > scenario.devices
+    usual = with_presets(bare, setup.graph, interleaves).runtime
+    if runtime.framework == "popart":  # it sums or averages, and averaging is the fix for summing
+        usual = usual.model_copy(update={"loss_scaling": "mean-of-means"})
+    return [
+        fault
+        for fault in (*FAULTS, *HANGING_FAULTS)
+        if getattr(runtime, fault.switch) == fault.value != getattr(usual, fault.switch)
+    ]
+
+
+def doubt_pass(result: Parity, setup: Setup) -> None:
+    """A pass is not earned while a fault that is known to be there has had no chance to show.
+
+    This reads the switches, but only once the run and the diagnosis are over.
+    """
+    hidden = chosen(setup)
+    reasons = [_why_hidden(setup, fault) for fault in hidden]
+    if not hidden and _turns_uneven_later(result, setup):
+        reasons.append(
+            "Each micro-batch is averaged over its own targets. Their counts are equal in the "
+            "steps that were run, but not in later ones. Raise `training.steps`."
+        )
+    if reasons:
+        result.verdict, result.message = "inconclusive", " ".join(reasons)
+    causes = [fault.cause.value for fault in hidden if fault in FAULTS]
+    result.unexercised = list(dict.fromkeys(result.unexercised + causes))
+
+
+def _turns_uneven_later(result: Parity, setup: Setup) -> bool:
     assert setup.graph
-    parts = setup.scenario.micro_batches * setup.scenario.replicas
-    return any(
-        len({loss_of(loss).count(part) for part in np.split(batch[loss.inputs[1]], parts)}) > 1
-        for loss in setup.graph.losses
+    return (
+        setup.scenario.runtime.loss_scaling == "mean-of-means"
+        and Cause.MEAN_OF_MEANS in result.unexercised
+        and Feed(setup.scenario, setup.graph, np.dtype(np.float32)).is_ever_uneven
+    )
+
+
+def _why_hidden(setup: Setup, fault: Fault) -> str:
+    can_show = setup.scenario.trains or fault.switch in _IN_INFERENCE_TOO
+    needs = fault.needs if can_show else f"`training`, and {fault.needs}"
+    return (
+        f"`{fault.setting}` is wrong, but changed nothing in this run. To show, it takes {needs}."
     )
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph, Layer
-from pipesim.model.objective import loss_of
 from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed
 from pipesim.parity.footprint import Footprint, available_bytes, footprint, has_room
@@ -28,6 +27,9 @@ LARGEST = Footprint(flops=2e12, operator_calls=10**6, memory_bytes=4 * 2**30)
 _MANY_PASSES = 1000
 _NARROW = 32
 """Explicit sizes up to this stay as they are."""
+_PADDING, _PADDING_DRAWS = 0.5, 64
+"""Even with one target in each of two micro-batches, half of all draws are uneven."""
+_FP32 = np.dtype(np.float32)
 
 
 def runnable(setup: Setup, shrink: bool = False) -> Setup:
@@ -58,8 +60,11 @@ def describe(original: Setup, small: Setup) -> str:
     sizes = f"{small.graph.parameters:,} parameters for {original.graph.parameters:,}"
     if original.scenario.replicas > small.scenario.replicas:
         sizes += f", {small.scenario.replicas} replicas for {original.scenario.replicas}"
+    data = "random data"
+    if padding := small.scenario.batch.padding:
+        data += f" with {padding:.0%} padding"
     return (
-        f"Verified on a miniature ({sizes}, random data) with the same stages, placement, "
+        f"Verified on a miniature ({sizes}, {data}) with the same stages, placement, "
         "schedule and ties."
     )
 
@@ -78,6 +83,7 @@ def _shrunk(setup: Setup) -> Setup | None:
         small = build_graph(scenario)
     except ScenarioError:  # explicit sizes that depend on each other, as in a concatenation
         return None
+    scenario = _padded_like(Feed(setup.scenario, graph, _FP32), scenario, small)
     groups = [stage.layers for stage in partition.stages]
     if graph.transformer:
         groups = [_telling_layers(graph, group) for group in groups]
@@ -94,8 +100,6 @@ def _small_scenario(scenario: Scenario, graph: Graph, stages: int) -> Scenario:
     is_long = stages * scenario.micro_batches > _MANY_PASSES
     size = min(scenario.batch.micro_batch_size, 2 if graph.transformer else 4)
     batch: dict[str, Any] = {"micro_batch_size": size, "global_size": None, "data": None}
-    if scenario.batch.data:
-        batch["padding"] = _masked_share(scenario, graph)
     model: dict[str, Any] = {}
     if graph.transformer:
         batch["seq"] = seq = min(scenario.batch.seq or 1, 4 if is_long else 8)
@@ -110,13 +114,19 @@ def _small_scenario(scenario: Scenario, graph: Graph, stages: int) -> Scenario:
     return scenario.updated(model=model, batch=batch, parallel=parallel)
 
 
-def _masked_share(scenario: Scenario, graph: Graph) -> float:
-    """The user's data cannot be shrunk, but its padding decides whether some faults show."""
-    feed = Feed(scenario, graph, np.dtype(np.float32))
-    if not graph.losses:
-        return 0.0
-    targets = feed.batch(0)[graph.losses[0].inputs[1]]
-    return float(1 - loss_of(graph.losses[0]).count(targets) / targets.size)
+def _padded_like(original: Feed, scenario: Scenario, graph: Graph) -> Scenario:
+    """Its micro-batches differ in their counts of targets if, and only if, the original's do.
+
+    The original's share of padding would not do that: 1% of a few tokens is mostly none.
+    """
+    if original.is_all_masked or not original.is_ever_uneven:
+        return scenario.updated(batch={"padding": float(original.is_all_masked)})
+    for seed in range(scenario.seed, scenario.seed + _PADDING_DRAWS):
+        padded = scenario.updated(batch={"padding": _PADDING}).model_copy(update={"seed": seed})
+        feed = Feed(padded, graph, _FP32)
+        if feed.is_uneven(feed.batch(0)):
+            break
+    return padded
 
 
 def _small_transformer(sizes: Transformer, seq: int, head_width: int) -> Transformer:

@@ -12,7 +12,7 @@ from pipesim.numerics.watcher import Address, Place, Watcher
 from pipesim.ops.tensors import Array, Gradient, stored_values
 from pipesim.parity.causes import Cause, Diagnosis
 from pipesim.parity.ledger import Finding, Ledger
-from pipesim.parity.measures import fit, ratio, relative_error
+from pipesim.parity.measures import TOLERANCES, fit, ratio, relative_error
 from pipesim.partition.stages import Partition
 from pipesim.scenario import Scenario
 
@@ -125,7 +125,7 @@ class Observer(Watcher):
         """At first all targets have much the same loss, so their weights are compared as well."""
         error, tolerance = ratio(abs(found - wanted), abs(wanted)), self._ledger.tolerance
         evidence = f"The outputs are right, but the loss is {found:.6g} for {wanted:.6g}."
-        diagnosis = Diagnosis(Cause.UNKNOWN, evidence)
+        diagnosis, is_reweighted = Diagnosis(Cause.UNKNOWN, evidence), False
         for scores in self._scores.values():
             counts, gradients = np.array(scores).T
             if not counts.any():
@@ -138,7 +138,10 @@ class Observer(Watcher):
                     f"yet each has the same weight. The loss is {found:.6g} for {wanted:.6g}."
                 )
                 diagnosis = Diagnosis(Cause.MEAN_OF_MEANS, evidence)
+                is_reweighted |= np.ptp(each_target) > TOLERANCES["fp64"] * each_target.mean()
         divergence = self._ledger.enter("loss", "loss", None, error)
+        if is_reweighted:  # the targets' weights are in fp64, so the slightest padding shows
+            divergence = self._ledger.reject("loss", "loss", None, error)
         return Finding(divergence, diagnosis) if divergence else None
 
     def recomputed(self, place: Place, layer: str, first: Any, second: Any) -> None:

@@ -47,6 +47,8 @@ class Drift:
     """At the end."""
     skipped_steps: int
     """Because a gradient overflowed."""
+    settled_loss_scale: float | None = None
+    """If steps were skipped, the lower scale at which the gradients and updates were measured."""
 
 
 @dataclass(frozen=True)

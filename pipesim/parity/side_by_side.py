@@ -1,6 +1,6 @@
 """Running the pipeline and the reference together, and comparing in the order things happen.
 
-Nothing here reads a `runtime` switch: it sees tensors, their names and where they lived.
+Nothing here reads a switch that can be wrong: it sees tensors, their names and where they lived.
 """
 
 from collections.abc import Iterator

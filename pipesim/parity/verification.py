@@ -7,7 +7,7 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.numerics.formats import NARROW_FORMATS
 from pipesim.ops.tensors import Array
-from pipesim.parity import drift, faults, miniature
+from pipesim.parity import drift, faults, miniature, overflow
 from pipesim.parity.batch_norm import inherent_difference
 from pipesim.parity.causes import Cause
 from pipesim.parity.footprint import footprint, has_room
@@ -38,6 +38,8 @@ def verify(
     with np.errstate(all="ignore"):
         result = _verify(subject, progress, _narrow_steps(subject, subject is not setup))
         result.strength = _strength(subject, progress) if strength else None
+    if result.verdict == "pass":
+        faults.doubt_pass(result, setup)
     result.scenario, result.miniature = scenario, subject is not setup
     result.warnings[:0] = setup.layout.warnings
     if scenario.model.recsys and result.outputs and not result.miniature:
@@ -73,9 +75,11 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
         weights=_in_own_width(runs.run.weights, graph.dtype, precision),
     )
     del runs
+    if graph.dtype == "fp16" and scenario.trains and not finding:
+        finding = overflow.split_decision(setup, result.weights)
     if narrow_steps and graph.dtype in NARROW_FORMATS and not finding and result.verdict == "pass":
         wide_weights = result.weights if narrow_steps == len(result.losses) else None
-        result.drift, finding = drift.measure_drift(setup, narrow_steps, wide_weights, progress)
+        result.drift = drift.measure_drift(setup, narrow_steps, wide_weights, progress)
         is_fine = result.drift.outputs_within_tolerance or graph.dtype == "bf16"
         (result.notes if is_fine else result.warnings).append(drift.describe(result.drift))
     if finding:
@@ -83,10 +87,10 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
     return result
 
 
-def _narrow_steps(setup: Setup, is_miniature: bool = False) -> int:
+def _narrow_steps(setup: Setup, is_miniature: bool) -> int:
     """A miniature's drift says little of the model's, so it is not worth a long wait."""
     scenario = setup.scenario
-    if not is_miniature or scenario.runtime.overflow_check == "local":
+    if not is_miniature:
         return scenario.training.steps if scenario.training else 1
     return 0 if footprint(setup).operator_calls > _LONG_CALLS else 1
 
@@ -133,11 +137,9 @@ def _strength(setup: Setup, progress: Progress) -> list[Planted]:
     outcomes, applicable = [], faults.applicable(setup)
     for index, fault in enumerate(applicable):
         progress("planting faults", index, len(applicable))
-        is_narrow = fault.cause is Cause.OVERFLOW_DECIDED_LOCALLY
-        result = _verify(faults.planted(setup, fault), silent, _narrow_steps(setup) * is_narrow)
+        result = _verify(faults.planted(setup, fault), silent, narrow_steps=0)
         is_inherent = result.cause in (Cause.STALE_WEIGHTS, Cause.BATCH_NORM)
         caught = result.verdict == "fail" and not is_inherent
-        switch = f"{fault.switch}: {str(fault.value).lower()}"
         to_catch = None if caught else fault.needs
-        outcomes.append(Planted(fault.cause.value, switch, caught, result.cause, to_catch))
+        outcomes.append(Planted(fault.cause.value, fault.setting, caught, result.cause, to_catch))
     return outcomes

@@ -6,6 +6,6 @@ model:
 batch: {micro_batch_size: 2, batches_per_step: 4, seq: 8}
 hardware: {device: h100-sxm}
 parallel: {pipeline: 2}
-training: {optimizer: sgd, lr: 0.1, loss_scale: 1048576, steps: 4}
+training: {optimizer: sgd, lr: 0.1}
 runtime: {overflow_check: local}
 expect: {parity: fail, cause: overflow-decided-locally}

@@ -5,24 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+from parity_kit import huge
 from safetensors.numpy import save_file
-from scenario_kit import tiny_lm, with_keys
+from scenario_kit import tiny_lm
 
 import pipesim
 from pipesim.parity import footprint, miniature
 from pipesim.simulation.setup import prepare
-
-
-def huge(**keys):
-    sizes = {
-        "family": "llama",
-        "layers": 24,
-        "hidden": 8192,
-        "heads": 64,
-        "kv_heads": 8,
-        "tied": True,
-    }
-    return with_keys(tiny_lm(model__transformer=sizes, batch__seq=4096, parallel__data=512), **keys)
 
 
 @pytest.mark.parametrize(

@@ -1,82 +1,13 @@
 """Seeded random scenarios: no right one fails, and each planted fault is caught and named."""
 
-import random
-
 import numpy as np
 import pytest
+from parity_kit import random_scenario
 from scenario_kit import with_keys
 
 import pipesim
 from pipesim.parity import verification
 from pipesim.parity.faults import COMMON_FAULTS, FAULTS
-
-ONE_CHUNK = ["gpipe", "1f1b", "zb-h1", "lockstep", "auto"]
-LOOPED = ["interleaved-1f1b", "interleaved-zb", "looped-bfs"]
-FOLDED = ["zb-v", "dualpipe-v"]
-
-
-def random_transformer(rng, stages):
-    family = rng.choice(["gpt2", "llama", "qwen2", "bert"])
-    layers = stages + rng.randrange(3)
-    sizes = {"family": family, "layers": layers, "hidden": 8, "heads": 2, "ffn": 12, "vocab": 19}
-    sizes["tied"] = rng.random() < 0.85
-    if rng.random() < 0.3:
-        sizes["distinct_blocks"] = rng.randint(1, layers)
-    if family != "bert" and rng.random() < 0.2:
-        sizes["extra_heads"] = 1
-    model = {"transformer": sizes, "dropout": rng.choice([0, 0.1])}
-    if rng.random() < 0.15:
-        model["frozen"] = [rng.choice(["embed", "block.0", "*.norm.*"])]
-    return model, layers
-
-
-def random_graph(rng, stages):
-    """Residual layers with skips, some of which share a weight."""
-    layers = [{"name": "l0", "op": "embedding", "weight": "table", "vocab": 11, "width": 6}]
-    for index in range(1, stages + rng.randrange(1, 3)):
-        shared = {"weight": rng.choice(["a", "b"])} if rng.random() < 0.5 else {}
-        skip = f"l{rng.randrange(index)}"
-        layers += [
-            {"name": f"norm{index}", "op": "rms_norm"},
-            {"name": f"fc{index}", "op": "linear", "width": 6} | shared,
-            {"name": f"act{index}", "op": rng.choice(["relu", "silu", "gelu_tanh"])},
-            {"name": f"drop{index}", "op": "dropout", "rate": 0.1},
-            {"name": f"l{index}", "op": "add", "inputs": [f"drop{index}", skip]},
-        ]
-    layers.append({"name": "head", "op": "linear", "weight": "table", "bias": False})
-    return {"inputs": {"tokens": {"shape": [5], "dtype": "int"}}, "layers": layers}, len(layers)
-
-
-def random_scenario(seed):
-    rng = random.Random(seed)
-    schedule = rng.choice([*ONE_CHUNK, *LOOPED, *FOLDED, "dualpipe"])
-    devices = rng.choice([2, 4]) if schedule == "dualpipe" else rng.randint(1, 4)
-    chunks = rng.choice([2, 3]) if schedule in LOOPED else 2 if schedule in FOLDED else 1
-    pipeline, stages = {"schedule": schedule}, devices * chunks
-    if schedule in ONE_CHUNK and rng.random() < 0.3:
-        pipeline["placement"] = [*range(devices), rng.randrange(devices)]
-        stages += 1
-    is_graph = rng.random() < 0.3
-    model, units = (random_graph if is_graph else random_transformer)(rng, stages)
-    cuts = [0, *sorted(rng.sample(range(1, units), stages - 1)), units]
-    pipeline["split"] = np.diff(cuts).tolist()
-    batch = {"micro_batch_size": rng.randint(1, 3), "batches_per_step": rng.randint(1, 6)}
-    replicas = {"data": rng.choice([1, 1, 2, 3]), "zero": rng.randrange(4)}
-    return {
-        "seed": seed,
-        "model": model | {"dtype": rng.choice(["fp32", "fp32", "fp64", "bf16", "fp16"])},
-        "batch": batch | {"padding": rng.choice([0, 0.3])} | ({} if is_graph else {"seq": 5}),
-        "hardware": {"device": "h100-sxm"},
-        "parallel": {"pipeline": devices} | replicas,
-        "pipeline": pipeline,
-        "training": {
-            "optimizer": rng.choice(["sgd", "adamw"]),
-            "lr": 0.01,
-            "clip_grad_norm": rng.choice([None, 0.05, 0.05, 100]),
-            "recompute": rng.choice(["none", "selective", "full"]),
-        },
-        "runtime": {"sends": rng.choice(["async", "blocking"])},
-    }
 
 
 def changes_numbers(right, faulty):
@@ -93,12 +24,13 @@ def check(seed, faults, in_fp64=True):
     assert right.verdict == "pass", (right.message, right.evidence)
     for fault in faults:
         faulty = pipesim.verify(with_keys(scenario, **{f"runtime__{fault.switch}": fault.value}))
-        if faulty.verdict == "pass":
+        assert faulty.verdict != "pass", fault
+        if faulty.verdict == "inconclusive":
             assert not (in_fp64 and changes_numbers(right, faulty)), fault
         else:
             assert faulty.cause == fault.cause, (fault, faulty.evidence)
         if fault in COMMON_FAULTS:
-            assert (faulty.verdict == "pass") == (fault.cause in right.unexercised), fault
+            assert (faulty.verdict == "inconclusive") == (fault.cause in right.unexercised), fault
 
 
 @pytest.mark.parametrize("seed", range(8))

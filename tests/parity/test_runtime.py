@@ -120,7 +120,7 @@ def test_pipedream_is_told_that_it_is_its_nature():
 
 
 def test_frozen_weights_stay_and_a_frozen_tie_needs_no_sum():
-    keys = {"model__frozen": ["embed"], "runtime__tie_gradient": "none"}
+    keys = {"model__frozen": ["embed"], "runtime__framework": "pytorch"}
     one, two = (pipesim.verify(tiny_lm(training__steps=steps, **keys)) for steps in (1, 2))
     assert two.verdict == "pass"
     assert "tie-gradient-not-reduced" in two.unexercised
