@@ -1,9 +1,8 @@
 """Timings of single operators: their CSV form, and the kernels that each stands for."""
 
-import csv
-import io
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +13,7 @@ from pipesim import limits
 from pipesim.cost import eager
 from pipesim.cost.work import Rule, Site, Work, own_work, sweeps
 from pipesim.errors import ScenarioError, suggest
-from pipesim.files import read_text
+from pipesim.files import read_rows
 from pipesim.ops.activations import Gelu
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Kernel, Op
@@ -26,6 +25,9 @@ from pipesim.ops.products import Linear
 from pipesim.ops.tensors import FLOAT_FORMATS, Spec
 
 COLUMNS = ("op", "dtype", "shape", "device_us")
+_TIMES = ("device_us", "eager_us")
+_TRUE = ("1", "true", "yes", "y")
+_FALSE = ("", "0", "false", "no", "n")
 _HOST_COPIES = ("copy_host_to_device", "copy_device_to_host")
 """Allowed in a file, but no constant depends on them."""
 
@@ -109,42 +111,88 @@ _OPERATORS: dict[str, tuple[str, tuple[int, ...]]] = {
 
 def read_timings(path: Path) -> list[Timing]:
     """Rows with a true `warm_up` column are left out."""
-    text = read_text(path, limits.SCHEDULE_FILE_BYTES)
-    rows = csv.DictReader(io.StringIO(text, newline=""), restval="", skipinitialspace=True)
-    try:
-        if missing := [name for name in COLUMNS if name not in (rows.fieldnames or ())]:
-            raise ValueError(f"has no column {missing[0]!r}. It needs {', '.join(COLUMNS)}.")
-        timings = [
-            _timing(row)
-            for row in rows
-            if row["op"] not in _HOST_COPIES and row.get("warm_up", "").lower() not in ("1", "true")
-        ]
-    except (ValueError, csv.Error) as error:
-        raise ScenarioError(str(error), file=str(path), line=rows.line_num or 1) from None
+    rows = _rows_by_line(path)
+    decimal_mark = _decimal_mark(row.get(name, "") for row in rows.values() for name in _TIMES)
+    timings = []
+    for line, row in rows.items():
+        try:
+            if row["op"] not in _HOST_COPIES and not _is_warm_up(row.get("warm_up", "")):
+                timings.append(_timing(row, decimal_mark))
+        except ValueError as error:
+            raise ScenarioError(str(error), file=str(path), line=line) from None
     if not timings:
         raise ScenarioError("has no timings.", file=str(path))
     return timings
 
 
-def _timing(row: Mapping[str, str]) -> Timing:
+def _rows_by_line(path: Path) -> dict[int, dict[str, str]]:
+    """In lower case. The header is the first row that names the most columns."""
+    rows = [
+        [cell.lower() for cell in cells] for cells in read_rows(path, limits.SCHEDULE_FILE_BYTES)
+    ]
+    headers = [[re.sub(r"[\s-]+", "_", cell) for cell in cells] for cells in rows] or [[]]
+    top = max(range(len(headers)), key=lambda index: len({*COLUMNS} & {*headers[index]}))
+    header = headers[top]
+    for name in (*COLUMNS, "eager_us", "warm_up"):
+        if header.count(name) > 1 or (name in COLUMNS and name not in header):
+            found = "more than one" if name in header else "no"
+            message = f"has {found} column {name!r}. It needs {', '.join(COLUMNS)}."
+            raise ScenarioError(message, file=str(path), line=top + 1)
+    by_line = {}
+    for index in range(top + 1, len(rows)):
+        if any(rows[index][len(header) :]):  # as an unquoted decimal comma makes
+            message = (
+                f"has more cells than the header's {len(header)}. Write decimals with a point."
+            )
+            raise ScenarioError(message, file=str(path), line=index + 1)
+        if any(rows[index]) and headers[index] != header:  # files that were joined repeat it
+            by_line[index + 1] = dict(zip(header, rows[index] + [""] * len(header), strict=False))
+    return by_line
+
+
+def _is_warm_up(cell: str) -> bool:
+    if cell not in (*_TRUE, *_FALSE):
+        raise ValueError(f"warm_up is {cell[:60]!r}. Write true or false.")
+    return cell in _TRUE
+
+
+def _timing(row: Mapping[str, str], decimal_mark: str | None) -> Timing:
     op, dtype = row["op"], row["dtype"]
     if op not in _OPERATORS:
         raise ValueError(f"unknown op {op[:60]!r}. {suggest(op, _OPERATORS)}")
     if dtype not in FLOAT_FORMATS and op != "copy_on_device":
         raise ValueError(f"unknown dtype {dtype[:60]!r}. {suggest(dtype, FLOAT_FORMATS)}")
     names = list(signature(_WORK[_OPERATORS[op][0]]).parameters)[1:]
-    sizes = dict(part.partition("=")[::2] for part in row["shape"].split())
+    parts = re.sub(r"\s*=\s*", "=", row["shape"]).split()
+    sizes = dict(part.partition("=")[::2] for part in parts)
     are_counts = all(size.isdecimal() and 0 < int(size) < 2**40 for size in sizes.values())
     if sizes.keys() != set(names) or not are_counts:
         example = " ".join(f"{name}=64" for name in names)
         raise ValueError(f"the shape of {op} is written like {example!r}.")
-    eager_s = _seconds(row["eager_us"]) if row.get("eager_us") else None
+    eager_s = _seconds(row["eager_us"], decimal_mark) if row.get("eager_us") else None
     shape = {name: int(size) for name, size in sizes.items()}
-    return Timing(op, dtype, shape, _seconds(row["device_us"]), eager_s)
+    return Timing(op, dtype, shape, _seconds(row["device_us"], decimal_mark), eager_s)
 
 
-def _seconds(microseconds: str) -> float:
+def _decimal_mark(numbers: Iterable[str]) -> str | None:
+    """None where a comma could be misread: beside decimal points, or only ever as in 1,234."""
+    marked = [number for number in numbers if "," in number or "." in number]
+    last_marks = {max(".,", key=number.rfind) for number in marked}
+    if "," not in last_marks:
+        return "."
+    may_be_thousands = all(re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", number) for number in marked)
+    return None if may_be_thousands or "." in last_marks else ","
+
+
+def _seconds(microseconds: str, decimal_mark: str | None) -> float:
+    if decimal_mark is None and "," in microseconds:
+        raise ValueError(
+            f"the comma in {microseconds[:60]!r} may mark decimals or thousands. Write decimals "
+            "with a point, and leave thousands unmarked."
+        )
+    whole, _, fraction = microseconds.partition(decimal_mark or ".")
+    digits = re.sub(r"[.,\s'](?=\d{3})", "", whole)
     with suppress(ValueError):
-        if 0 < (time_s := float(microseconds) * 1e-6) < math.inf:
+        if 0 < (time_s := float(f"{digits}.{fraction}" if fraction else digits) * 1e-6) < math.inf:
             return time_s
     raise ValueError(f"{microseconds[:60]!r} is not a positive number of microseconds.")

@@ -19,6 +19,7 @@ _PLAIN_TAGS = {"map", "seq", "str", "int", "float", "bool", "null", "merge", "ti
 _HINTS = {
     "block scalar": "Put a value that starts with > in quotes.",
     "character '\\t'": "Indent with spaces, not tabs.",
+    "character '`'": "Remove the Markdown fence, or put the value in quotes.",
     "mapping values": "Check the indentation, and that a plain space follows each key's colon.",
 }
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
-from pipesim.files import read_text
+from pipesim.files import read_rows
 from pipesim.partition.stages import Placement
 from pipesim.scenario.layout import SCHEDULE_NAMES, Pipeline
 from pipesim.schedule.actions import PASSES, PER_STAGE, TRANSFERS, Action, Kind, Schedule
@@ -20,9 +20,8 @@ KEY = "pipeline.schedule"
 
 _KINDS = {kind.name: kind for kind in (*PASSES, *TRANSFERS, *PER_STAGE)} | {"BW": Kind.B}
 _ACTION = re.compile(r"(\d{1,9})([A-Z_]+)(\d{0,9})", re.ASCII)
-# No action contains a separator but the ; of a pair, so whichever a spreadsheet chose will do.
+# No action contains a separator but the ; of a pair, so rows may mix them, and need no quotes.
 _SEPARATOR = re.compile(r"[,\t]|;(?![\w ]*\))")
-_LINE_END = re.compile(r"\r\n?|\n")
 _PAIR = re.compile(r"\(([^;]*);([^;]*)\)OVERLAP_F_B")
 
 
@@ -87,11 +86,13 @@ def written_schedule(pipeline: Pipeline) -> WrittenSchedule | None:
 
 
 def read_csv(path: Path) -> WrittenSchedule:
-    text = read_text(path, limits.SCHEDULE_FILE_BYTES, KEY).rstrip(' \t\r\n,;"')
-    lines = _LINE_END.split(text, limits.PIPELINE_RANKS)
-    if len(lines) > limits.PIPELINE_RANKS:
-        raise ScenarioError(f"{path} is past the limit of {limits.PIPELINE_RANKS} rows.", KEY)
-    return parse([_SEPARATOR.split(line.replace('"', "")) for line in lines], str(path))
+    rows: list[list[str]] = []
+    for number, cells in enumerate(read_rows(path, limits.SCHEDULE_FILE_BYTES, KEY)):
+        if number < limits.PIPELINE_RANKS:
+            rows.append(_SEPARATOR.split(";".join(cells).replace('"', "")))
+        elif any(cells):
+            raise ScenarioError(f"{path} is past the limit of {limits.PIPELINE_RANKS} rows.", KEY)
+    return parse(rows, str(path))
 
 
 def parse(rows: Sequence[Sequence[str]], file: str = "") -> WrittenSchedule:
