@@ -153,7 +153,9 @@ def _rope(config: Config) -> Config:
     rope = config.get(option) or {}
     if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
         raise _unsupported(option, rope, "one mapping for all layers")
-    sizes = {"rope_theta": rope.get("rope_theta", config.get("rope_theta"))}
+    sizes = {"rope_theta": rope.get("rope_theta", config.get("rope_theta", 10_000.0))}
+    if sizes["rope_theta"] is None:
+        raise _unsupported("rope_theta", None, "a number")
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":  # which turns the whole head, whatever `partial_rotary_factor` says
         return sizes

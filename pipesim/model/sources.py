@@ -66,9 +66,14 @@ def _weight_files(scenario: Scenario, graph: Graph) -> Callable[[], list[Path]] 
     if not path.exists():
         message = f"{path} does not exist. Give `random`, `pretrained` or a safetensors path."
         raise ScenarioError(message, "model.weights")
+    return lambda: checkpoint_files(path)
+
+
+def checkpoint_files(path: Path) -> list[Path]:
+    """`path` is a safetensors file, an index of shards, or a folder with either."""
     if path.is_dir():
-        return lambda: hub.weight_files(str(path))
-    return lambda: hub.shard_files(str(path), path) if path.suffix == ".json" else [path]
+        return hub.weight_files(str(path))
+    return hub.shard_files(str(path), path) if path.suffix == ".json" else [path]
 
 
 def _frozen(patterns: list[str], graph: Graph) -> frozenset[str]:

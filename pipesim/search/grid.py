@@ -2,10 +2,8 @@
 
 import json
 import math
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from hashlib import sha256
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,6 @@ from pipesim.results import plain
 from pipesim.scenario import Scenario
 from pipesim.scenario.overrides import overridden, parse_value
 from pipesim.scenario.validation import validate
-from pipesim.version import __version__
 
 MOST_POINTS = 1_000_000
 
@@ -55,27 +52,6 @@ class Grid:
             index, place = divmod(index, len(values))
             chosen[key] = values[place]
         return {key: chosen[key] for key in self.axes}
-
-    def ids(self, *settings: object) -> list[str]:
-        """For each point, a digest of all that its row depends on."""
-        files = sorted(set(self._file_stamps(self.base)))
-        shared = json.dumps([__version__, self.base, files, settings], sort_keys=True)
-        stem, ids = sha256(shared.encode()), []
-        stamps = {key: list(self._file_stamps(values)) for key, values in self.axes.items()}
-        stem.update(json.dumps(stamps, sort_keys=True).encode())
-        for index in range(self.size):
-            digest = stem.copy()
-            digest.update(json.dumps(self.point(index), sort_keys=True).encode())
-            ids.append(f"p{digest.hexdigest()[:16]}")  # a letter, lest it be read as a number
-        return ids
-
-    def _file_stamps(self, node: Any) -> Iterator[tuple[str, int]]:
-        """The files that the data names, such as device files, with when they last changed."""
-        if isinstance(node, dict | list):
-            for child in node.values() if isinstance(node, dict) else node:
-                yield from self._file_stamps(child)
-        elif isinstance(node, str) and os.path.isfile(self.folder / node):  # noqa: PTH113
-            yield node, (self.folder / node).stat().st_mtime_ns
 
     def _check_axis(self, key: str, values: list[Any]) -> None:
         """A misspelt key would fail at every point, so it is refused instead."""

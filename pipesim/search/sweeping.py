@@ -13,6 +13,7 @@ from pipesim.scenario import Scenario
 from pipesim.search.grid import Axes, Grid, scenario_at
 from pipesim.search.journal import Journal
 from pipesim.search.results import Row, Sweep
+from pipesim.search.row_ids import row_ids
 from pipesim.search.workers import Workers
 
 _FIGURES = (
@@ -34,7 +35,7 @@ def sweep(
 ) -> Sweep:
     grid = Grid(scenario, axes)
     with workers:
-        journal = Journal(output, grid, grid.ids(verifies)) if output else None
+        journal = Journal(output, grid, row_ids(grid, verifies)) if output else None
         rows = journal.resume() if journal else {}
         resumed, warned = len(rows), dict[str, int]()
         left = [(index, grid.point(index)) for index in range(grid.size) if index not in rows]
@@ -50,6 +51,12 @@ def sweep(
     if journal:  # so that the file does not depend on which worker finished first
         journal.rewrite(ordered)
     warnings = sorted(warned, key=lambda warning: (warned[warning], warning))
+    if journal and journal.kept_as:
+        warnings.insert(
+            0,
+            f"{output} had rows of other inputs, points or versions of pipesim, or had been "
+            f"edited. The file as it was is kept as {journal.kept_as}.",
+        )
     return Sweep(
         grid=grid.axes, rows=ordered, resumed=resumed, scenario=scenario, warnings=warnings
     )

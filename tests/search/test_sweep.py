@@ -50,14 +50,13 @@ def test_verify_adds_the_verdict():
     assert [(row.parity, row.ok) for row in rows] == [("pass", True), ("fail", False)]
 
 
-def test_paths_start_at_the_scenario_and_a_changed_file_is_not_resumed(tmp_path):
+def test_paths_start_at_the_scenario_and_a_touched_file_is_resumed(tmp_path):
     device, file, output = (tmp_path / name for name in ("small.yaml", "s.json", "rows.csv"))
     device.write_text("{preset: h100-sxm, memory: 1 kB}")
     file.write_text(json.dumps(tiny_lm(sweep={"hardware.device": ["small.yaml", "h100-sxm"]})))
     assert [row.fits for row in pipesim.sweep(file, output=output).rows] == [False, True]
     os.utime(device, (0, 0))
-    with pytest.raises(ScenarioError, match="may have changed"):
-        pipesim.sweep(file, output=output)
+    assert pipesim.sweep(file, output=output).resumed == 2
 
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
@@ -71,6 +70,7 @@ def test_a_sweep_resumes_wherever_its_file_was_cut(tmp_path, name):
         assert again.rows == whole.rows
         assert again.resumed == max(0, content[:length].count(b"\n") - name.endswith("csv"))
         assert path.read_bytes() == content
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_rows_are_on_disk_when_a_sweep_is_interrupted(tmp_path):
@@ -95,17 +95,13 @@ def test_a_wider_grid_keeps_the_rows_it_has(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
-@pytest.mark.parametrize("content", [None, b"my notes", b"a,b\n1,2\n", b"\xff\xfe", b'{"a": 1}'])
+@pytest.mark.parametrize("content", [b"my notes", b"a,b\n1,2\n", b"\xff\xfe", b'{"a": 1}'])
 def test_a_file_that_holds_something_else_is_left_alone(tmp_path, name, content):
     path = tmp_path / name
-    if content is None:
-        pipesim.sweep(unit_costs(2, 4, "gpipe"), GRID, output=path)
-    else:
-        path.write_bytes(content)
-    before = path.read_bytes()
+    path.write_bytes(content)
     with pytest.raises(ScenarioError, match="something other than rows of this sweep"):
         pipesim.sweep(unit_costs(2, 4), GRID, output=path)
-    assert path.read_bytes() == before
+    assert path.read_bytes() == content
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):

@@ -48,6 +48,11 @@ def all_nodes(graph: Any) -> Iterator[Any]:
                 yield from all_nodes(attribute.g)
 
 
+def _entries(tensor: Any) -> dict[str, str]:
+    """Where its external data is."""
+    return {each.key: each.value for each in tensor.external_data}
+
+
 def _is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 - pathlib's raises on a name that is too long
 
@@ -133,8 +138,15 @@ class OnnxFile:
         except (ValueError, TypeError, OverflowError) as error:
             raise self.corrupt(f"the tensor {tensor.name!r} is damaged ({error})") from None
 
+    def external_files(self) -> list[Path]:
+        attributes = [each for node in all_nodes(self.graph) for each in node.attribute]
+        tensors = [*self.graph.initializer, *(each.t for each in attributes)]
+        tensors += [tensor for each in attributes for tensor in each.g.initializer]
+        stored = [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
+        return sorted({self._beside(_entries(t).get("location", ""), t.name) for t in stored})
+
     def _mapped(self, tensor: Any) -> Array:
-        entries = {each.key: each.value for each in tensor.external_data}
+        entries = _entries(tensor)
         path = self._beside(entries.get("location", ""), tensor.name)
         dtype, shape = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
         size_bytes = math.prod(shape) * dtype.itemsize

@@ -1,0 +1,63 @@
+"""What users stored with an earlier version opens whole."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pipesim
+from pipesim.hardware.device import find_device
+from pipesim.parity.dumps import Dump
+from pipesim.scenario.document import Document
+
+STORED = Path(__file__).with_name("stored") / "0.1.0"
+
+
+def leaves(node, key=()):
+    if not isinstance(node, dict):
+        return {key: node}
+    return {k: v for name, child in node.items() for k, v in leaves(child, (*key, name)).items()}
+
+
+def test_a_scenario_runs():
+    result = pipesim.run(STORED / "scenario.yaml")
+    assert result.ok
+    assert result.scenario.hardware.link.bandwidth == 300e9
+    assert (result.estimate.parameters, result.scenario.replicas) == (112_928, 2)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("plan*")), ids=lambda path: path.stem)
+def test_a_saved_plan_runs_with_every_key_that_it_states(path):
+    result = pipesim.run(path)
+    assert result.estimate.step_time_s > 0
+    assert result.ok
+    stated = leaves(Document.read(path).parse())
+    assert stated.items() <= leaves(result.scenario.stated()).items()
+
+
+def test_a_device_file_keeps_every_constant():
+    path = STORED / "device.yaml"
+    stated = leaves(Document.read(path).parse())
+    del stated["preset",]
+    assert stated.items() <= leaves(find_device(str(path), "").model_dump()).items()
+    scenario = pipesim.load(STORED / "scenario.yaml", {"hardware.device": "device.yaml"})
+    assert pipesim.estimate(scenario).fits
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
+def test_a_sweep_is_computed_again_and_the_old_file_kept(tmp_path, name):
+    path = Path(shutil.copy(STORED / name, tmp_path))
+    grid = {"parallel.pipeline": [1, 2, 3], "training.recompute": ["none", "full"]}
+    result = pipesim.sweep(STORED / "scenario.yaml", grid, output=path)
+    assert result.resumed == 0
+    assert result.rows == pipesim.sweep(STORED / "scenario.yaml", grid).rows
+    assert path.with_stem("rows.old").read_bytes() == (STORED / name).read_bytes()
+    assert pipesim.sweep(STORED / "scenario.yaml", grid, output=path).resumed == 6
+
+
+def test_a_snapshot_has_its_weights_and_gradients():
+    dump = Dump(STORED / "snapshot.safetensors")
+    assert dump.read("weight", "weight").tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert dump.read("weight", "bias").tolist() == [0.5, -0.5]
+    assert dump.read("grad", "weight").tolist() == [[1, 2, 3]] * 2
+    assert dump.read("grad", "bias").tolist() == [1, 1]
