@@ -1,25 +1,93 @@
-"""Refusing the keys that could have no effect on a scenario."""
+"""Refusing the keys that could have no effect on this kind of scenario.
+
+A value that is only idle at one degree, as `parallel.zero` is with one replica, is let through,
+since a sweep may cross it. So is a default, the framework's too, since a saved plan states those.
+Dropout rates describe the model, and inference turns them off as `model.eval()` does.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
 
 from pipesim.errors import ScenarioError
+from pipesim.model.sources import build_graph
 from pipesim.scenario import Scenario
+from pipesim.scenario.runtime import Runtime
+from pipesim.scenario.training import Training
+from pipesim.simulation.presets import with_presets
+
+_Unused = tuple[str, str]
+"""A dotted key, and why it can have no effect."""
+
+# Any other key of these two sections needs tensors, including those that are added later.
+_READ_WITH_COSTS = ("runtime.framework", "runtime.sends", "training.tokens")
 
 
 def refuse_unused_keys(scenario: Scenario) -> None:
-    if not scenario.model.costs:
-        return
-    pipeline, parallel, training = scenario.pipeline, scenario.parallel, scenario.training
-    needs_a_model = {
-        "pipeline.stages": pipeline.stages,
-        "pipeline.split": pipeline.split not in (None, "even"),
-        "batch.data": scenario.batch.data,
-        "batch.padding": scenario.batch.padding,
-        "training.recompute": training and training.recompute != "none",
-        "parallel.tensor": parallel.tensor > 1,
-        "parallel.sequence": parallel.sequence,
-        "parallel.zero": parallel.zero,
-    }
-    for key, is_stated in needs_a_model.items():
-        if is_stated:
-            raise ScenarioError("needs a model, but `model.costs` has only times. Remove it.", key)
-    if training and not scenario.trains:
+    if scenario.model.costs and scenario.training and not scenario.trains:
         raise ScenarioError("has no backward time. Add `input_grad`.", "model.costs")
+    unused = _with_costs(scenario) if scenario.model.costs else _with_tensors(scenario)
+    for key, reason in unused:
+        if _is_changed(scenario, key) and not _is_preset(scenario, key):
+            raise ScenarioError(f"{reason} Remove it.", key)
+
+
+def _with_costs(scenario: Scenario) -> Iterator[_Unused]:
+    for name in ("link", "network", "devices_per_node"):
+        yield f"hardware.{name}", "has no effect, since `model.costs.transfer` times every hop."
+    keys = ["pipeline.stages", "batch.data", "batch.padding"]
+    keys += ["parallel.tensor", "parallel.sequence", "parallel.zero"]
+    keys += [f"runtime.{name}" for name in Runtime.model_fields]
+    if scenario.training:
+        keys += [f"training.{name}" for name in Training.model_fields]
+    if scenario.pipeline.split != "even":
+        keys.append("pipeline.split")
+    for key in keys:
+        if key not in _READ_WITH_COSTS:
+            yield key, "needs a model, but `model.costs` has only times."
+
+
+def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
+    model, training = scenario.model, scenario.training
+    if training is None:
+        reason = "has no effect in inference, which a scenario without `training` is."
+        for key in ("batch.padding", "runtime.cross_entropy"):
+            yield key, reason
+
+    if model.transformer and (scaling := model.transformer.rope_scaling):
+        for name in ("low_frequency_factor", "high_frequency_factor", "original_positions"):
+            if scaling.kind != "llama3":
+                yield f"model.transformer.rope_scaling.{name}", "applies only to `kind: llama3`."
+    if model.transformer or model.huggingface is not None:
+        return
+
+    operators = {layer.op for layer in model.layers or ()}
+    yield "parallel.sequence", "splits a transformer's tokens, and this model is none."
+    if model.layers and model.dropout and "dropout" not in operators:
+        yield "model.dropout", "sets the rate of `dropout` layers, and there is none."
+
+
+def _value(scenario: Scenario, key: str) -> Any:
+    return reduce(getattr, key.split("."), scenario)
+
+
+def _is_changed(scenario: Scenario, key: str) -> bool:
+    parent, _, name = key.rpartition(".")
+    section = _value(scenario, parent)
+    if not section.states(name):
+        return False
+    default = type(section).model_fields[name].get_default(call_default_factory=True)
+    return bool(getattr(section, name) != default)
+
+
+def _is_preset(scenario: Scenario, key: str) -> bool:
+    """Whether the framework would have chosen that value anyway."""
+    section, _, name = key.partition(".")
+    if section not in ("runtime", "training"):
+        return False
+    rest = {other: value for other, value in scenario.stated()[section].items() if other != name}
+    unstated = type(getattr(scenario, section)).model_validate(rest)
+    bare = scenario.model_copy(update={section: unstated})
+    graph = None if scenario.model.costs else build_graph(scenario)
+    presets = (with_presets(bare, graph, interleaves) for interleaves in (False, True))
+    return any(_value(each, key) == _value(scenario, key) for each in presets)
