@@ -76,7 +76,8 @@ def _is_changed(scenario: Scenario, key: str) -> bool:
     section = _value(scenario, parent)
     if not section.states(name):
         return False
-    default = type(section).model_fields[name].get_default(call_default_factory=True)
+    field = type(section).model_fields[name]
+    default = field.get_default(call_default_factory=True, validated_data={})
     return bool(getattr(section, name) != default)
 
 
