@@ -62,7 +62,7 @@ training:  # leave this section out for inference
   recompute: {recompute}  # none, selective or full: memory for time
 
 runtime:
-  framework: generic  # name yours (pytorch, megatron, deepspeed) to see its faults
+  framework: {framework}  # name yours: it sets the kernels, memory, limits and faults
 
 expect:  # the exit status is 1 unless all of these hold
   parity: pass
@@ -150,6 +150,8 @@ def _for_transformer(model: str, folder: Path, device_name: str) -> str:
     fixed = {
         "seq": min(sizes.positions or _LONGEST_SEQ, _LONGEST_SEQ),
         "dtype": max(_FORMATS, key=lambda each: device.flops.get(each, 0)),
+        # Megatron runs every layout on the ladder, and gets a tied model right as it comes.
+        "framework": "megatron" if device.kind == "gpu" else "generic",
     }
     here = {"source": _quoted(source), "device": _quoted(device_name)}
     there = {"source": _quoted(source, folder), "device": _quoted(device_name, folder)}

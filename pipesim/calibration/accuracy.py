@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pipesim import files
 from pipesim.calibration.measured import Run, Table
 from pipesim.simulation.estimate import estimate
+from pipesim.simulation.validation import features, sizes
 
 
 class Score(NamedTuple):
@@ -40,8 +41,20 @@ def by_source(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
             "time": _mean(each.time for each in own),
             "left_out": _mean(each.left_out for each in own),
             "memory": _mean(each.memory for each in own),
+            **_coverage([each.run for each in own]),
         }
         for source, own in _grouped(scores, lambda run: run.source).items()
+    }
+
+
+def _coverage(runs: Sequence[Run]) -> dict[str, Any]:
+    """What scenarios these runs can vouch for."""
+    found = [sizes(run.layers) for run in runs]
+    return {
+        "features": sorted({feature for run in runs for feature in features(run.layers)}),
+        "sizes": {
+            name: [pick(each[name] for each in found) for pick in (min, max)] for name in found[0]
+        },
     }
 
 
@@ -49,9 +62,9 @@ def by_device(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
     """In the form of a device file's `checked`."""
     return {
         device: {
-            "against": f"the {len(own)} measured training steps that it was fitted to",
-            "time_error": _mean(each.time for each in own),
-            "memory_error": _mean(each.memory for each in own),
+            "against": f"{len(own)} measured training steps",
+            "time_error": _mean(each.left_out for each in own),
+            "sources": list(dict.fromkeys(each.run.source for each in own)),
         }
         for device, own in _grouped(scores, lambda run: run.device).items()
     }
@@ -60,7 +73,7 @@ def by_device(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
 def table_rows(sources: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     """As they stand in docs/cost-model.md."""
     for source, figures in sources.items():
-        errors = (figures[name] for name in ("time", "left_out", "memory"))
+        errors = (figures[name] for name in ("left_out", "time", "memory"))
         shown = " | ".join("-" if each is None else f"{each:.1%}" for each in errors)
         yield f"| `{source}` | {figures['runs']} | {shown} |"
 
@@ -72,12 +85,12 @@ def plot(scores: Sequence[Score], path: Path) -> None:
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     times, errors = figure.subplots(1, 2, sharex=True)
     for source, own in _grouped(scores, lambda run: run.source).items():
-        pairs = [(each.run.step_time_s or 0, each.time or 0) for each in own]
+        pairs = [(each.run.step_time_s or 0, each.left_out or 0) for each in own]
         measured_s = [time_s for time_s, _ in pairs]
         times.loglog(measured_s, [s * (1 + error) for s, error in pairs], ".", label=source)
         errors.plot(measured_s, [100 * error for _, error in pairs], ".")
     times.plot(*[times.get_xlim()] * 2, color="gray", linewidth=0.5, zorder=0)
-    times.set(xlabel="measured step (s)", ylabel="predicted step (s)")
+    times.set(xlabel="measured step (s)", ylabel="step predicted when left out (s)")
     times.legend(frameon=False)
     errors.axhspan(-5, 5, color="0.92", zorder=0)
     errors.set(xlabel="measured step (s)", ylabel="error (%); the band is 5%")

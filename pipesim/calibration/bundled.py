@@ -21,6 +21,8 @@ from pipesim.ops.tensors import Array
 
 Owned = dict[str, Constants]
 _ROUNDS = 4
+NEVER_FITTED = ("vtrain_rest", "megatron_readme", "llama3_paper")
+"""These sources only tell how far the estimates can be trusted."""
 
 # Where each fit starts, and where a constant stays that its measurements do not show.
 _KERNELS: Constants = {
@@ -67,8 +69,9 @@ _CLUSTERS: Owned = {
         "matmul_depth": 200,
         "wave_loss": 0.5,
     },
-    "b200": {"matmul_efficiency": round(1745 / 2250, 3), "launch_s": 1e-5},
-    "transformer_engine": {"forward_dispatch": 3.5, "backward_dispatch": 2.5},
+    "b200": {"matmul_efficiency": round(1745 / 2250, 3)},
+    # The host's costs belong to the software, so they are the same beside every chip.
+    "megatron": {"collective_launches": 20},
 }
 _HELD: Owned = {
     # Few runs show it, and it is bounded by the protocol's headers and acknowledgements.
@@ -151,9 +154,10 @@ def fit_parts(folder: Path) -> Owned:
 
 
 def by_size(runs: Sequence[Run]) -> tuple[list[Run], list[Run]]:
-    """The timed runs on one GPU, and those on several."""
-    alone = [run for run in runs if run.step_time_s and run.layers.cluster.count == 1]
-    return alone, [run for run in runs if run.step_time_s and run not in alone]
+    """Of the runs to fit: those on one GPU, and those on several."""
+    timed = [run for run in runs if run.step_time_s and run.source not in NEVER_FITTED]
+    alone = [run for run in timed if run.layers.cluster.count == 1]
+    return alone, [run for run in timed if run not in alone]
 
 
 def fit_all(folder: Path, runs: Sequence[Run]) -> tuple[Owned, dict[Run, float]]:
@@ -170,7 +174,9 @@ def fit_all(folder: Path, runs: Sequence[Run]) -> tuple[Owned, dict[Run, float]]
         others = [run for run in clusters if run.source != source]
         table = cluster_step(others).fitted(one_gpu)
         left_out_s |= {run: run.predicted_s(table) for run in clusters if run not in others}
-    return cluster_step(clusters).fitted(one_gpu), left_out_s
+    table = cluster_step(clusters).fitted(one_gpu)
+    left_out_s |= {run: run.predicted_s(table) for run in runs if run.source in NEVER_FITTED}
+    return table, left_out_s
 
 
 def main(root: Path) -> None:

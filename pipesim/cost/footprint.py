@@ -15,6 +15,12 @@ class Footprint(NamedTuple):
     backward_rise_bytes: int
     """The most that backward holds beyond what was kept."""
 
+    def of_chunk(self, keeps_inputs: bool) -> "Footprint":
+        """A chunk's backward follows its forward at once, so what it would keep is temporary."""
+        kept = tuple(each and keeps_inputs for each in self.keeps_inputs)
+        rise_bytes = self.backward_rise_bytes + self.inner_bytes
+        return Footprint(0, kept, False, self.forward_peak_bytes, rise_bytes)
+
 
 def footprint(lowered: Lowered, recomputes: bool) -> Footprint:
     body, specs = lowered.body, lowered.specs

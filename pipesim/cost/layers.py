@@ -1,7 +1,7 @@
 """What one layer costs on one pipeline rank."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,9 +12,13 @@ from pipesim.cost.lowering import Lowered, Settings, lower
 from pipesim.cost.profiles import Profile, profile_for
 from pipesim.cost.state import ModelState
 from pipesim.cost.timing import OpCost, Passes, Rank, summed
+from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
 from pipesim.model import transformer
 from pipesim.model.graph import Graph, Layer
+from pipesim.model.objective import loss_of
+from pipesim.ops.losses import CrossEntropy
+from pipesim.ops.products import Linear
 from pipesim.ops.tensors import Spec
 from pipesim.scenario import Scenario
 
@@ -57,7 +61,7 @@ class LayerCosts:
         memo: Memo | None = None,
     ):
         self.scenario, self.graph, self.cluster = scenario, graph, cluster
-        self.profile = profile or profile_for(scenario.runtime.framework, graph, cluster.devices[0])
+        self.profile = profile or profile_for(scenario.runtime, graph, cluster.devices[0])
         self._memo = memo = memo or Memo()
         key = (graph, scenario.parallel.tensor, scenario.parallel.sequence)
         if key not in memo.shards:
@@ -77,6 +81,7 @@ class LayerCosts:
         self._layers = {layer.name: layer for layer in self.shard.all_layers}
         readers = Counter([name for layer in graph.all_layers for name in layer.inputs])
         self._read_once = {name for name, count in readers.items() if count == 1}
+        self._chunks = dict.fromkeys(self._chunked_layers(), self.profile.loss_chunks)
         self._by_name: dict[tuple[str, Rank], LayerCost] = {}
         self._by_body: dict[object, LayerCost] = {}
 
@@ -92,6 +97,11 @@ class LayerCosts:
                 cost = self._by_body[key] = self._work_out(own, place, cooling_s)
             self._by_name[layer.name, place] = cost
         return cost
+
+    def size_bytes(self, tensors: Iterable[str]) -> int:
+        """The most of these inputs and layer outputs that exists at once."""
+        specs, chunks = self.shard.specs, self._chunks
+        return sum([specs[name].size_bytes // chunks.get(name, 1) for name in tensors])
 
     def sharded(self, layers: Iterable[Layer]) -> list[Layer]:
         return [self._layers[layer.name] for layer in layers]
@@ -112,6 +122,16 @@ class LayerCosts:
             variant._by_name = {}
         return variants
 
+    def _chunked_layers(self) -> Iterator[str]:
+        """Each loss that runs in chunks, and the head that it reads."""
+        for loss in self.graph.losses if self.profile.loss_chunks > 1 else ():
+            head = next(each for each in self.graph.layers if each.name == loss.inputs[0])
+            is_projection = all(type(node.op) is Linear for node in head.body.nodes)
+            if not (isinstance(loss_of(loss), CrossEntropy) and is_projection):
+                message = "`chunked` needs a cross-entropy on a linear layer's output. Use `fused`."
+                raise ScenarioError(message, "runtime.cross_entropy")
+            yield from (head.name, loss.name)
+
     def _alone_s(self, layer: Layer, rank: int) -> float:
         cost = self.of(layer, rank)
         backward_s = max(cost.input_grad_s + cost.weight_grad_s, sum(cost.host_s[1:]))
@@ -128,7 +148,8 @@ class LayerCosts:
 
     def _work_out(self, layer: Layer, rank: Rank, cooling_s: float) -> LayerCost:
         graph, state = self.shard, self.state
-        specs = graph.specs_inside(layer)
+        chunks = self._chunks.get(layer.name, 1)
+        specs = _specs_of_chunk(graph, layer, chunks)
         recomputes = (
             self._recompute == "full"
             and layer.name in graph.needs_gradient
@@ -139,7 +160,11 @@ class LayerCosts:
         if key not in self._memo.kernels:
             lowered = lower(layer.body, specs, graph.gradients_inside(layer), self._settings)
             own = tuple(rank.op_costs(lowered, recomputes, cooling_s))
-            self._memo.kernels[key] = lowered, own, footprint(lowered, recomputes)
+            memory = footprint(lowered, recomputes)
+            if chunks > 1:
+                own = tuple(op.repeated(chunks) for op in own)
+                memory = memory.of_chunk(keeps_inputs=layer not in graph.losses)
+            self._memo.kernels[key] = lowered, own, memory
         lowered, own, memory = self._memo.kernels[key]
         held = state.holding(layer.weights)
         ops = [*own, *rank.zero_costs(state, held, summed(op.times_s for op in own))]
@@ -180,6 +205,19 @@ def likeness(graph: Graph, layer: Layer) -> Hashable:
     inputs = tuple([graph.specs[name] for name in layer.inputs])
     trained = tuple([name in graph.needs_gradient for name in layer.inputs + layer.weights])
     return layer.body, inputs, trained
+
+
+def _specs_of_chunk(graph: Graph, layer: Layer, chunks: int) -> Mapping[str, Spec]:
+    """Inside the layer, when it runs on that share of its tokens."""
+    if chunks == 1:
+        return graph.specs_inside(layer)
+    inputs = [graph.specs[name] for name in layer.inputs]
+    axis = len(inputs[0].shape) - 2  # the last but for the features
+    shapes = (
+        (*each.shape[:axis], -(-each.shape[axis] // chunks), *each.shape[axis + 1 :])
+        for each in inputs
+    )
+    return layer.body.specs(tuple(map(Spec, shapes, (each.dtype for each in inputs))))
 
 
 def _shard(scenario: Scenario, graph: Graph, profile: Profile) -> Graph:

@@ -67,7 +67,7 @@ def memory_curve(
         "gradients": static.gradients + sum(each.size_bytes for each in placeholders),
         "optimizer_state": static.optimizer_state,
         "activations": row.in_flight([total.kept_bytes for total in row.totals]),
-        "transfer_buffers": costs.buffers_bytes[device] + static.gradients * state.has_buckets,
+        "transfer_buffers": costs.buffers_bytes[device] + state.bucket_bytes(row.held),
     }
     rise = row.rises()
     if not scenario.trains:
@@ -85,6 +85,14 @@ def memory_curve(
             rise[task] = total.first_backward_rise_bytes
         by_kind["gradients"] = np.minimum(static.gradients, np.cumsum(_interleaved(0, created)))
 
+    if costs.partition.devices > 1:
+        if costs.layers.profile.buffers_every_micro_batch:
+            _add_receive_buffers(by_kind, costs, row)
+        if scenario.runtime.return_outputs:
+            outputs_bytes, merged_bytes = row.returned_outputs()
+            by_kind["activations"] += outputs_bytes
+            rise = np.maximum(rise, merged_bytes)
+
     # PyTorch gives cuBLAS a workspace for each thread: the forward's and autograd's.
     threads = (1 + scenario.trains) * costs.layers.profile.is_eager
     hardware = costs.cluster.devices[device]
@@ -92,6 +100,17 @@ def memory_curve(
     times_s = _interleaved(timeline.start_s[row.span], timeline.end_s[row.span])
     curves = {name: np.broadcast_to(by_kind[name], len(times_s)) for name in MEMORY_KINDS}
     return MemoryCurve(times_s, curves, hardware.capacity_bytes)
+
+
+def _add_receive_buffers(by_kind: dict[str, Array | int], costs: StageCosts, row: "_Row") -> None:
+    """A stage's input stays in the buffer that received it, so it is no further activation."""
+    inputs, gradients = zip(*(costs.preallocated_bytes[stage] for stage in row.stages), strict=True)
+    # Under DualPipe, each copy of a stage takes half of the micro-batches.
+    copies = len(costs.partition.stages[0].devices)
+    count = -(-costs.scenario.micro_batches // copies)
+    by_kind["transfer_buffers"] += count * (sum(inputs) + sum(gradients))
+    if costs.scenario.trains:
+        by_kind["activations"] -= row.in_flight(list(inputs))
 
 
 class _Row:
@@ -121,6 +140,22 @@ class _Row:
         """What is held from the start of each forward pass to the end of its weight gradient."""
         sizes = np.array(sizes_bytes, float)[self._chunk]
         return np.cumsum(_interleaved(sizes * self._takes, -sizes * self._frees))
+
+    def returned_outputs(self) -> tuple[Array, Array]:
+        """PyTorch's last stage keeps every micro-batch's output, and after the last pass joins them
+        into one more tensor. This gives the first as a curve, and the second for each task."""
+        layers, stages = self._costs.layers, self._costs.partition.stages
+        outputs = [
+            [each.name for each in stages[stage].layers if each.name in layers.graph.outputs]
+            for stage in self.stages
+        ]
+        made = np.array([*map(layers.size_bytes, outputs)], float)[self._chunk] * self._takes
+        last_pass = np.flatnonzero(self._takes | self._frees)[-1]
+        is_returned = np.arange(len(made)) <= last_pass
+        held = np.cumsum(_interleaved(0, made)) * np.repeat(is_returned, 2)
+        merged = np.zeros(len(made))
+        merged[last_pass] = made.sum()
+        return held, merged
 
     def rises(self) -> Array:
         """For each task, its temporaries at their highest."""

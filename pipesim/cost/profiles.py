@@ -18,6 +18,7 @@ from pipesim.ops.combining import Multiply
 from pipesim.ops.embeddings import Embedding, Rotary
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.norms import RmsNorm
+from pipesim.scenario.runtime import Runtime
 
 
 class Overheads(NamedTuple):
@@ -30,6 +31,8 @@ class Overheads(NamedTuple):
     """The forward's, where hooks intercept every kept tensor."""
     opening_launches: float = 0.0
     """What the host does before a pass over a stage's blocks gets going, in bare launches."""
+    collective_launches: float = 0.0
+    """What the host spends on each tensor-parallel collective beyond launching it."""
     exchange_s: float = 0.0
     """What a pipeline transfer that does not overlap costs in synchronising."""
     loss_s: float = 0.0
@@ -69,6 +72,10 @@ class Profile:
     recomputes_by_hooks: bool = False
     """That is slow on the host, but ends as soon as the last kept tensor is there."""
     holds_sent_outputs: bool = False
+    buffers_every_micro_batch: bool = False
+    """A pipeline stage allocates all of a step's receive buffers once, and never frees them."""
+    loss_chunks: int = 1
+    """The head and the cross-entropy run on this many slices of the tokens, one after another."""
     stops_for_loss: bool = False
     placeholder_gradients: bool = False
     """For each shape of matrix, a 16-bit stand-in for its gradient stays allocated."""
@@ -76,10 +83,10 @@ class Profile:
     @property
     def is_eager(self) -> bool:
         """Whether autograd runs it an operator at a time, as opposed to a compiled graph."""
-        return self.name != _GENERIC.name
+        return self.name != _COMPILED.name
 
 
-_GENERIC = Profile("generic")
+_COMPILED = Profile("compiled")
 _PYTORCH = Profile(
     "pytorch",
     {Embedding: eager.embedding, CrossEntropy: eager.cross_entropy},
@@ -89,6 +96,7 @@ _PYTORCH = Profile(
     buckets_gradients=True,
     recomputes_by_hooks=True,
     holds_sent_outputs=True,
+    buffers_every_micro_batch=True,
 )
 _MEGATRON = Profile(
     "megatron",
@@ -111,9 +119,7 @@ _MEGATRON = Profile(
 )
 _TRANSFORMER_ENGINE = replace(
     _MEGATRON,
-    name="transformer_engine",
-    rules={op: rule for op, rule in _MEGATRON.rules.items() if op is not Rotary}
-    | {CrossEntropy: fused.cross_entropy_in_place},
+    rules={op: rule for op, rule in _MEGATRON.rules.items() if op is not Rotary},
     placeholder_gradients=True,
 )
 _PADDLE = replace(
@@ -130,20 +136,40 @@ _BY_FRAMEWORK = {
     "deepspeed": _DEEPSPEED,
     "paddle": _PADDLE,
 }
+_LOSS_CHUNKS = 8
+"""The default of torchtune's chunked loss."""
 
 
-def profile_for(framework: str, graph: Graph, device: Device) -> Profile:
-    """Frameworks that compile their graphs get the generic profile."""
-    profile = _BY_FRAMEWORK.get(framework)
-    if profile is None:
-        return _GENERIC
+def profile_for(runtime: Runtime, graph: Graph, device: Device) -> Profile:
+    profile = _BY_FRAMEWORK.get(running_framework(runtime, graph, device), _COMPILED)
     if profile is _PYTORCH and graph.transformer:
         profile = _hugging_face(FAMILIES[graph.transformer.family])
     if profile is _MEGATRON and device.transformer_engine:
         profile = _TRANSFORMER_ENGINE
-    constants = fitted()["constants"]
-    overheads = Overheads(**constants["framework"] | constants.get(profile.name, {}))
-    return replace(profile, overheads=overheads)
+    if profile.is_eager:
+        constants = fitted()["constants"]
+        overheads = Overheads(**constants["framework"] | constants.get(profile.name, {}))
+        profile = replace(profile, overheads=overheads)
+    return _with_loss_kernel(profile, runtime.cross_entropy)
+
+
+def running_framework(runtime: Runtime, graph: Graph, device: Device) -> str:
+    """Whose kernels run. A GPU job that names no framework gets the best one for its model."""
+    if device.kind in ("tpu", "ipu"):
+        return _COMPILED.name
+    if device.kind == "gpu" and runtime.framework not in _BY_FRAMEWORK:
+        return "megatron" if graph.transformer else "pytorch"
+    return runtime.framework
+
+
+def _with_loss_kernel(profile: Profile, cross_entropy: str) -> Profile:
+    rules = dict(profile.rules)
+    if cross_entropy != "fused":
+        rules.setdefault(CrossEntropy, fused.cross_entropy)
+    elif profile.is_eager:
+        rules[CrossEntropy] = fused.cross_entropy_in_place
+    chunks = _LOSS_CHUNKS if cross_entropy == "chunked" else 1
+    return replace(profile, rules=rules, loss_chunks=chunks)
 
 
 def _hugging_face(family: Family) -> Profile:

@@ -90,6 +90,10 @@ class StageCosts:
         return transfers.buffers_bytes(self.layers, find_routes(self.partition))
 
     @cached_property
+    def preallocated_bytes(self) -> list[tuple[int, int]]:
+        return transfers.preallocated_bytes(self.layers, self.partition)
+
+    @cached_property
     def _sent(self) -> list[set[str]]:
         sent: list[set[str]] = [set() for _ in self.partition.stages]
         for edge in self.partition.edges:

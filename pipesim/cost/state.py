@@ -8,6 +8,7 @@ from pipesim.model.graph import Graph
 from pipesim.model.sparse_gradients import touched_rows
 from pipesim.ops.base import Kernel
 from pipesim.ops.tensors import ITEM_BYTES, Spec
+from pipesim.program.zero import effective_zero_stage, keeps_unsharded
 from pipesim.scenario import Scenario
 
 _WIDE = ITEM_BYTES["fp32"]
@@ -41,12 +42,19 @@ class ModelState:
         self._graph, self._profile, self._training = graph, profile, scenario.training
         self._has_master = bool(self._training and self._training.master_weights)
         self._moments = 2 if self._training and self._training.optimizer == "adamw" else 0
-        self.gradient_formats = {"bf16": "fp32"} if profile.fp32_gradients else {}
-        zero, replicas = scenario.parallel.zero, scenario.replicas
+        zero, replicas = effective_zero_stage(scenario, graph.dtype), scenario.replicas
         self.optimizer_shards, self.gradient_shards, self.weight_shards = (
             replicas if zero >= stage else 1 for stage in (1, 2, 3)
         )
-        self.has_buckets = profile.buckets_gradients and replicas > 1 and zero < 2
+        under_fsdp = replicas > 1 and keeps_unsharded(scenario)
+        # Without master weights, FSDP's shard of the weights stays beside the gathered ones.
+        self._extra_weight_share = 1 / replicas if under_fsdp and not self._has_master else 0
+        # With them, it sums micro-batches in the master's format, as torchtitan sets it to.
+        sums_in_fp32 = profile.fp32_gradients or (under_fsdp and self._has_master)
+        self.gradient_formats = {"bf16": "fp32"} if sums_in_fp32 else {}
+        # DDP all-reduces a copy of the gradients, and FSDP scatters them into a shard of its own.
+        has_buckets = profile.buckets_gradients and replicas > 1 and zero < 2
+        self._bucket_share = 1 / replicas if under_fsdp else has_buckets
         scatters = zero == 3 or (zero > 0 and profile.scatters_gradients)
         self.reduction = "reduce_scatter" if scatters else "all_reduce"
         """The collective that sums the replicas' gradients."""
@@ -65,10 +73,14 @@ class ModelState:
 
     def static(self, held: Holding) -> StaticMemory:
         return StaticMemory(
-            held.weight_bytes // self.weight_shards,
+            int(held.weight_bytes * (1 + self._extra_weight_share)) // self.weight_shards,
             held.gradient_bytes // self.gradient_shards,
             held.optimizer_bytes // self.optimizer_shards,
         )
+
+    def bucket_bytes(self, held: Holding) -> int:
+        """What the reduction between replicas needs beside the gradients."""
+        return int(held.gradient_bytes * self._bucket_share)
 
     def update_kernels(self, held: Holding) -> list[Kernel]:
         """The optimizer's step over this device's share, and clearing the gradients."""

@@ -29,6 +29,10 @@ class OpCost(NamedTuple):
     flops: float = 0.0
     moved_bytes: float = 0.0
 
+    def repeated(self, times: int) -> "OpCost":
+        times_s, host_s = (summed([each] * times) for each in (self.times_s, self.host_s))
+        return OpCost(*self[:2], times_s, host_s, times * self.flops, times * self.moved_bytes)
+
 
 class _Load(NamedTuple):
     """Some kernels, before clocks drop and before anything overlaps."""
@@ -105,15 +109,16 @@ class Rank:
 
     def _load(self, kernels: Sequence[Kernel]) -> _Load:
         tensor_s = other_s = traffic_s = flops = moved_bytes = 0.0
+        calls: float = launches(kernels) + _CALL_LAUNCHES * bool(kernels)
         for kernel in kernels:
             flops, moved_bytes = flops + kernel.flops, moved_bytes + kernel.moved_bytes
             if kernel.kind in COLLECTIVES:
                 traffic_s += self.tensor.time_s(kernel.kind, kernel.moved_bytes)
+                calls += self.profile.overheads.collective_launches
             elif kernel.kind in TENSOR_KINDS and kernel.dtype in ("fp16", "bf16"):
                 tensor_s += kernel_s(kernel, self.device)
             else:
                 other_s += kernel_s(kernel, self.device)
-        calls = launches(kernels) + _CALL_LAUNCHES * bool(kernels)
         return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes)
 
     def _slowdown(self, load: _Load, cooling_s: float) -> float:

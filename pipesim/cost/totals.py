@@ -39,9 +39,7 @@ def stage_total(
     costs = [layer_costs.of(layer, rank) for layer in layers]
     made = {layer.name for layer in layers}
     sent = sent | (made.intersection(graph.outputs) if not graph.losses else set())
-
-    def size_bytes(names: set[str]) -> int:
-        return sum([graph.specs[name].size_bytes for name in names])
+    size_bytes = layer_costs.size_bytes
 
     kept: set[str] = set()
     added_bytes = []
@@ -130,11 +128,11 @@ def _forward_peak(
     live_bytes = peak_bytes = sum(graph.specs[name].size_bytes for name in live)
     for layer, cost in zip(layers, costs, strict=True):
         peak_bytes = max(peak_bytes, live_bytes + cost.memory.forward_peak_bytes)
-        live_bytes += cost.memory.inner_bytes + graph.specs[layer.name].size_bytes
+        live_bytes += cost.memory.inner_bytes + layer_costs.size_bytes([layer.name])
         live.add(layer.name)
         for name in layer.inputs:
             if name in live and last_reader[name] is layer and not (name in kept or name in sent):
-                live_bytes -= graph.specs[name].size_bytes
+                live_bytes -= layer_costs.size_bytes([name])
                 live.remove(name)
     return peak_bytes
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pipesim.cost.layers import LayerCosts
+from pipesim.partition.stages import Partition
 from pipesim.program.costs import Route, Seconds, Transfer
 
 _NETWORK_PORT = -1
@@ -38,6 +39,16 @@ def buffers_bytes(costs: LayerCosts, routes: Iterable[Route]) -> list[int]:
         for holder in holders:
             buffers[holder][source] = max(buffers[holder].get(source, 0), size_bytes)
     return [sum(each.values()) for each in buffers]
+
+
+def preallocated_bytes(costs: LayerCosts, partition: Partition) -> list[tuple[int, int]]:
+    """For each stage and micro-batch: what receives its inputs, and its outputs' gradients."""
+    inputs, gradients = ([0] * len(partition.stages) for _ in range(2))
+    for source, target, tensors, _ in partition.edges:
+        route = Route(source, target, 0, 0, tensors, is_gradient=False)
+        inputs[target] += route_bytes(costs, route)
+        gradients[source] += route_bytes(costs, route._replace(is_gradient=True))
+    return list(zip(inputs, gradients, strict=True))
 
 
 def route_bytes(costs: LayerCosts, route: Route) -> int:

@@ -33,6 +33,7 @@ class Checked(Section):
     against: str = Field(description="What was measured, such as `27 training steps`.")
     time_error: Amount = Field(description="Mean absolute relative error.")
     memory_error: Amount | None = Field(None, description="The same for peak memory.")
+    sources: list[str] = Field([], description="Of a preset: the bundled measurements on it.")
 
 
 class Device(Section):

@@ -1,7 +1,6 @@
 """The pipelined run: the engine calls each task in turn, and this does it on the right devices."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -33,7 +32,6 @@ Parcels = dict[int, Any]
 class PipelinedRun:
     def __init__(self, setup: Setup, initial: Mapping[str, Array], arithmetic: Arithmetic):
         """The first holder of each weight takes over its array in `initial`."""
-        setup = _with_shared_norm(setup)
         scenario, partition, graph = setup.scenario, setup.partition, setup.graph
         assert graph
         self.setup, training = setup, scenario.training
@@ -208,14 +206,6 @@ class PipelinedRun:
         rank.refresh_weights(names)
         for device in rank.replicas:
             device.gradients = Accumulator()
-
-
-def _with_shared_norm(setup: Setup) -> Setup:
-    """The first stage's norm reaches the others by the all-reduce that a global norm takes."""
-    if setup.scenario.runtime.clip_norm != "first-stage":
-        return setup
-    layout = replace(setup.layout, scenario=setup.scenario.updated(runtime={"clip_norm": "global"}))
-    return replace(setup, program=layout.program_for(setup.schedule))
 
 
 def _address(program: Program, message: int) -> Address:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from pipesim.partition.stages import Partition, Tie
 from pipesim.program.costs import Phase, PhaseKind
+from pipesim.program.zero import effective_zero_stage
 from pipesim.scenario import Scenario
 from pipesim.scenario.runtime import Runtime
 from pipesim.schedule.actions import Kind, Schedule
@@ -37,9 +38,10 @@ def closing_phases(scenario: Scenario, partition: Partition, schedule: Schedule)
     scopes += [runtime.overflow_check] if graph.dtype == "fp16" else []
     phases = []
     if scopes:
-        phases += [Phase("norm", tuple(devices))] if "global" in scopes else on_each("norm")
+        is_shared = "global" in scopes or "first-stage" in scopes
+        phases += [Phase("norm", tuple(devices))] if is_shared else on_each("norm")
     phases += on_each("update")
-    if scenario.replicas > 1 and scenario.parallel.zero in (1, 2):
+    if scenario.replicas > 1 and effective_zero_stage(scenario, graph.dtype) in (1, 2):
         phases += on_each("gather_weights")
     last = _by_device(partition, phases)
     return [first[device] + second[device] + last[device] for device in devices]

@@ -30,8 +30,8 @@ _MOST_AUTO_SIMULATIONS = 50
 class Planner:
     """Finds the best layout of each of the `top` best families."""
 
-    def __init__(self, explorer: Explorer, top: int):
-        self._explorer, self._top = explorer, top
+    def __init__(self, explorer: Explorer, top: int, to_beat_s: float = inf):
+        self._explorer, self._top, self._to_beat_s = explorer, top, to_beat_s
         space = explorer.space
         self._spreads = [spread for spread in space.spreads if space.orders(spread)]
         self._candidates = sum(len(space.orders(spread)) for spread in self._spreads)
@@ -137,7 +137,8 @@ class Planner:
     @property
     def _bar_s(self) -> float:
         """What a new family has to beat."""
-        return self.best[-1].step_s if len(self.best) == self._top else inf
+        last_s = self.best[-1].step_s if len(self.best) == self._top else inf
+        return min(last_s, self._to_beat_s)
 
     def _cutoff_s(self, candidate: Candidate) -> float:
         own = self._best.get(self._family(candidate))

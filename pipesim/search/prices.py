@@ -195,7 +195,7 @@ def holding(state: ModelState, layers: Sequence[Layer]) -> Holding:
 def held_bytes(state: ModelState, held: Holding) -> tuple[int, int, int]:
     """What a device holds throughout, its gradients, and what it adds to those in the update."""
     static = state.static(held)
-    state_bytes = static.weights + static.optimizer_state + static.gradients * state.has_buckets
+    state_bytes = static.weights + static.optimizer_state + state.bucket_bytes(held)
     return state_bytes, static.gradients, held.widened_bytes // state.optimizer_shards
 
 

@@ -1,5 +1,6 @@
 """How fast, and does it fit: the result of a run without tensors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
@@ -7,20 +8,24 @@ from typing import ClassVar
 import numpy as np
 
 from pipesim.cost.breakdown import OpEstimate, by_op, model_flops
+from pipesim.cost.layers import LayerCosts
 from pipesim.cost.memory import MemoryCurve, memory_curve
+from pipesim.cost.profiles import running_framework
 from pipesim.cost.stages import StageCosts
 from pipesim.engine.workload import Timeline
 from pipesim.errors import ScenarioError
-from pipesim.hardware.device import Device
 from pipesim.partition.stages import Tie
 from pipesim.program.costs import Phase
+from pipesim.program.frameworks import TITLES
 from pipesim.program.program import Program
+from pipesim.program.zero import has_bf16_optimizer
 from pipesim.results import PYTHON_ONLY, Result
 from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Kind
 from pipesim.simulation import account
 from pipesim.simulation.overflow import Overflow, overflow_on
 from pipesim.simulation.setup import Setup
+from pipesim.simulation.validation import Validation, validation
 from pipesim.simulation.variation import Spread, spread
 
 INFERENCE_NOTE = "Inference is one forward pass, with no generation and no KV cache."
@@ -80,18 +85,6 @@ class TieEstimate:
     """Once, before the first step."""
     reduction_s: float
     """In each step."""
-
-
-@dataclass(frozen=True)
-class Validation:
-    """How far one kind of device's figures can be trusted."""
-
-    device: str
-    validated: bool
-    time_error: float | None
-    memory_error: float | None
-    """Mean absolute relative errors against measurements."""
-    statement: str
 
 
 @dataclass(kw_only=True)
@@ -156,7 +149,6 @@ def estimate(setup: Setup) -> Estimate:
     fullest = max(devices, key=_excess_bytes)
     overflow = overflow_on(setup, timeline, fullest.rank) if _excess_bytes(fullest) > 0 else None
     budget_s = _budget_s(scenario, tokens_per_s)
-    kinds = {id(each): each for each in modelled.cluster.devices} if modelled else {}
     return Estimate(
         step_time_s=step_s,
         latency_s=None if scenario.trains else _latency_s(setup.program, timeline),
@@ -170,14 +162,14 @@ def estimate(setup: Setup) -> Estimate:
         days=budget_s and budget_s / _DAY_S,
         cost=_price(scenario, budget_s),
         cost_per_step=_price(scenario, step_s),
-        validation=list(dict.fromkeys(map(_validation, kinds.values()))),
+        validation=_validations(modelled.layers) if modelled else [],
         ties=_ties(modelled, setup.program) if modelled else [],
         devices=devices,
         stages=[_stage(setup, index) for index in range(len(setup.partition.stages))],
         step_time_spread=spread(setup.layout.program_for(setup.schedule), scenario)
         if jitters
         else None,
-        notes=[] if scenario.trains else [INFERENCE_NOTE],
+        notes=list(_notes(scenario, modelled)),
         warnings=list(setup.layout.warnings),
         scenario=scenario,
         setup=setup,
@@ -228,15 +220,25 @@ def _price(scenario: Scenario, time_s: float | None) -> float | None:
     return None if hourly is None or time_s is None else hourly * count * time_s / _HOUR_S
 
 
-def _validation(device: Device) -> Validation:
-    if (checked := device.checked) is None:
-        statement = f"{device.name} rests on its datasheet only: not validated by measurements."
-        return Validation(device.name, False, None, None, statement)
-    errors = f"{checked.time_error:.1%} in time"
-    if checked.memory_error is not None:
-        errors += f", {checked.memory_error:.1%} in memory"
-    statement = f"{device.name} was validated against {checked.against}: mean error {errors}."
-    return Validation(device.name, True, checked.time_error, checked.memory_error, statement)
+def _validations(costs: LayerCosts) -> list[Validation]:
+    kinds = {id(each): each for each in costs.cluster.devices}
+    return list(dict.fromkeys(validation(costs, each) for each in kinds.values()))
+
+
+def _notes(scenario: Scenario, costs: StageCosts | None) -> Iterator[str]:
+    if not scenario.trains:
+        yield INFERENCE_NOTE
+    if costs is None:
+        return
+    framework = scenario.runtime.framework
+    running = running_framework(scenario.runtime, costs.graph, costs.cluster.devices[0])
+    if running != framework and running in TITLES:
+        yield f"Time and memory are {TITLES[running]}'s. Set `runtime.framework` for another's."
+    if has_bf16_optimizer(scenario, costs.graph.dtype):
+        yield (
+            "Memory is for `bf16.immediate_grad_update: true`, which `export` sets. Without it, "
+            "DeepSpeed holds each gradient twice."
+        )
 
 
 def _stage(setup: Setup, index: int) -> StageEstimate:

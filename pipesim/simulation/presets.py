@@ -19,10 +19,11 @@ def with_presets(scenario: Scenario, graph: Graph | None, interleaves: bool) -> 
     framework = runtime.framework
 
     defaults: dict[str, Any] = dict(PRESETS[framework])
-    if framework == "deepspeed" and dtype == "fp32" and scenario.parallel.zero == 0:
+    if framework == "deepspeed" and dtype in ("fp32", "fp64") and scenario.parallel.zero == 0:
         # Its plain clip_grad_norm_ counts only the parameters of model-parallel rank 0.
         defaults["clip_norm"] = "first-stage"
-    if device_kind in ("tpu", "ipu"):  # their compilers fuse the loss
+    if device_kind in ("tpu", "ipu") or (device_kind, framework) == ("cpu", "generic"):
+        # A compiled graph has its loss fused.
         defaults["cross_entropy"] = "fused"
     runtime = runtime.with_defaults(defaults)
     if framework == "megatron" and not interleaves:

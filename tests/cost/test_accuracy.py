@@ -26,6 +26,13 @@ TIME_TARGETS = {
 }
 
 
+@pytest.mark.parametrize("source", bundled.NEVER_FITTED)
+def test_a_source_that_was_never_fitted_has_its_recorded_error(source):
+    runs = [each for each in RUNS if each.source == source]
+    errors = [abs(pipesim.estimate(run.scenario).step_time_s / run.step_time_s - 1) for run in runs]
+    assert np.mean(errors) == approx(fitted()["sources"][source]["left_out"], abs=1e-3)
+
+
 @pytest.mark.parametrize("source", TIME_TARGETS)
 def test_a_source_meets_its_targets_and_its_recorded_errors(source):
     time_errors, memory_errors = [], []

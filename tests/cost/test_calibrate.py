@@ -91,4 +91,5 @@ def test_by_op_lists_the_operators():
 def test_this_machine_can_be_calibrated(backend):
     result = pipesim.calibrate(backend=backend, threads=1)
     assert {"linear", "mul", "causal_attention_backward"} <= {each.op for each in result.errors}
-    assert pipesim.estimate(tiny_lm(hardware__device=result.device)).validation[0].validated
+    (validation,) = pipesim.estimate(tiny_lm(hardware__device=result.device)).validation
+    assert "kernel timings" in validation.statement

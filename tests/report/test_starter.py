@@ -38,6 +38,7 @@ def test_a_starter_runs_as_written_from_another_folder():
     folder = model_folder("my model: #1 {x}", TINY | {"vocab_size": 50})
     run = pipesim.run(pipesim.init(folder, "configs/start.yaml"))
     assert run.ok
+    assert run.scenario.runtime.framework == "megatron"
     assert (run.scenario.devices, run.scenario.batch.seq) == (2, 8)
     assert str(Path.cwd()) not in Path("configs/start.yaml").read_text()
 

@@ -189,7 +189,7 @@ def test_auto_keeps_within_the_memory_of_the_devices():
     )
     full = pipesim.estimate(scenario | {"pipeline": {"schedule": "1f1b"}})
     first = full.devices[0]
-    memory = 0.8 * first.peak_memory_bytes
+    memory = first.peak_memory_bytes - 0.2 * first.peak_by_kind_bytes["activations"]
     scenario["hardware"] = {"device": {"preset": "h100-sxm", "memory": memory, "reserved": 0}}
     assert not pipesim.estimate(scenario).fits
     assert pipesim.estimate(scenario | {"pipeline": {"schedule": "auto"}}).fits

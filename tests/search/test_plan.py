@@ -133,6 +133,7 @@ def test_an_onnx_model_is_planned_for_inference(tmp_path):
 
 def test_a_faster_device_gets_more_blocks():
     keys = {"pipeline": {"schedule": "1f1b", "chunks": 1}, "model__transformer__vocab": 512}
+    keys |= {"model__transformer__hidden": 4096}  # wide enough not to wait for the host
     scenario = with_keys(GPT2, **keys, hardware__device=["a100-80gb", "b200"], model__dtype="bf16")
     first, last = pipesim.plan(scenario).plans[0].split
     assert first < last

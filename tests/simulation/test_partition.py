@@ -68,7 +68,8 @@ def test_a_narrow_search_of_a_deep_model_finds_the_same_split(seed, monkeypatch)
 
 
 def test_uses_on_one_device_share_a_tensor_and_others_hold_a_costly_copy():
-    layout = {"parallel": {}, "pipeline__split": [2, 2, 0]}
+    layout = {"parallel": {}, "pipeline__split": [2, 2, 0], "runtime__framework": "pytorch"}
+    layout["runtime__tie_gradient"] = "sum"
     shared = pipesim.estimate(tiny_lm(pipeline__placement=[0, 1, 0], **layout))
     copied = pipesim.estimate(tiny_lm(pipeline__placement=[0, 1, 2], **layout))
     assert shared.parameters == copied.parameters

@@ -9,6 +9,6 @@ flops: {bf16: 2250 TFLOP/s, fp16: 2250 TFLOP/s, fp32: 80 TFLOP/s, fp64: 40 TFLOP
 multiprocessors: 148
 workspace: 32 MiB
 devices_per_node: 8
-link: {bandwidth: 900 GB/s, latency: 6 us}
+link: {bandwidth: 900 GB/s, latency: 4 us}
 network: {bandwidth: 3200 Gb/s, latency: 10 us}
 transformer_engine: true

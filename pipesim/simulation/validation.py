@@ -1,0 +1,100 @@
+"""How far an estimate can be trusted: errors on like runs that were left out of the fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from pipesim.cost.layers import LayerCosts
+from pipesim.cost.profiles import running_framework
+from pipesim.hardware.device import Device
+from pipesim.hardware.tuning import fitted
+
+_SIZE_MARGIN = 2
+"""How many times smaller or larger than any measured run a like scenario may be."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    """For one kind of device."""
+
+    device: str
+    validated: bool
+    """Whether runs like this scenario were measured on it."""
+    time_error: float | None
+    """The mean absolute relative error on those runs, with each left out of the fit."""
+    memory_error: float | None
+    """The same for the peak, where it was measured. No constant is fitted to memory."""
+    statement: str
+
+
+def features(costs: LayerCosts) -> Iterator[str]:
+    """What sets a job apart. Measurements vouch for it only if they had all of these."""
+    scenario, graph, parallel = costs.scenario, costs.graph, costs.scenario.parallel
+    runtime, ranks = scenario.runtime, costs.ranks
+    framework = running_framework(runtime, graph, ranks[0].device)
+    applies = {
+        "inference": not scenario.trains,
+        "a model that is no transformer": not graph.transformer,
+        "an encoder": graph.transformer and graph.transformer.family == "bert",
+        graph.dtype: graph.dtype not in ("fp16", "bf16"),
+        "mixed devices": any(each.device != ranks[0].device for each in ranks),
+        "frozen weights": graph.frozen,
+        "a pipeline": scenario.devices > 1,
+        "lockstep": scenario.pipeline.schedule == "lockstep",
+        "blocking sends": runtime.sends == "blocking",
+        "replicas": scenario.replicas > 1,
+        f"ZeRO {parallel.zero}": parallel.zero and scenario.replicas > 1,
+        "tensor parallelism": parallel.tensor > 1,
+        "tensor parallelism across nodes": any(each.tensor.nodes > 1 for each in ranks),
+        "several nodes": costs.cluster.count > costs.cluster.devices_per_node,
+        f"{runtime.attention} attention": graph.transformer,
+        "a chunked loss": runtime.cross_entropy == "chunked",
+    }
+    yield f"{framework}'s kernels"
+    yield from (feature for feature, holds in applies.items() if holds)
+
+
+def sizes(costs: LayerCosts) -> dict[str, int]:
+    """The last tells a job that waits for the host from one that waits for the device."""
+    batch, hidden = costs.scenario.batch, costs.graph.transformer and costs.graph.transformer.hidden
+    tokens = batch.micro_batch_size * (batch.seq or 1)
+    return {
+        "this sequence length": batch.seq or 1,
+        "this much work in a block": tokens * (hidden or 1) ** 2 // costs.cluster.tensor,
+    }
+
+
+def validation(costs: LayerCosts, device: Device) -> Validation:
+    name, checked = device.name, device.checked
+    if checked is None:
+        return _unknown(name, "rests on its datasheet only, so its error is unknown")
+    if not checked.sources:
+        return _unknown(name, f"rests on {checked.against}, so its error on a step is unknown")
+    sources = [fitted()["sources"][source] for source in checked.sources]
+    lacking = [_lacking(source, costs) for source in sources]
+    like = [source for source, lacks in zip(sources, lacking, strict=True) if not lacks]
+    if not like:
+        nearest = min(lacking, key=len)
+        reason = f"has no measured run like this one ({', '.join(nearest)})"
+        return _unknown(name, f"{reason}, so its error is unknown")
+    runs = [source["runs"] for source in like]
+    error = fmean([source["left_out"] for source in like], runs)
+    statement = f"{name}: {error:.1%} mean error in time on {sum(runs)} runs like this one"
+    memory_error = max(filter(None, (source["memory"] for source in like)), default=None)
+    return Validation(name, True, error, memory_error, f"{statement}, each left out of the fit.")
+
+
+def _lacking(source: dict[str, Any], costs: LayerCosts) -> list[str]:
+    unmeasured = [each for each in features(costs) if each not in source["features"]]
+    return unmeasured or [
+        name for name, size in sizes(costs).items() if not _is_near(size, *source["sizes"][name])
+    ]
+
+
+def _is_near(size: int, least: int, most: int) -> bool:
+    return least / _SIZE_MARGIN <= size <= most * _SIZE_MARGIN
+
+
+def _unknown(device: str, reason: str) -> Validation:
+    return Validation(device, False, None, None, f"{device} {reason}.")
