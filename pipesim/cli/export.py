@@ -24,5 +24,7 @@ def command(
         return
     if not output:
         click.echo(result.text, nl=False)
+    for note in result.notes:
+        click.echo(f"note: {note}", err=True)
     for warning in result.warnings:
         click.echo(f"warning: {warning}", err=True)

@@ -18,14 +18,12 @@ TARGETS = {
 
 
 def export(source: Source, to: str, output: str | Path | None = None) -> Export:
-    """The scenario's layout for a framework. What that framework would refuse is an error."""
+    """The scenario in a framework's own terms. What cannot run there as planned is an error."""
     if to.lower() not in TARGETS:
         raise ScenarioError(f"cannot export to {to!r}. {suggest(to, TARGETS)}")
     scenario = load(source)
     with scenario.locating_errors():
-        setup = prepare(scenario)
-        setup.program.run()  # a deadlock here would be a hang there
-        result = TARGETS[to.lower()](setup)
+        result = TARGETS[to.lower()](prepare(scenario))
     if output:
         write_text(output, result.text)
     return result

@@ -1,96 +1,101 @@
-"""Partition bounds and a config for DeepSpeed. Names are those of commit edaa722126."""
+"""A config for DeepSpeed 0.20.4, and a module that holds it to the planned partition."""
 
-from itertools import accumulate
-from pprint import pformat
+from math import log2
 from typing import Any
 
-from pipesim.errors import ScenarioError
-from pipesim.exporting.result import Export, chain_of_layers, refuse_what_it_cannot_run
-from pipesim.numerics.optimizers import AdamW
+from pipesim.exporting import retargeting, script
+from pipesim.exporting.result import Export
+from pipesim.numerics.rank import FIRST_LOSS_SCALE
+from pipesim.program.frameworks import limits
 from pipesim.scenario import Scenario
-from pipesim.simulation.setup import Setup
+from pipesim.scenario.loading import load
+from pipesim.simulation.setup import Setup, prepare
 
-_TEMPLATE = '''\
-from deepspeed.pipe import PipelineModule
+SWITCHES = retargeting.SOUND_SWITCHES
 
-# Give one LayerSpec for each of these, in this order.
-LAYERS = {layers}
-
-# Stage s runs LAYERS[PARTS[s]:PARTS[s + 1]].
-PARTS = {parts}
-
-# The layers of each entry are TiedLayerSpecs with that key.
-TIED = {tied}
-
-# For PlannedModule(specs, **MODULE) and deepspeed.initialize(config=CONFIG).
-MODULE = {module}
-CONFIG = {config}
+_FIRST_STAGE_CLIPPING = (
+    "In fp32 under ZeRO 0, DeepSpeed clips by the first stage's norm alone. With "
+    "`runtime.clip_norm: global`, the export makes it count every stage."
+)
+_UNSCALED_LOSS = (
+    "The export runs ZeRO 1, which computes the same: in fp16 under ZeRO 0, DeepSpeed 0.20.4 "
+    "divides the gradients by a loss scale that it never applied."
+)
 
 
-class PlannedModule(PipelineModule):
-    """No partition_method takes explicit bounds, so this sets them itself."""
+def export(source: Setup) -> Export:
+    graph, switches = script.runnable_graph(source, "deepspeed"), dict(SWITCHES)
+    if graph.dtype == "fp32" and source.scenario.parallel.zero == 0:
+        switches["runtime.clip_norm"] = ("global", "first-stage")
+    setup, notes = retargeting.retargeted(source, "deepspeed", switches)
+    if setup.scenario.trains and graph.dtype == "fp16" and setup.scenario.parallel.zero == 0:
+        setup = prepare(load(setup.scenario, {"parallel.zero": 1}))
+        notes.append(_UNSCALED_LOSS)
+    scenario, training = setup.scenario, setup.scenario.training
+    faults = {
+        "model.dtype": graph.dtype == "fp64" and "fp64",
+        "training.loss_scale": _loss_scale_power(scenario) % 1 and "a scale that is no power of 2",
+    }
+    retargeting.refuse_first(faults, "DeepSpeed has no setting for {}.")
+    retargeting.refuse_limits("deepspeed", limits(scenario, setup.partition))
+    retargeting.refuse_overflow(setup)
 
-    def _partition_layers(self, method):
-        self.parts = PARTS
-        self._set_bounds(start=PARTS[self.stage_id], stop=PARTS[self.stage_id + 1])
-'''
-
-
-def export(setup: Setup) -> Export:
-    scenario, partition = setup.scenario, setup.partition
-    graph = chain_of_layers(setup, "deepspeed")
-    refuse_what_it_cannot_run("deepspeed", setup)
-    recompute = scenario.training.recompute if scenario.training else "none"
-    if scenario.parallel.zero > 1:
-        message = "DeepSpeed's pipeline engine refuses ZeRO-2 and ZeRO-3. Use 1."
-        raise ScenarioError(message, "parallel.zero")
-    settings = {
-        "layers": [layer.name for layer in graph.layers],
-        "parts": [0, *accumulate(len(stage.layers) for stage in partition.stages)],
-        "tied": {tie.weight: list(tie.layers) for tie in partition.ties},
-        "module": {
-            "num_stages": scenario.devices,
-            "activation_checkpoint_interval": int(recompute == "full"),
-        },
+    settings, is_pipelined = script.shared_settings(setup), scenario.parallel.zero < 2
+    interval = int(bool(settings["recomputed"]))
+    module = {"num_stages": scenario.devices, "activation_checkpoint_interval": interval}
+    settings |= {
+        "clip_norm": scenario.runtime.clip_norm,
+        "module": module if is_pipelined else {},
         "config": _config(scenario),
     }
-    left_to_the_user = {
-        "Tensor parallelism: pass a PipeModelDataParallelTopology, and shard each layer.": (
-            scenario.parallel.tensor > 1
-        ),
-        "Selective recompute: checkpoint the attention inside each block yourself.": (
-            recompute == "selective"
-        ),
-        "A PipelineModule is a chain: pass each tensor that skips a layer along in a tuple.": any(
-            len(layer.inputs) > 1 for layer in graph.layers
-        ),
-    }
-    literals = {
-        key: pformat(value, compact=True, sort_dicts=False) for key, value in settings.items()
-    }
+    templates = ["deepspeed", "deepspeed_pipeline" if is_pipelined else "deepspeed_plain"]
+    clips_stages = training and training.clip_grad_norm and scenario.devices > 1
+    clips_wrongly = clips_stages and scenario.runtime.clip_norm != "global"
     return Export(
         to="deepspeed",
-        text=_TEMPLATE.format(**literals),
-        settings=settings,
-        warnings=[advice for advice, applies in left_to_the_user.items() if applies],
+        text=script.script("DeepSpeed", settings, templates),
+        settings=settings | {"environment": {}},
+        warnings=[_FIRST_STAGE_CLIPPING] if clips_wrongly else [],
+        notes=notes,
         scenario=scenario,
     )
 
 
+def _loss_scale_power(scenario: Scenario) -> float:
+    if scenario.training is None or scenario.model.dtype != "fp16":
+        return 0
+    return log2(scenario.training.loss_scale or FIRST_LOSS_SCALE)
+
+
 def _config(scenario: Scenario) -> dict[str, Any]:
-    size, training = scenario.batch.micro_batch_size, scenario.training
+    size, training, zero = (
+        scenario.batch.micro_batch_size,
+        scenario.training,
+        scenario.parallel.zero,
+    )
     config: dict[str, Any] = {
         "train_batch_size": size * scenario.micro_batches * scenario.replicas,
         "train_micro_batch_size_per_gpu": size,
         "gradient_accumulation_steps": scenario.micro_batches,
-        "zero_optimization": {"stage": scenario.parallel.zero},
+        "zero_optimization": {"stage": zero},
     }
+    if zero > 1:
+        config["zero_optimization"]["overlap_comm"] = scenario.runtime.overlaps("data")
+    else:  # the reentrant checkpoint fails on a layer that reads token ids
+        config["pipeline"] = {"use_reentrant": False}
     if scenario.model.dtype in ("fp16", "bf16"):
         config[scenario.model.dtype] = {"enabled": True}
-    if training:
-        config["gradient_clipping"] = training.clip_grad_norm or 0.0  # left out, it would be 1
-        config["optimizer"] = {"type": "SGD", "params": {"lr": training.lr}}
-        if training.optimizer == "adamw":  # left out, the decay would be 0
-            parameters = {"lr": training.lr, "weight_decay": AdamW.WEIGHT_DECAY}
-            config["optimizer"] = {"type": "AdamW", "params": parameters}
-    return config
+    if training is None:
+        return config
+    if scenario.model.dtype == "fp16":
+        config["fp16"] |= {"initial_scale_power": int(_loss_scale_power(scenario)), "hysteresis": 1}
+    if zero and training.optimizer == "sgd":
+        config["zero_allow_untested_optimizer"] = True
+    rate = {"lr": training.lr} if training.states("lr") else {}
+    return config | {
+        "gradient_clipping": training.clip_grad_norm or 0.0,  # left out, it would be 1
+        "optimizer": {
+            "type": script.OPTIMIZERS[training.optimizer],
+            "params": rate | {"weight_decay": training.decay_rate},
+        },
+    }

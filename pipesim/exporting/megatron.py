@@ -1,12 +1,16 @@
-"""Arguments for Megatron-LM's pretrain_gpt.py. Names are those of commit d98e8a64dd."""
+"""Arguments for Megatron-LM's pretrain_gpt.py. Names and rules are those of commit d98e8a64dd."""
 
 import shlex
+from operator import attrgetter
 from typing import Any
 
 from pipesim.errors import ScenarioError
-from pipesim.exporting.result import Export, chain_of_layers, refuse_what_it_cannot_run
+from pipesim.exporting import retargeting
+from pipesim.exporting.result import Export
+from pipesim.hardware.cluster import Cluster
 from pipesim.model.families import FAMILIES
 from pipesim.ops.norms import LayerNorm
+from pipesim.program.frameworks import limits
 from pipesim.scenario import Scenario
 from pipesim.scenario.transformer import Transformer
 from pipesim.simulation.setup import Setup
@@ -14,63 +18,120 @@ from pipesim.simulation.setup import Setup
 Flags = dict[str, Any]
 """True is a flag without a value. False and None are left out."""
 
+# Its own fused loss still keeps fp32 logits, and it refuses Transformer Engine's in-place one.
+SWITCHES = {**retargeting.SOUND_SWITCHES, "runtime.decayed_weights": ("matrices",)}
+
 _LETTERS = {"embed": "E", "norm": "", "head": "L"}
+# pretrain_gpt.py takes --rope-scaling-factor, but never passes it on to the model.
+_LLAMA3_SCALING = {
+    "factor": 8,
+    "low_frequency_factor": 1,
+    "high_frequency_factor": 4,
+    "original_positions": 8192,
+}
 
 
-def export(setup: Setup) -> Export:
-    scenario, sizes = setup.scenario, chain_of_layers(setup, "megatron").transformer
-    if sizes is None or sizes.family not in ("gpt2", "llama", "qwen2") or scenario.training is None:
-        raise ScenarioError(
-            "Megatron's arguments describe the training of a GPT or a Llama.", "model"
-        )
-    refuse_what_it_cannot_run("megatron", setup)
-    layout = _layout(setup)
+def export(source: Setup) -> Export:
+    sizes = source.graph and source.graph.transformer
+    if not sizes or FAMILIES[sizes.family].is_encoder or source.scenario.training is None:
+        message = "Megatron's arguments describe the training of a GPT or a Llama."
+        model = source.scenario.model
+        key = "model.transformer.family" if model.transformer else f"model.{model.source}"
+        raise ScenarioError(message, key if source.scenario.training else "training")
+    faults = _inexpressible(sizes, source.scenario)
+    retargeting.refuse_first(faults, "Megatron has no argument for {}.")
+    setup, notes = retargeting.retargeted(source, "megatron", SWITCHES)
+    scenario, layout = setup.scenario, _layout(setup)
+    retargeting.refuse_limits("megatron", limits(scenario, setup.partition))
+    retargeting.refuse_overflow(setup)
+    if sizes.padding_index is not None:
+        notes.append("Megatron's embedding has no padding row: that token trains as the others do.")
+
     flags = _model(sizes, scenario) | _parallelism(scenario, layout) | _training(scenario)
     groups = [
         [f"--{name}"] if value is True else [f"--{name}", str(value)]
         for name, value in flags.items()
         if value is not None and value is not False
     ]
+    environment = _environment(scenario)
+    exports = [
+        f"# Before launching: export {name}={value}\n" for name, value in environment.items()
+    ]
     return Export(
         to="megatron",
-        text=" \\\n".join(map(shlex.join, groups)) + "\n",
+        text=" \\\n".join(map(shlex.join, groups)) + "\n" + "".join(exports),
         settings={
             "world_size": scenario.devices * scenario.parallel.tensor * scenario.replicas,
             "layout": layout,
             "arguments": [word for group in groups for word in group],
+            "environment": environment,
         },
+        notes=notes,
         scenario=scenario,
     )
+
+
+def _inexpressible(sizes: Transformer, scenario: Scenario) -> dict[str, Any]:
+    assert scenario.training
+    model, loss, scaling = scenario.model, scenario.training.loss, sizes.rope_scaling
+    gelus = ("gelu", "gelu_tanh") if sizes.ffn_bias else ("gelu",)  # tanh is its fused bias + GELU
+    activations = ("silu",) if FAMILIES[sizes.family].gated else gelus
+    dropouts_differ = model.dropout is None and sizes.embedding_dropout != sizes.residual_dropout
+    of_sizes = {
+        "activation": sizes.activation not in activations,
+        "output_bias": sizes.output_bias != sizes.ffn_bias,
+        "qkv_bias": sizes.ffn_bias and not sizes.qkv_bias,
+        "embedding_dropout": dropouts_differ,
+        "distinct_blocks": sizes.distinct_blocks not in (None, sizes.layers),
+        "extra_heads": sizes.extra_heads,
+        "padding_index": model.transformer and sizes.padding_index is not None,
+        "rope_theta": (sizes.rope_theta or 0) % 1,
+    }
+    if scaling and scaling.kind == "linear":
+        of_sizes["rope_scaling.factor"] = scaling.factor % 1
+    elif scaling:
+        for name, only in _LLAMA3_SCALING.items():
+            of_sizes[f"rope_scaling.{name}"] = getattr(scaling, name) != only
+    beside = {
+        "activation": "" if sizes.ffn_bias or FAMILIES[sizes.family].gated else " without ffn_bias",
+        "output_bias": f" beside ffn_bias {sizes.ffn_bias}",
+        "qkv_bias": f" beside ffn_bias {sizes.ffn_bias}",
+        "embedding_dropout": f" beside residual_dropout {sizes.residual_dropout}",
+    }
+    faults = {
+        f"model.transformer.{key}" if model.transformer else "model.huggingface": (
+            f"{key} {attrgetter(key)(sizes)}{beside.get(key, '')}".lower()
+        )
+        for key, applies in of_sizes.items()
+        if applies
+    }
+    return faults | {
+        "model.frozen": model.frozen and "frozen weights",
+        "model.dtype": model.dtype == "fp64" and "fp64",
+        "training.loss.op": loss.op != "cross_entropy" and f"a {loss.op} loss",
+        "training.loss.output": loss.output not in (None, "head") and "a loss before the head",
+    }
 
 
 def _layout(setup: Setup) -> str:
     """E is the embedding, t a block, and L the final norm with the head and the loss."""
     stages = setup.partition.stages
-    names = [layer.name for stage in stages for layer in stage.layers if not layer.is_block]
-    blocks = [layer.weights for stage in stages for layer in stage.layers if layer.is_block]
-    if names != list(_LETTERS) or len(set(blocks)) < len(blocks):
-        raise ScenarioError(
-            "extra heads and shared blocks cannot be exported.", "model.transformer"
-        )
-    if "norm" not in (layer.name for layer in stages[-1].layers):
-        message = "Megatron keeps the final norm with the head. Put `norm` in the last stage."
-        raise ScenarioError(message, "pipeline.stages")
     letters = ("".join(_LETTERS.get(each.name, "t") for each in stage.layers) for stage in stages)
     return "|".join(letters)
 
 
+def _environment(scenario: Scenario) -> dict[str, str]:
+    """Megatron asserts both: one connection for tensor parallelism, and more than one for FSDP."""
+    if scenario.parallel.zero > 1 and scenario.replicas > 1:
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}  # CUDA's default
+    is_blackwell = all(each.name.lower() == "b200" for each in Cluster.of(scenario).devices)
+    if scenario.parallel.tensor > 1 and not is_blackwell:
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    return {}
+
+
 def _model(sizes: Transformer, scenario: Scenario) -> Flags:
     family, rate, scaling = FAMILIES[sizes.family], scenario.model.dropout, sizes.rope_scaling
-    usual_activations = ("silu",) if family.gated else ("gelu", "gelu_tanh")
-    inexpressible = {
-        "this activation": sizes.activation not in usual_activations,
-        "a bias on only some projections": sizes.output_bias != sizes.ffn_bias
-        or (sizes.ffn_bias and not sizes.qkv_bias),
-        "frozen weights": scenario.model.frozen,
-        "fp64": scenario.model.dtype == "fp64",
-    }
-    for what in (what for what, applies in inexpressible.items() if applies):
-        raise ScenarioError(f"Megatron has no argument for {what}.", "model")
     is_grouped = sizes.kv_heads != sizes.heads
     is_llama3 = scaling is not None and scaling.kind == "llama3"
     return {
@@ -91,6 +152,7 @@ def _model(sizes: Transformer, scenario: Scenario) -> Flags:
         "rope-scaling-factor": scaling and is_llama3 and scaling.factor,
         "rotary-seq-len-interpolation-factor": scaling and not is_llama3 and int(scaling.factor),
         "swiglu": family.gated,
+        "no-bias-gelu-fusion": sizes.activation == "gelu",  # the fused kernel is the tanh form
         "normalization": "LayerNorm" if family.norm is LayerNorm else "RMSNorm",
         "norm-epsilon": sizes.norm_epsilon,
         "disable-bias-linear": not sizes.ffn_bias,
@@ -104,43 +166,43 @@ def _model(sizes: Transformer, scenario: Scenario) -> Flags:
 
 def _parallelism(scenario: Scenario, layout: str) -> Flags:
     parallel, runtime = scenario.parallel, scenario.runtime
+    zero = parallel.zero if scenario.replicas > 1 else 0
     splits_sequence = parallel.sequence and parallel.tensor > 1
     overlaps_data = runtime.overlaps("data") and scenario.replicas > 1
     interleaves = layout.count("|") >= scenario.devices
-    if interleaves and scenario.devices == 1:
-        raise ScenarioError("Megatron cannot interleave on one rank. Use 1f1b.", "pipeline")
     return {
         "tensor-model-parallel-size": parallel.tensor,
         "sequence-parallel": splits_sequence,
         "pipeline-model-parallel-size": scenario.devices,
         "pipeline-model-parallel-layout": scenario.devices > 1 and layout,
-        "use-distributed-optimizer": parallel.zero > 0,
-        "use-megatron-fsdp": parallel.zero > 1,
-        "data-parallel-sharding-strategy": {2: "optim_grads", 3: "optim_grads_params"}.get(
-            parallel.zero
-        ),
-        "ckpt-format": parallel.zero > 1 and "fsdp_dtensor",
+        "use-distributed-optimizer": zero > 0,
+        "use-megatron-fsdp": zero > 1,
+        "data-parallel-sharding-strategy": {2: "optim_grads", 3: "optim_grads_params"}.get(zero),
+        "ckpt-format": zero > 1 and "fsdp_dtensor",
         "overlap-grad-reduce": overlaps_data,
-        "overlap-param-gather": overlaps_data and parallel.zero > 0,
+        "overlap-param-gather": overlaps_data and zero > 0,
         "tp-comm-overlap": runtime.overlaps("tensor") and splits_sequence,
-        # On two ranks, Megatron can tell its transfers apart only if they overlap.
-        "no-overlap-p2p-communication": interleaves
-        and scenario.devices > 2
-        and not runtime.overlaps("pipeline"),
+        "no-overlap-p2p-communication": interleaves and not runtime.overlaps("pipeline"),
         "attention-backend": "unfused" if runtime.attention == "unfused" else None,
     }
 
 
 def _training(scenario: Scenario) -> Flags:
+    """Most of these are written because Megatron's own default is another."""
     training, size = scenario.training, scenario.batch.micro_batch_size
     assert training
+    has_lr, is_fp16 = training.states("lr"), scenario.model.dtype == "fp16"
     return {
         "micro-batch-size": size,
         "global-batch-size": size * scenario.micro_batches * scenario.replicas,
         "optimizer": "sgd" if training.optimizer == "sgd" else "adam",
         "sgd-momentum": 0.0 if training.optimizer == "sgd" else None,
-        "lr": training.lr,
-        "clip-grad": training.clip_grad_norm or 0.0,  # left out, it would be 1
+        "lr": has_lr and training.lr,
+        "lr-decay-style": has_lr and "constant",
+        "weight-decay": training.decay_rate,
+        "clip-grad": training.clip_grad_norm or 0.0,
+        "initial-loss-scale": is_fp16 and training.loss_scale,
+        "hysteresis": is_fp16 and 1,
         "calculate-per-token-loss": scenario.runtime.loss_scaling == "per-token",
         "recompute-granularity": training.recompute != "none" and training.recompute,
         "recompute-method": training.recompute == "full" and "uniform",

@@ -1,48 +1,26 @@
-"""Split points and a schedule file for torch.distributed.pipelining 2.13."""
+"""A schedule file for torch.distributed.pipelining 2.13, and a module that trains with it."""
 
-from pprint import pformat
+from typing import Any
 
 import numpy as np
 
 from pipesim.errors import ScenarioError
-from pipesim.exporting.result import Export, chain_of_layers, tie_warnings
-from pipesim.model.graph import Graph, Layer
-from pipesim.program.frameworks import framework_warnings
+from pipesim.exporting import retargeting, script
+from pipesim.exporting.result import Export
+from pipesim.numerics.rank import FIRST_LOSS_SCALE
+from pipesim.program import frameworks
+from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Kind, Schedule
 from pipesim.schedule.catalogue import SCHEDULES
 from pipesim.schedule.written import KEY, to_csv
 from pipesim.simulation.setup import Setup
 
-_TEMPLATE = '''\
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-from torch.distributed.pipelining import SplitPoint
-from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
-
-# For pipeline(model, ..., split_spec=SPLIT_SPEC). Each of these submodules begins a stage.
-SPLIT_SPEC = dict.fromkeys({split_points}, SplitPoint.BEGINNING)
-
-RANK_OF_STAGE = {rank_of_stage}
-MICRO_BATCHES = {micro_batches}
-SCHEDULE_CSV = """\\
-{schedule_csv}"""
-
-
-def load_schedule(stages, loss_fn, **options):
-    """The schedule for this rank's PipelineStages."""
-    schedule = _PipelineScheduleRuntime(stages, MICRO_BATCHES, loss_fn=loss_fn, **options)
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "schedule.csv")
-        path.write_text(SCHEDULE_CSV)
-        schedule._load_csv(str(path), format={format})
-    return schedule
-'''
-_SUBMODULES = {
-    "gpt2": ("transformer.h", "transformer.ln_f", "lm_head"),
-    "llama": ("model.layers", "model.norm", "lm_head"),
-    "bert": ("bert.encoder.layer", "cls.predictions.transform", "cls.predictions.decoder"),
+SWITCHES = {
+    **retargeting.SOUND_SWITCHES,
+    "runtime.return_outputs": (False, True),
+    "training.master_weights": (False, True),
 }
+
 _NO_FILE_FORM = {
     "dualpipe": "holds each stage on two ranks. Use dualpipe-v",
     "lockstep": "waits at barriers. Use 1f1b",
@@ -50,45 +28,84 @@ _NO_FILE_FORM = {
 }
 
 
-def export_csv(setup: Setup) -> Export:
-    schedule, warnings = _loadable(setup), tie_warnings("pytorch", setup)
-    if any(edge.target > edge.source + 1 for edge in setup.partition.edges):
-        warnings.append("PyTorch sends only to the next stage: pass each skip tensor along.")
-    settings = {
-        "rank_of_stage": [devices[0] for devices in setup.partition.placement],
-        "micro_batches": setup.scenario.micro_batches,
-        "format": "compute_comms" if schedule.is_verbatim else "compute_only",
-    }
-    text = to_csv(schedule)
-    return Export(
-        to="torch-csv", text=text, settings=settings, warnings=warnings, scenario=setup.scenario
-    )
-
-
-def export(setup: Setup) -> Export:
-    graph, file = chain_of_layers(setup, "torch"), export_csv(setup)
+def export(source: Setup) -> Export:
+    graph = script.runnable_graph(source, "torch")
+    setup, notes = retargeting.retargeted(source, "pytorch", SWITCHES)
+    schedule = _loadable(setup, source)
+    if schedule.is_verbatim and setup.scenario.parallel.zero > 1 and setup.scenario.replicas > 1:
+        message = "under FSDP, PyTorch must place the transfers itself. Leave them out of the rows."
+        raise ScenarioError(message, KEY)
     firsts = [stage.layers[0] for stage in setup.partition.stages[1:]]
-    settings = file.settings | {"split_points": [_submodule(graph, layer) for layer in firsts]}
-    literals = {key: pformat(value, compact=True) for key, value in settings.items()}
+    settings = {
+        **script.shared_settings(setup),
+        **_update_settings(setup.scenario),
+        **_schedule_settings(setup, schedule),
+        "split_points": [script.submodule_of(graph, layer) for layer in firsts],
+        "schedule_csv": to_csv(schedule),
+    }
     return Export(
         to="torch",
-        text=_TEMPLATE.format(**literals, schedule_csv=file.text),
-        settings=settings | {"schedule_csv": file.text},
-        warnings=file.warnings,
+        text=script.script("PyTorch", settings, ["torch"]),
+        settings=settings | {"environment": {}},
+        notes=notes,
         scenario=setup.scenario,
     )
 
 
-def _loadable(setup: Setup) -> Schedule:
+def export_csv(source: Setup) -> Export:
+    """Only the order of work. The training loop is the user's, and is taken to be as planned."""
+    setup = retargeting.under(source, "pytorch", retargeting.kept(source, SWITCHES))
+    schedule, partition = _loadable(setup, source), setup.partition
+    plain = setup.scenario.runtime.model_validate({"framework": "pytorch"}).with_preset()
+    unaided = setup.scenario.model_copy(update={"runtime": plain})
+    _, advice = frameworks.tie_remedy(unaided, frameworks.Ties.of(partition))
+    warnings = [advice] if advice else []
+    if any(edge.target > edge.source + 1 for edge in partition.edges):
+        warnings.append("PyTorch sends only to the next stage: pass each skip tensor along.")
+    return Export(
+        to="torch-csv",
+        text=to_csv(schedule),
+        settings=_schedule_settings(setup, schedule) | {"environment": {}},
+        warnings=warnings,
+        scenario=setup.scenario,
+    )
+
+
+def _schedule_settings(setup: Setup, schedule: Schedule) -> dict[str, Any]:
+    return {
+        "rank_of_stage": [devices[0] for devices in setup.partition.placement],
+        "micro_batches": setup.scenario.micro_batches,
+        "format": "compute_comms" if schedule.is_verbatim else "compute_only",
+    }
+
+
+def _update_settings(scenario: Scenario) -> dict[str, Any]:
+    training, dtype = scenario.training, scenario.model.dtype
+    if training is None:
+        return {}
+    loss_scale = training.loss_scale or FIRST_LOSS_SCALE
+    return {
+        "optimizer": script.OPTIMIZERS[training.optimizer],
+        "clip_grad_norm": training.clip_grad_norm,
+        "master_weights": bool(training.master_weights) and dtype in ("fp16", "bf16"),
+        "loss_scale": loss_scale if dtype == "fp16" else None,
+        "overlap_data": scenario.runtime.overlaps("data") and scenario.replicas > 1,
+        "return_outputs": scenario.runtime.return_outputs,
+    }
+
+
+def _loadable(setup: Setup, source: Setup) -> Schedule:
+    """The schedule as PyTorch's loader takes it, once the layout is known to run there."""
     scenario, schedule = setup.scenario, setup.schedule
     name, placement = str(scenario.pipeline.schedule), setup.partition.placement
     if name in _NO_FILE_FORM:
         raise ScenarioError(f"PyTorch cannot load {name}, which {_NO_FILE_FORM[name]}.", KEY)
-    if scenario.runtime.framework == "pytorch" and (
-        reasons := framework_warnings(scenario, setup.partition)
-    ):
-        advice = "To run it from a schedule file all the same, remove `runtime.framework`."
-        raise ScenarioError(" ".join([*reasons, advice]), "pipeline")
+    broken = list(frameworks.limits(scenario, setup.partition))
+    if source.scenario.runtime.framework != "pytorch":  # a file lifts its classes' own rules
+        lifted = list(frameworks.schedule_limits(scenario, placement))
+        broken = [each for each in broken if each not in lifted]
+    retargeting.refuse_limits("pytorch", broken)
+    retargeting.refuse_overflow(setup)
     if not scenario.trains:  # its loader insists on backwards, which schedule.eval() then skips
         backwards = (
             SCHEDULES["gpipe"].generate(placement, scenario.micro_batches, True).only(Kind.B)
@@ -100,12 +117,3 @@ def _loadable(setup: Setup) -> Schedule:
         message = "PyTorch needs the last stage's forwards in micro-batch order. Reorder them."
         raise ScenarioError(message, KEY)
     return schedule
-
-
-def _submodule(graph: Graph, layer: Layer) -> str:
-    """A transformer's layers go by their names in transformers, and others by their own."""
-    if graph.transformer is None:
-        return layer.name
-    blocks, norm, head = _SUBMODULES.get(graph.transformer.family, _SUBMODULES["llama"])
-    kind, dot, number = layer.name.partition(".")
-    return {"block": blocks, "norm": norm, "head": head}.get(kind, kind) + dot + number

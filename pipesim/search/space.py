@@ -1,8 +1,8 @@
 """What `plan` chooses among: every way to fill in the keys that a scenario leaves open."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 from pipesim import limits
@@ -12,7 +12,7 @@ from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
 from pipesim.model.transformer import Sharding, check_sharding
 from pipesim.partition.split import even_counts, unit_positions
-from pipesim.program.frameworks import refusals
+from pipesim.program import frameworks
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import SCHEDULES, folded
 from pipesim.schedule.written import WrittenSchedule, written_schedule
@@ -71,6 +71,7 @@ class Space:
         self.objections: list[ScenarioError] = []
         """Why choices were left out, for when none remains."""
         self._orders: dict[object, list[Order]] = {}
+        self._runnable: dict[Spread, bool] = {}
         self._possible_orders: dict[int, list[Order]] = {}
 
     @cached_property
@@ -88,7 +89,9 @@ class Space:
 
     def orders(self, spread: Spread) -> list[Order]:
         """Those that the scenario allows and its framework can run."""
-        key = (spread.pipeline, spread.micro_batches, spread.zero)
+        if not self._runs(spread._replace(micro_batch_size=1, micro_batches=1)):
+            return []
+        key = (spread.pipeline, spread.micro_batches, spread.zero, spread.data > 1)
         if key not in self._orders:
             scenario, possible = self.completed(spread), self._possible(spread.pipeline)
             allowed = [order for order in possible if self._allows(scenario, order)]
@@ -301,11 +304,33 @@ class Space:
             return False
         if scenario.runtime.framework == "generic":
             return True
-        sizes = self.graph and self.graph.transformer
-        ties_cross = bool(sizes and sizes.tied) and order.placement[0] != order.placement[-1]
-        reasons = refusals(scenario.updated(pipeline=_keys_of(order)), order.placement, ties_cross)
-        self.objections += [ScenarioError(reason, "runtime.framework") for reason in reasons[:1]]
-        return not reasons
+        sizes, placement = self.graph and self.graph.transformer, order.placement
+        ties = frameworks.Ties()  # other models' ties depend on the split, and a trial checks them
+        if sizes and sizes.tied and len(placement) > 1:
+            meet = placement[0] == placement[-1]
+            ties = frameworks.Ties(most_holders=1 if meet else 2, share_a_device=meet)
+        interleaves = len(placement) > scenario.devices
+        scenario = scenario.updated(pipeline=_keys_of(order))
+        if scenario.runtime.states("overlap"):  # what comes of it depends on the schedule
+            scenario = with_presets(scenario, self.graph, interleaves)
+        broken = chain(
+            frameworks.schedule_limits(scenario, placement),
+            frameworks.placement_limits(scenario, placement, ties),
+        )
+        return self._keeps_to(broken, scenario)
+
+    def _runs(self, spread: Spread) -> bool:
+        if spread not in self._runnable:
+            scenario = self._spread_out(spread)
+            broken = frameworks.parallelism_limits(scenario, self.graph)
+            self._runnable[spread] = self._keeps_to(broken, scenario)
+        return self._runnable[spread]
+
+    def _keeps_to(self, broken: Iterable[frameworks.Limit], scenario: Scenario) -> bool:
+        if limit := next(iter(broken), None):
+            message = limit.sentence(scenario.runtime.framework)
+            self.objections.append(ScenarioError(message, "runtime.framework"))
+        return limit is None
 
 
 def _keys_of(order: Order) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from pipesim.errors import ScenarioError
-from pipesim.program.frameworks import framework_warnings, tie_remedy
+from pipesim.program.frameworks import Ties, framework_warnings, tie_remedy
 from pipesim.search.space import Candidate, Space
 from pipesim.simulation.estimate import Estimate, estimate
-from pipesim.simulation.setup import Setup, prepare
+from pipesim.simulation.setup import prepare
 
 Split = tuple[int, ...]
 
@@ -34,7 +34,7 @@ def estimate_layout(
     setup = prepare(scenario)
     if reasons := framework_warnings(setup.scenario, setup.partition):
         raise ScenarioError(reasons[0], "runtime.framework")
-    switches, advice = _remedy(setup)
+    switches, advice = tie_remedy(setup.scenario, Ties.of(setup.partition))
     requires = [advice] if advice else []
     for key in filter(scenario.runtime.states, list(switches)):
         del switches[key]
@@ -43,13 +43,3 @@ def estimate_layout(
         # A failure that the scenario expects belongs to the framework as it was.
         setup = prepare(scenario.updated(runtime=switches, expect={"parity": None, "cause": None}))
     return estimate(setup), requires
-
-
-def _remedy(setup: Setup) -> tuple[dict[str, object], str]:
-    partition = setup.partition
-    most_holders = max((len(tie.devices) for tie in partition.ties), default=1)
-    shares_a_device = any(
-        sum(len(partition.weights_of[stage]) for stage in stages) > len(weights)
-        for stages, weights in zip(partition.stages_on, partition.weights_on, strict=True)
-    )
-    return tie_remedy(setup.scenario, most_holders, shares_a_device)

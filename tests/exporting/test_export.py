@@ -18,7 +18,7 @@ def test_megatron_gets_the_layout_and_the_settings():
     )
     exported = pipesim.export(scenario, "megatron")
     arguments = exported.settings["arguments"]
-    assert shlex.split(exported.text.replace("\\\n", "")) == arguments
+    assert shlex.split(exported.text.replace("\\\n", ""), comments=True) == arguments
     assert exported.settings["world_size"] == 12
     for words in (
         "--pipeline-model-parallel-layout Et|ttt|tt|L",
@@ -50,14 +50,13 @@ def test_names_stay_text_in_exported_code(to):
     assert name in [node.value for node in nodes if isinstance(node, ast.Constant)]
 
 
-def test_torch_gets_split_points_and_is_told_about_the_tie():
-    exported = pipesim.export(
-        tiny_lm(pipeline={"schedule": "zb-v", "split": [1, 1, 2, 0]}), "torch"
-    )
+def test_torch_gets_split_points_and_a_schedule_file_is_told_about_the_tie():
+    scenario = tiny_lm(pipeline={"schedule": "zb-v", "split": [1, 1, 2, 0]})
+    exported = pipesim.export(scenario, "torch")
     points = ["transformer.h.1", "transformer.h.2", "transformer.ln_f"]
     assert exported.settings["split_points"] == points
     assert exported.settings["rank_of_stage"] == [0, 1, 1, 0]
-    assert "scale_grads=False" in exported.warnings[0]
+    assert "scale_grads=False" in pipesim.export(scenario, "torch-csv").warnings[0]
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved-zb", "dualpipe-v", "auto"])
@@ -93,3 +92,61 @@ def test_a_scenario_for_pytorch_is_held_to_its_limits():
 def test_deepspeed_gets_the_weight_decay_that_was_verified():
     config = pipesim.export(tiny_lm(training__optimizer="adamw"), "deepspeed").settings["config"]
     assert config["optimizer"]["params"]["weight_decay"] == 0.01
+
+
+@pytest.mark.parametrize(
+    ("keys", "connections"),
+    [
+        ({}, None),
+        ({"parallel__tensor": 2}, "1"),
+        ({"parallel__tensor": 2, "hardware__device": "b200"}, None),
+        ({"parallel": {"tensor": 2, "data": 2, "zero": 3}, "training__optimizer": "adamw"}, "8"),
+    ],
+)
+def test_megatron_gets_the_environment_that_it_asserts(keys, connections):
+    exported = pipesim.export(tiny_lm(**keys), "megatron")
+    assert exported.settings["environment"].get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
+    assert (f"export CUDA_DEVICE_MAX_CONNECTIONS={connections}" in exported.text) == bool(
+        connections
+    )
+
+
+@pytest.mark.parametrize("to", ["megatron", "deepspeed", "torch", "torch-csv"])
+def test_a_layout_that_fits_only_under_another_framework_is_refused(to):
+    scenario = tiny_lm(
+        model__dtype="bf16",
+        model__transformer__vocab=100_000,
+        batch__seq=1024,
+        runtime__framework="popart",
+        hardware__device={"preset": "tpu-v4"},
+    )
+    peak_bytes = pipesim.estimate(scenario).peak_memory_bytes
+    scenario = with_keys(scenario, hardware__device__memory=1.1 * peak_bytes)
+    assert pipesim.estimate(scenario).fits
+    with pytest.raises(pipesim.ScenarioError, match=r"not fit: device 1 needs [\d.]+ .iB and has"):
+        pipesim.export(scenario, to)
+
+
+def test_a_searched_split_is_exported_as_it_was_found():
+    scenario = tiny_lm(model__transformer__vocab=500_000, pipeline__split="balanced")
+    first = pipesim.estimate(scenario).stages[0].layers
+    assert pipesim.export(scenario, "deepspeed").settings["parts"][1] == len(first)
+
+
+def test_shared_blocks_are_one_tie_each_for_deepspeed():
+    scenario = tiny_lm(model__transformer__distinct_blocks=2, model__transformer__tied=False)
+    ties = pipesim.export(scenario, "deepspeed").settings["tied"]
+    assert list(ties.values()) == [["block.0", "block.2"], ["block.1", "block.3"]]
+
+
+@pytest.mark.parametrize("to", ["deepspeed", "torch"])
+def test_only_blocks_are_recomputed(to):
+    recomputed = pipesim.export(tiny_lm(training__recompute="full"), to).settings["recomputed"]
+    assert recomputed == [f"block.{index}" for index in range(4)]
+
+
+def test_a_default_that_the_target_lacks_is_noted_and_a_stated_one_refused():
+    scenario = tiny_lm(training__optimizer="adamw")
+    assert "decayed_weights: matrices" in pipesim.export(scenario, "megatron").notes[0]
+    with pytest.raises(pipesim.ScenarioError, match=r"runtime\.decayed_weights"):
+        pipesim.export(with_keys(scenario, runtime__decayed_weights="all"), "megatron")

@@ -1,0 +1,164 @@
+"""The same layout under the framework that an export is for, or the reason why it cannot be."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pipesim.errors import ScenarioError
+from pipesim.program import frameworks
+from pipesim.scenario import Scenario
+from pipesim.scenario.loading import load
+from pipesim.scenario.runtime import PRESETS
+from pipesim.scenario.units import format_bytes
+from pipesim.schedule.written import to_csv
+from pipesim.simulation.estimate import estimate
+from pipesim.simulation.presets import with_presets
+from pipesim.simulation.setup import Setup, prepare
+
+Switches = Mapping[str, tuple[Any, ...]]
+"""By dotted key, the values that an export can run. The first stands in for another's default."""
+
+SOUND_SWITCHES: Switches = {
+    "runtime.tie_init": ("broadcast",),
+    "runtime.tie_gradient": ("sum",),
+    "runtime.tie_group": ("all",),
+    "runtime.tie_order": ("agreed",),
+    "runtime.tie_optimizer": ("same",),
+    "runtime.tie_norm": ("once",),
+    "runtime.loss_scaling": ("mean-of-means", "per-token"),
+    "runtime.scale_grads": (False,),
+    "runtime.clip_norm": ("global",),
+    "runtime.decayed_weights": ("all", "matrices"),
+    "runtime.recompute_rng": ("replay",),
+    "runtime.overflow_check": ("global",),
+    "runtime.weight_refresh": ("each-step",),
+    "runtime.send_buffer": ("held",),
+    "runtime.message_matching": ("tag",),
+    "runtime.skip_tensors": ("sent",),
+    "runtime.attention": ("flash", "unfused"),
+    "runtime.cross_entropy": ("unfused",),
+    "runtime.return_outputs": (False,),
+    "runtime.sends": ("async",),
+    "training.master_weights": (True,),
+}
+"""What every target can run. Each adds its own."""
+
+_ONLY_WHERE_TIES_NEED_THEM = ("tie_gradient", "tie_group", "scale_grads")
+
+
+class Retargeted(NamedTuple):
+    setup: Setup
+    notes: list[str]
+
+
+def retargeted(source: Setup, framework: str, switches: Switches) -> Retargeted:
+    """Each switch keeps its value where the target can run that. Elsewhere a stated value is an
+    error, and a default gives way."""
+    scenario, title = source.scenario, frameworks.TITLES[framework]
+    remedy, _ = frameworks.tie_remedy(scenario, frameworks.Ties.of(source.partition))
+    values, notes = {}, []
+    for key, value in kept(source, switches).items():
+        choices = switches[key]
+        if value not in choices and _is_chosen(scenario, key):
+            usable = " or ".join(map(_spelled, choices))
+            message = f"is {_spelled(value)}, which an export to {title} cannot run. Use {usable}."
+            raise ScenarioError(message, key)
+        values[key] = value if value in choices else choices[0]
+        name = key.partition(".")[2]
+        if values[key] != value and (name in remedy or name not in _ONLY_WHERE_TIES_NEED_THEM):
+            notes.append(
+                f"The export runs `{key}: {_spelled(values[key])}`, not {_spelled(value)}."
+            )
+    setup = under(source, framework, values)
+    return Retargeted(setup, notes + list(_unsupplied(scenario)))
+
+
+def kept(source: Setup, switches: Switches) -> dict[str, Any]:
+    """The scenario's value for each of these switches that can change its job."""
+    scenario, training = source.scenario, source.scenario.training
+    bears = {
+        "training.master_weights": training and scenario.model.dtype in ("fp16", "bf16"),
+        "runtime.clip_norm": training and training.clip_grad_norm and scenario.devices > 1,
+        "runtime.decayed_weights": training and training.decay_rate,
+        "runtime.loss_scaling": training,
+        "runtime.cross_entropy": training,
+    }
+    return {key: _value(scenario, key) for key in switches if bears.get(key, True)}
+
+
+def under(source: Setup, framework: str, values: Mapping[str, Any]) -> Setup:
+    """`values` are the switches to keep. Only those that are not the framework's own are stated."""
+    scenario = source.scenario
+    interleaves = len(source.partition.stages) > scenario.devices
+    bare = load(scenario, {"runtime": {"framework": framework}} | _settled_layout(source))
+    own = with_presets(bare, source.graph, interleaves)
+    changes = {key: value for key, value in values.items() if value != _value(own, key)}
+    overlaps = {
+        traffic: scenario.runtime.overlaps(traffic)
+        if scenario.runtime.overlaps(traffic) in choices or _is_chosen(scenario, "runtime.overlap")
+        else choices[0]
+        for traffic, choices in frameworks.overlap_choices(own, interleaves).items()
+    }
+    if any(own.runtime.overlaps(traffic) != overlaps[traffic] for traffic in overlaps):
+        changes["runtime.overlap"] = [traffic for traffic in overlaps if overlaps[traffic]]
+    return prepare(load(bare, changes))
+
+
+def refuse_limits(framework: str, broken: Iterable[frameworks.Limit]) -> None:
+    if found := list(broken):
+        raise ScenarioError(" ".join(each.sentence(framework) for each in found), found[0].key)
+
+
+def refuse_overflow(setup: Setup) -> None:
+    """Also raises a deadlock, which would be a hang in the framework."""
+    if overflow := estimate(setup).overflow:
+        framework, training = setup.scenario.runtime.framework, setup.scenario.training
+        has_masters = training and training.states("master_weights") and training.master_weights
+        kept_masters = ", with the scenario's master weights," if has_masters else ""
+        raise ScenarioError(
+            f"under {frameworks.TITLES[framework]}{kept_masters} this layout does not fit: "
+            f"device {overflow.device} needs {format_bytes(overflow.peak_bytes)} and has "
+            f"{format_bytes(overflow.capacity_bytes)}. Plan with `runtime.framework: {framework}`.",
+            "hardware.device",
+        )
+
+
+def refuse_first(faults: Mapping[str, Any], message: str) -> None:
+    """`faults` has, by dotted key, what cannot be exported or else something false."""
+    for key, what in faults.items():
+        if what:
+            raise ScenarioError(message.format(what), key)
+
+
+def _value(scenario: Scenario, key: str) -> Any:
+    section, name = key.split(".")
+    return getattr(getattr(scenario, section), name)
+
+
+def _is_chosen(scenario: Scenario, key: str) -> bool:
+    """To state what the scenario's own framework does anyway is to choose nothing."""
+    section, name = key.split(".")
+    preset = PRESETS[scenario.runtime.framework]
+    is_stated: bool = getattr(scenario, section).states(name)
+    return is_stated and _value(scenario, key) != preset.get(name)
+
+
+def _spelled(value: Any) -> str:
+    return str(value).lower()
+
+
+def _settled_layout(source: Setup) -> dict[str, Any]:
+    """Keys that fix what a search chose, since other costs would make it choose anew."""
+    pipeline, stages = source.scenario.pipeline, source.partition.stages
+    keys: dict[str, Any] = {}
+    if pipeline.schedule == "auto":
+        rows = [row.split(",") for row in to_csv(source.schedule).splitlines()]
+        keys |= {"pipeline.schedule": rows, "pipeline.max_in_flight": None}
+    if pipeline.split in ("balanced", "memory"):
+        named = [{"layers": [layer.name for layer in stage.layers]} for stage in stages]
+        keys |= {"pipeline.split": None, "pipeline.stages": named}
+    return keys
+
+
+def _unsupplied(scenario: Scenario) -> Iterator[str]:
+    if scenario.training and not scenario.training.states("lr"):
+        yield "The scenario has no `training.lr`, so give the learning rate yourself."

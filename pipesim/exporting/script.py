@@ -1,0 +1,207 @@
+"""The Python module that DeepSpeed and PyTorch get: a plan as constants, and code that runs it.
+
+The code is in `templates`. It imports nothing of pipesim, so the module runs on its own.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from glob import escape
+from importlib.resources import files
+from itertools import accumulate
+from pprint import pformat
+from typing import Any
+
+from pipesim.errors import ScenarioError
+from pipesim.exporting.retargeting import refuse_first
+from pipesim.model.checkpoint import huggingface_name
+from pipesim.model.graph import Graph, Layer
+from pipesim.ops.attention import Attention
+from pipesim.program.frameworks import partition_is_consecutive
+from pipesim.scenario import Scenario
+from pipesim.simulation.setup import Setup
+
+OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW"}
+
+_SUBMODULES = {
+    "gpt2": ("transformer.h", "transformer.ln_f", "lm_head"),
+    "llama": ("model.layers", "model.norm", "lm_head"),
+    "qwen2": ("model.layers", "model.norm", "lm_head"),
+    "bert": ("bert.encoder.layer", "cls.predictions.transform", "cls.predictions.decoder"),
+}
+_COMMENTS = {
+    "model": "The model that was planned. Yours must match it.",
+    "layers": "Stage s runs LAYERS[PARTS[s]:PARTS[s + 1]].",
+    "reads": "What a layer reads, unless that is just the layer before it.",
+    "tied": "The layers of each entry share weights.",
+    "world_size": "Ranks are in the order tensor, data, pipeline.",
+    "lr": "The learning rate, or None if it is yours to give.",
+    "module": "For PlannedModule(layers, **MODULE) and deepspeed.initialize(config=CONFIG).",
+}
+_USAGE = '''\
+"""A training plan for {title}. Launch WORLD_SIZE ranks, join them in a process group, and run:
+
+job = Job(model)
+loss = job.step(*inputs, target=target)  # the batch of replica `job.replica`, on each of its ranks
+"""
+'''
+_IMPORT = re.compile(r"^(?:import|from) .*\n", re.MULTILINE)
+
+
+def runnable_graph(setup: Setup, to: str) -> Graph:
+    """The graph, if it is one that the templates can run."""
+    graph, training = setup.graph, setup.scenario.training
+    if graph is None:
+        message = f"`--to {to}` needs a model. Profiled costs can go only to torch-csv."
+        raise ScenarioError(message, "model.costs")
+    loss_is_early = training and graph.losses[0].inputs[0] != graph.layers[-1].name
+    is_sharded_error = (
+        training and training.loss.op != "cross_entropy" and setup.scenario.parallel.tensor > 1
+    )
+    faults = {
+        "model.transformer.extra_heads": len(graph.losses) > 1 and "more than one loss",
+        "training.loss.output": loss_is_early and "a loss before the last layer",
+        "training.loss.op": is_sharded_error and "this loss under tensor parallelism",
+        "pipeline.stages": not partition_is_consecutive(setup.partition)
+        and "stages that are not runs of consecutive layers",
+    }
+    refuse_first(faults, f"`--to {to}` cannot run {{}}.")
+    return graph
+
+
+def shared_settings(setup: Setup) -> dict[str, Any]:
+    """The constants that `templates/layers.py.in` and the model's templates read."""
+    assert setup.graph
+    scenario, parallel = setup.scenario, setup.scenario.parallel
+    return {
+        **_model(setup.graph, scenario),
+        "parts": [0, *accumulate(len(stage.layers) for stage in setup.partition.stages)],
+        "world_size": scenario.devices * parallel.tensor * scenario.replicas,
+        "tensor_parallel": parallel.tensor,
+        "sequence_parallel": parallel.sequence and parallel.tensor > 1,
+        "replicas": scenario.replicas,
+        "zero": parallel.zero,
+        "micro_batches": scenario.micro_batches,
+        "micro_batch_size": scenario.batch.micro_batch_size,
+        "seq": scenario.batch.seq,
+        "dtype": scenario.model.dtype and _torch_dtype(scenario.model.dtype),
+        "attention": scenario.runtime.attention,
+        **_training(setup.graph, scenario),
+    }
+
+
+def script(title: str, settings: Mapping[str, Any], templates: Sequence[str]) -> str:
+    """`templates` are the framework's own. Their imports move to the top."""
+    of_model = ["transformer" if "submodules" in settings else "named_layers"]
+    of_model += ["tensor_parallel"] * (settings["tensor_parallel"] > 1)
+    folder = files(__package__) / "templates"
+    texts = [(folder / f"{name}.py.in").read_text() for name in (*templates, "layers", *of_model)]
+    imports = {line for text in texts for line in _IMPORT.findall(text)}
+    head = [
+        _USAGE.format(title=title),
+        "".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
+        "".join(_constant(key, value) for key, value in settings.items()).lstrip(),
+    ]
+    code = [_IMPORT.sub("", text).strip() + "\n" for text in texts]
+    return "\n\n".join(["\n".join(head), *code])
+
+
+def submodule_of(graph: Graph, layer: Layer) -> str:
+    """A transformer's layers go by their names in transformers, and others by their own."""
+    if graph.transformer is None:
+        return layer.name
+    blocks, norm, head = _SUBMODULES[graph.transformer.family]
+    kind, dot, number = layer.name.partition(".")
+    return {"block": blocks, "norm": norm, "head": head}.get(kind, kind) + dot + number
+
+
+def _constant(key: str, value: Any) -> str:
+    comment = f"\n# {_COMMENTS[key]}\n" if key in _COMMENTS else ""
+    literal = pformat(value, width=96, compact=True, sort_dicts=False)
+    if "\n" in literal:
+        literal = "(\n    " + literal.replace("\n", "\n    ") + "\n)"
+    return f"{comment}{key.upper()} = {literal}\n"
+
+
+def _torch_dtype(dtype: str) -> str:
+    return dtype.replace("fp", "float").replace("bf", "bfloat")
+
+
+def _model(graph: Graph, scenario: Scenario) -> dict[str, Any]:
+    names = [layer.name for layer in graph.layers]
+    read = {name for layer in graph.layers for name in layer.inputs}
+    reads = {
+        layer.name: list(layer.inputs)
+        for before, layer in zip([None, *names], graph.layers, strict=False)
+        if layer.inputs != (before,)
+    }
+    settings = {
+        "model": _description(graph, scenario),
+        "parameters": graph.parameters,
+        "layers": names,
+        "inputs": [name for name in graph.inputs if name in read],
+        "outputs": names[-1:] if scenario.trains else list(graph.outputs),
+        "reads": reads,
+        "tied": _ties(graph),
+        "frozen": {each.name: found for each in graph.layers if (found := _frozen(graph, each))},
+    }
+    if graph.transformer:
+        settings["submodules"] = list(_SUBMODULES[graph.transformer.family])
+    return settings
+
+
+def _description(graph: Graph, scenario: Scenario) -> dict[str, Any]:
+    model = scenario.model
+    sizes = graph.transformer
+    source = sizes.model_dump(mode="json", exclude_none=True) if sizes else {}
+    keys = {"dropout"} if sizes else {model.source, "inputs", "dropout"}
+    return source | model.model_dump(mode="json", include=keys, exclude_defaults=True)
+
+
+def _ties(graph: Graph) -> dict[str, list[str]]:
+    """One entry for each set of layers, under its first weight, as a TiedLayerSpec has one key."""
+    keys: dict[tuple[str, ...], str] = {}
+    for weight, users in graph.users.items():
+        if len(layers := tuple(dict.fromkeys(users))) > 1:
+            keys.setdefault(layers, weight)
+    return {key: list(layers) for layers, key in keys.items()}
+
+
+def _frozen(graph: Graph, layer: Layer) -> list[str]:
+    """Patterns for the names of the frozen parameters within the layer's module."""
+    weights = zip(layer.body.weights, layer.weights, strict=True)
+    frozen = [local for local, name in weights if name in graph.frozen]
+    if frozen and len(frozen) == len(layer.weights):
+        return ["*"]
+    if graph.transformer is None:
+        return [escape(local) for local in frozen]
+    family = graph.transformer.family
+    # What leads to the layer itself is not part of a name within it.
+    way = r"^(.*\.\d+|embeddings|cls\.predictions\.\w+|ln_f)\."
+    names = [re.sub(way, "", huggingface_name(family, f"{layer.name}.{each}")) for each in frozen]
+    return [f"block.{name}" for name in names] if layer.is_block else names
+
+
+def _training(graph: Graph, scenario: Scenario) -> dict[str, Any]:
+    training, runtime = scenario.training, scenario.runtime
+    if training is None:
+        return {"loss": None, "recompute": "none", "recomputed": []}
+    return {
+        "loss": training.loss.op,
+        "loss_scaling": runtime.loss_scaling,
+        "recompute": training.recompute,
+        "recomputed": [each.name for each in _recomputed(graph, training.recompute)],
+        "lr": training.lr if training.states("lr") else None,
+        "weight_decay": training.decay_rate,
+        "decayed_weights": runtime.decayed_weights,
+    }
+
+
+def _recomputed(graph: Graph, recompute: str) -> Iterable[Layer]:
+    """Whole layers. A transformer's selective recompute is inside its blocks."""
+    trained = [each for each in graph.layers if each.name in graph.needs_gradient]
+    if recompute == "full":
+        has_blocks = any(each.is_block for each in graph.layers)
+        return [each for each in trained if each.is_block or not has_blocks]
+    if recompute == "selective" and graph.transformer is None:
+        return [each for each in trained if any(type(n.op) is Attention for n in each.body.nodes)]
+    return []
