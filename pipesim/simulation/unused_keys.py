@@ -51,8 +51,10 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
     model, training = scenario.model, scenario.training
     if training is None:
         reason = "has no effect in inference, which a scenario without `training` is."
-        for key in ("batch.padding", "runtime.cross_entropy"):
+        for key in ("model.frozen", "batch.padding", "runtime.cross_entropy"):
             yield key, reason
+        if scenario.parallel.zero in (1, 2):
+            yield "parallel.zero", "shards only what training keeps. In inference, only 3 applies."
 
     if model.transformer and (scaling := model.transformer.rope_scaling):
         for name in ("low_frequency_factor", "high_frequency_factor", "original_positions"):
@@ -63,6 +65,8 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
 
     operators = {layer.op for layer in model.layers or ()}
     yield "parallel.sequence", "splits a transformer's tokens, and this model is none."
+    if "attention" not in operators:
+        yield "runtime.attention", "chooses a kernel for `attention` layers, and there is none."
     if model.layers and model.dropout and "dropout" not in operators:
         yield "model.dropout", "sets the rate of `dropout` layers, and there is none."
 

@@ -34,7 +34,7 @@ def test_the_error_is_the_left_out_one():
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
-        ({"training": None}, "inference"),
+        ({"training": None, "parallel__zero": 0}, "inference"),
         ({"parallel__zero": 3}, "ZeRO 3"),
         ({"model__dtype": "fp32"}, "fp32"),
         ({"runtime__framework": "pytorch"}, "pytorch"),

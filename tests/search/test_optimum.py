@@ -85,6 +85,10 @@ def random_case(draw, most):
         scenario["runtime"] |= {"clip_norm": "global"}
     else:
         del stated["training.recompute"]
+        stated["parallel.zero"] = 0
+        model.pop("frozen", None)
+    if "layers" in model:
+        del scenario["runtime"]["attention"]
     left_open = draw.sample(sorted(stated), 4)
     while True:
         case = with_keys(scenario, **{key: stated[key] for key in stated if key not in left_open})
