@@ -12,6 +12,7 @@ from pipesim.search import shortage
 from pipesim.search.bounds import ROUNDING
 from pipesim.search.comparison import Baseline, plan_of
 from pipesim.search.explorer import Explorer
+from pipesim.search.idle_devices import idle_device_notes
 from pipesim.search.planner import Planner
 from pipesim.search.results import Plan, Plans, Shortfall
 from pipesim.search.space import Space
@@ -35,7 +36,7 @@ def plan(scenario: Scenario, top: int, workers: Workers, progress: Progress) -> 
     if baseline:
         for each, trial in zip(plans, best, strict=True):
             baseline.compare(each, space, trial)
-    notes = list(_notes(space))
+    notes = [*_notes(space), *(idle_device_notes(explorer, plans[0]) if plans else ())]
     shortfall = None if plans else _shortfall(explorer, planner, notes)
     best_s = plans[0].step_time_s if plans else inf
     shown = shortfall.closest if shortfall else plans[0]

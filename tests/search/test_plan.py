@@ -273,3 +273,18 @@ def test_what_overflows_only_in_the_update_is_ruled_out_unsimulated():
     result = pipesim.plan(scenario)
     assert result.shortfall.fewest_devices > 16
     assert result.effort.simulations == 0
+
+
+@pytest.mark.parametrize(("count", "idle"), [(9, "one device"), (11, "3 devices"), (8, None)])
+def test_a_plan_says_when_leaving_devices_idle_is_faster(count, idle):
+    def planned(devices):
+        keys = {"hardware": {"device": "h100-sxm", "count": devices}, "batch.global_size": 8}
+        return pipesim.plan(pipesim.load("plan_llama", keys), workers=1)
+
+    found = planned(count)
+    notes = [note for note in found.notes if "idle" in note]
+    if idle is None:
+        assert not notes
+        return
+    assert f"Leaving {idle} idle" in notes[0] and "hardware.count=8" in notes[0]
+    assert planned(8).plans[0].step_time_s < found.plans[0].step_time_s
