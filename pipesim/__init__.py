@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pipesim.api import estimate, load, run, schema, verify
     from pipesim.calibration.api import calibrate
     from pipesim.exporting.api import export
-    from pipesim.parity.api import compare
+    from pipesim.parity.real.api import compare
     from pipesim.scenario import Scenario
     from pipesim.search.api import plan, sweep
     from pipesim.starter import init
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Scenario": "pipesim.scenario",
     "calibrate": "pipesim.calibration.api",
-    "compare": "pipesim.parity.api",
+    "compare": "pipesim.parity.real.api",
     "estimate": "pipesim.api",
     "export": "pipesim.exporting.api",
     "init": "pipesim.starter",

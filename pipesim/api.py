@@ -26,7 +26,7 @@ def verify(source: Source, *, strength: bool = False, progress: Progress = silen
 
     With `strength`, also plant each fault that applies, to list those that would be missed.
     """
-    from pipesim.parity import verification
+    from pipesim.parity.simulated import verification
 
     scenario = load(source)
     with scenario.locating_errors():
@@ -35,7 +35,7 @@ def verify(source: Source, *, strength: bool = False, progress: Progress = silen
 
 def run(source: Source, *, progress: Progress = silent) -> Run:
     """The estimate, the parity check and the `expect` block, from one program."""
-    from pipesim.parity import verification
+    from pipesim.parity.simulated import verification
 
     scenario = load(source)
     with scenario.locating_errors():

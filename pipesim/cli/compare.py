@@ -37,7 +37,7 @@ def command(ranks: Sequence[str], report: Path | None, as_json: bool, **options:
     update) and grad/<name> (as handed to the optimizer). A bare name is a weight.
     Exits with 0 only on a pass.
     """
-    from pipesim.parity.api import compare
+    from pipesim.parity.real.api import compare
 
     with progress_bar() as progress:
         result = compare(ranks, progress=progress, **options)

@@ -55,7 +55,7 @@ def plan(scenario: Scenario, top: int, workers: Workers, progress: Progress) -> 
 
 def verified(plan: Plan, progress: Progress = silent) -> Parity:
     """On a miniature, which a transformer's stored weights would rule out."""
-    from pipesim.parity.verification import verify
+    from pipesim.parity.simulated.verification import verify
 
     setup = plan.estimate.setup
     if setup.graph and setup.graph.transformer and setup.graph.stored:

@@ -9,7 +9,7 @@ from scenario_kit import tiny_lm, with_keys
 
 import pipesim
 from pipesim.numerics import device, gradients, optimizers, pipelined, rank
-from pipesim.parity import verification
+from pipesim.parity.simulated import verification
 from pipesim.simulation.setup import prepare
 
 

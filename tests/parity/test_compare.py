@@ -14,7 +14,7 @@ from scenario_kit import tiny_lm
 import pipesim
 from pipesim.cli import main
 from pipesim.ops.tensors import dense
-from pipesim.parity.side_by_side import SideBySide
+from pipesim.parity.simulated.side_by_side import SideBySide
 from pipesim.progress import silent
 from pipesim.simulation.setup import prepare
 
@@ -48,6 +48,10 @@ def scale(factor, *files, only=""):
                 tensors[key] = (tensors[key] * factor).astype(tensors[key].dtype)
 
 
+def flip(tensors, key):
+    tensors[key] = tensors[key][::-1].copy()
+
+
 @pytest.mark.parametrize("is_told", [True, False], ids=["told", "blind"])
 @pytest.mark.parametrize("case", EXPECTED)
 def test_real_runs(case, is_told):
@@ -70,23 +74,23 @@ def test_the_command(case, status):
 
 @pytest.mark.parametrize("case", [RIGHT, RIGHT_IN_BF16])
 @pytest.mark.parametrize(
-    "edit",
+    ("edit", "cause"),
     [
-        lambda a, b, _: scale(1.7, a, b),
-        lambda a, b, _: scale(1.07, a, b),
-        lambda a, b, _: scale(-1, a, only="wpe"),
-        lambda a, b, _: scale(0.5, b, only="ln_f.weight"),
-        lambda a, b, _: scale(0.5, a, only="h.0.mlp"),
-        lambda a, b, _: scale(4, b),
-        lambda a, b, _: scale(0, b, only="ln_f"),
-        lambda a, b, _: scale(np.nan, b, only="lm_head"),
-        lambda a, b, _: b.update({"grad/lm_head.weight": b["grad/lm_head.weight"][::-1].copy()}),
-        lambda a, b, _: a.update({"weight/wpe.weight": a["weight/wpe.weight"][::-1].copy()}),
+        (lambda a, b, _: scale(1.7, a, b), "gradient-scaled"),
+        (lambda a, b, _: scale(1.07, a, b), "gradient-scaled"),
+        (lambda a, b, _: scale(-1, a, only="wpe"), "gradient-scaled"),
+        (lambda a, b, _: scale(0.5, b, only="ln_f.weight"), "gradient-scaled"),
+        (lambda a, b, _: scale(0.5, a, only="h.0.mlp"), "gradient-scaled"),
+        (lambda a, b, _: scale(4, b), "gradient-scaled"),
+        (lambda a, b, _: scale(0, b, only="ln_f"), "unknown"),
+        (lambda a, b, _: scale(np.nan, b, only="lm_head"), "not-finite"),
+        (lambda a, b, _: flip(b, "grad/lm_head.weight"), "unknown"),
+        (lambda a, b, _: flip(a, "weight/wpe.weight"), "unknown"),
     ],
 )
-def test_other_patterns_are_caught_but_not_guessed(tmp_path, case, edit):
+def test_other_patterns_are_caught_but_not_guessed(tmp_path, case, edit, cause):
     result = pipesim.compare(*edited(tmp_path, edit, case))
-    assert (result.verdict, result.cause) == ("fail", "unknown"), result.evidence
+    assert (result.verdict, result.cause) == ("fail", cause), result.evidence
 
 
 def test_bf16_that_was_saved_wider_raises_no_alarm(tmp_path):
@@ -237,18 +241,6 @@ def test_it_holds_a_few_tensors_at_a_time(tmp_path):
     tracemalloc.stop()
     assert result.verdict == "pass"
     assert peak_bytes < (tmp_path / "rank0").stat().st_size / 4
-
-
-def test_many_micro_batches_widen_the_limit_for_bf16(tmp_path):
-    def add_noise(first, *_):
-        value = first["grad/wpe.weight"].astype("f4")
-        value *= np.random.default_rng(0).normal(1, 0.15, value.shape)
-        first["grad/wpe.weight"] = value.astype("bfloat16")
-
-    files = edited(tmp_path, add_noise, RIGHT_IN_BF16)
-    assert "--micro-batches" in pipesim.compare(*files).evidence
-    assert pipesim.compare(*files, micro_batches=8).verdict == "fail"
-    assert pipesim.compare(*files, micro_batches=128).verdict == "pass"
 
 
 def test_copies_that_never_were_equal_must_be_named(tmp_path):

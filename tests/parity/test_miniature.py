@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from scenario_kit import tiny_lm
 
 import pipesim
-from pipesim.parity import footprint, miniature
+from pipesim.parity.simulated import footprint, miniature
 from pipesim.simulation.setup import prepare
 
 

@@ -6,8 +6,8 @@ from parity_kit import random_scenario
 from scenario_kit import with_keys
 
 import pipesim
-from pipesim.parity import verification
-from pipesim.parity.faults import COMMON_FAULTS, FAULTS
+from pipesim.parity.simulated import verification
+from pipesim.parity.simulated.faults import COMMON_FAULTS, FAULTS
 
 
 def changes_numbers(right, faulty):

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import pipesim
 from pipesim.ops.tensors import dense
-from pipesim.parity.side_by_side import SideBySide
+from pipesim.parity.simulated.side_by_side import SideBySide
 from pipesim.progress import silent
 from pipesim.simulation.setup import prepare
 

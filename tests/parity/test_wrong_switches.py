@@ -9,8 +9,8 @@ from parity_kit import huge, random_scenario
 from scenario_kit import tiny_lm, with_keys
 
 import pipesim
-from pipesim.parity import verification
-from pipesim.parity.faults import FAULTS, HANGING_FAULTS
+from pipesim.parity.simulated import verification
+from pipesim.parity.simulated.faults import FAULTS, HANGING_FAULTS
 from pipesim.scenario.runtime import Framework, Runtime
 from pipesim.simulation.setup import prepare
 

@@ -7,7 +7,7 @@ import pytest
 
 import pipesim
 from pipesim.hardware.device import find_device
-from pipesim.parity.dumps import Dump
+from pipesim.parity.real.dumps import Dump
 from pipesim.scenario.document import Document
 
 STORED = Path(__file__).with_name("stored") / "0.1.0"

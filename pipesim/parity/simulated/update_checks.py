@@ -12,21 +12,28 @@ from pipesim.numerics.optimizers import clip_factor, make_optimizer, updates_onl
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.rank import Rank
 from pipesim.ops.tensors import Array, Gradient, RowSparse, stored_values
-from pipesim.parity.causes import Cause, Diagnosis
-from pipesim.parity.examination import Held, examine
-from pipesim.parity.gradient_rules import Gradients
-from pipesim.parity.ledger import Finding, Ledger
-from pipesim.parity.measures import distance, fit, floor_of, noise_level, ratio, relative_error
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.evidence import Evidence, GradientCopy, examine
+from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.measures import (
+    distance,
+    fit,
+    floor_of,
+    noise_level,
+    ratio,
+    relative_error,
+)
+from pipesim.parity.diagnosis.rules import diagnose, diagnose_reduction
 from pipesim.parity.result import Divergence
 
 
 class UpdateChecks:
-    def __init__(self, run: PipelinedRun, weights: dict[str, Array], ledger: Ledger):
+    def __init__(self, run: PipelinedRun, weights: dict[str, Array], table: ErrorTable):
         """`weights` are the reference's, and are brought up to date after each step."""
         assert run.setup.scenario.training
         self._training, self._ranks = run.setup.scenario.training, run.ranks
         self._micro_batches = run.setup.scenario.micro_batches
-        self._weights, self._ledger = weights, ledger
+        self._weights, self._table = weights, table
         self._optimizer = make_optimizer(self._training, run.setup.scenario.runtime)
         self._errors: dict[str, tuple[Gradient, float]] = {}
         """Of the raw gradients that no reduction will touch, so as not to compare them twice."""
@@ -49,23 +56,25 @@ class UpdateChecks:
 
     def after_step(self, shared: Collection[str], parts: Mapping[str, Gradient]) -> Finding | None:
         """`parts` sums what each use gave to the weights that are `shared` on a device."""
-        examined = partial(self._examined, shared, parts)
+        evidence = partial(self._evidence, shared, parts)
         if divergence := self._on_gradients("raw gradients", self._raw):
-            return Finding(divergence, examined(self._raw).diagnose())
+            return Finding(divergence, diagnose(evidence(self._raw)))
         if divergence := self._on_gradients("reduced gradients", self._reduced):
-            return Finding(divergence, examined(self._reduced).diagnose_reduction())
+            return Finding(divergence, diagnose_reduction(evidence(self._reduced)))
         self._errors.clear()
         return self._on_norm() or self._on_update()
 
-    def _raw(self, name: str) -> list[Held]:
+    def _raw(self, name: str) -> list[GradientCopy]:
         """Before any reduction, all holders' and replicas' gradients add up to the whole."""
         holders = self._holders[name]
         parts = [part for rank in holders for part in rank.raw.get(name, [])]
-        return [Held(name, holders[0].number, summed(parts) if parts else self._nothing(name))]
-
-    def _reduced(self, name: str) -> list[Held]:
         return [
-            Held(name, rank.number, gradient)
+            GradientCopy(name, holders[0].number, summed(parts) if parts else self._nothing(name))
+        ]
+
+    def _reduced(self, name: str) -> list[GradientCopy]:
+        return [
+            GradientCopy(name, rank.number, gradient)
             for rank in self._holders[name]
             for gradient in rank.reduced(name) or [self._nothing(name)]
         ]
@@ -73,31 +82,33 @@ class UpdateChecks:
     def _nothing(self, name: str) -> Gradient:
         return scaled(self._wanted[name], 0)
 
-    def _on_gradients(self, phase: str, held: Callable[[str], list[Held]]) -> Divergence | None:
+    def _on_gradients(
+        self, phase: str, held: Callable[[str], list[GradientCopy]]
+    ) -> Divergence | None:
         divergences = []
         for name, wanted in self._wanted.items():
-            for _, device, found in held(name):
+            for _, device, found, _ in held(name):
                 earlier, error = self._errors.get(name, (None, 0.0))
                 if earlier is not found:
                     error = ratio(distance(found, wanted), self._sizes[name] + self._floors[name])
                 if len(self._holders[name]) == len(self._ranks[0].replicas) == 1:
                     self._errors[name] = found, error
-                divergences.append(self._ledger.enter(phase, name, device, error))
+                divergences.append(self._table.record(phase, name, device, error))
         return next(filter(None, divergences), None)
 
-    def _examined(
+    def _evidence(
         self,
         shared: Collection[str],
         parts: Mapping[str, Gradient],
-        held: Callable[[str], list[Held]],
-    ) -> Gradients:
-        tolerance, weights = self._ledger.tolerance, []
+        held: Callable[[str], list[GradientCopy]],
+    ) -> Evidence:
+        precision, weights = self._table.precision, []
         for name, wanted in self._wanted.items():
             floor = self._floors[name]
-            each = examine(held(name), wanted, floor, tolerance, name in shared)
+            each = examine(name, held(name), wanted, floor, precision, name in shared)
             contributions = fit(parts[name], wanted, floor) if name in parts else None
             weights.append(replace(each, contributions=contributions))
-        return Gradients(weights, self._micro_batches, tolerance)
+        return Evidence(weights, precision, self._micro_batches)
 
     def _on_norm(self) -> Finding | None:
         if not self._training.clip_grad_norm:
@@ -105,14 +116,14 @@ class UpdateChecks:
         wanted = math.hypot(*self._sizes.values())
         for rank in (rank for rank in self._ranks if rank.norm is not None):
             error = ratio(abs((rank.norm or 0.0) - wanted), wanted)
-            if divergence := self._ledger.enter("norm", "gradient norm", rank.number, error):
+            if divergence := self._table.record("norm", "gradient norm", rank.number, error):
                 return Finding(divergence, self._why_norm(rank, wanted))
         return None
 
     def _why_norm(self, rank: Rank, wanted: float) -> Diagnosis:
         def is_norm_of(names: list[str], each: Rank) -> bool:
             norm_of_those = math.hypot(*(self._sizes.get(name, 0.0) for name in names))
-            return math.isclose(each.norm or 0.0, norm_of_those, rel_tol=self._ledger.tolerance)
+            return math.isclose(each.norm or 0.0, norm_of_those, rel_tol=self._table.tolerance)
 
         found = f"Device {rank.number} has a norm of {rank.norm:.6g} for {wanted:.6g}"
         held = {each: list(each.replicas[0].weights) for each in self._ranks}
@@ -156,7 +167,7 @@ class UpdateChecks:
         old_rows = self._old_rows.pop(name, None)
         before, wanted = self._updated(name, factor, old_rows)
         rounding = 4 * float(np.finfo(wanted.dtype).eps) if wanted.dtype.kind == "f" else 0.0
-        scale = distance(wanted, before) + rounding * norm(wanted) / self._ledger.tolerance
+        scale = distance(wanted, before) + rounding * norm(wanted) / self._table.tolerance
         scale += self._training.lr * factor * self._floors.get(name, 0.0)
 
         def error_of(value: Array, expected: Array = wanted) -> float:
@@ -166,7 +177,7 @@ class UpdateChecks:
         for rank in self._holders[name]:
             values = [device.weights[name] for device in rank.replicas]
             error = max(map(error_of, values))
-            if not (found := self._ledger.enter("updated weights", name, rank.number, error)):
+            if not (found := self._table.record("updated weights", name, rank.number, error)):
                 right_on = rank.number
                 continue
             cause, evidence = Cause.UNKNOWN, f"The gradient of {name} is right, but not its update."
@@ -189,6 +200,6 @@ class UpdateChecks:
                     parts = [getattr(state, moment) for state in states if state]
                     errors = [relative_error(p, getattr(wanted, moment)) for p in rank.whole(parts)]
                     error = max(errors, default=float(wanted.square.any()))
-                    if found := self._ledger.enter("optimizer state", name, rank.number, error):
+                    if found := self._table.record("optimizer state", name, rank.number, error):
                         evidence = f"The weights are right, but Adam's {moment} for {name} is not."
-                        yield Finding(found, Diagnosis(Cause.UNKNOWN, evidence))
+                        yield Finding(found, Diagnosis(Cause.OPTIMIZER_STATE_DIFFERS, evidence))

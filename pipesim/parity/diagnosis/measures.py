@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,12 @@ import numpy as np
 from pipesim.numerics.gradients import chunks, norm
 from pipesim.ops.tensors import Array, Gradient, RowSparse, dense, stored_values
 
-TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
-"""The relative L2 error that rounding may explain: several times what correct runs show."""
-
 _NOISE_SHARE = 0.1
-_MOST_ROWS = 4096
+_MOST_ROWS, _MOST_SPAN_VALUES = 4096, 2**18
+_LEAST_ROW_VALUES, _SHORT_ROW = 4, 16
+"""Any row is close to a multiple of another if they have few values, as a sampled row may."""
+_SMALL_ROW_SHARE = 0.1
+_RIGHT_ANGLE_SLACK = 1.5
 
 
 def aligned(a: Gradient, b: Gradient) -> tuple[Array, Array]:
@@ -62,18 +63,29 @@ def floor_of(gradient: Gradient, level: float) -> float:
 
 
 class Fit(NamedTuple):
-    """A tensor as `scale` times the reference's, plus a rest whose norm is `residual`."""
+    """A tensor as `scale` times the reference's, plus a remainder whose norm is `residual`."""
 
     scale: float
     residual: float
     size: float
     """The norm of the reference's tensor."""
     floor: float
+    """The noise floor: see `noise_level`."""
 
-    def error(self, factor: float = 1.0) -> float:
-        """Relative to `factor` times the reference's tensor."""
+    def error(self, factor: float = 1.0, relative_to: float | None = None) -> float:
+        """From `factor` times the reference's tensor, and relative to that or another multiple."""
         gap = math.hypot(self.residual, (self.scale - factor) * self.size)
-        return ratio(gap, abs(factor) * (self.size + self.floor))
+        return ratio(gap, abs(relative_to or factor) * (self.size + self.floor))
+
+    def divided(self, factor: float) -> "Fit":
+        return self._replace(
+            scale=ratio(self.scale, factor), residual=ratio(self.residual, abs(factor))
+        )
+
+    @property
+    def relative_residual(self) -> float:
+        """Whatever the scale is."""
+        return ratio(self.residual, abs(self.scale) * self.size)
 
     @property
     def found_size(self) -> float:
@@ -84,10 +96,11 @@ class Fit(NamedTuple):
         """The uses of a weight give gradients that are near right angles to each other, so what
         is missing takes its whole square off the scale. Noise would take nothing off."""
         missing = self.residual**2 + ((1 - self.scale) * self.size) ** 2
-        return self.residual > 0 and 2 / 3 < ratio((1 - self.scale) * self.size**2, missing) < 3 / 2
+        share = ratio((1 - self.scale) * self.size**2, missing)
+        return self.residual > 0 and 1 / _RIGHT_ANGLE_SLACK < share < _RIGHT_ANGLE_SLACK
 
     @property
-    def is_telling(self) -> bool:
+    def is_above_noise(self) -> bool:
         """Whether the tensor is large enough for its scale to mean something."""
         return self.size > self.floor
 
@@ -100,37 +113,56 @@ def fit(found: Gradient, wanted: Gradient, floor: float) -> Fit:
 
     product, square = sum((np.array([x @ y, y @ y]) for x, y in pairs()), np.zeros(2)).tolist()
     scale = product / square if square else 1.0
-    rests = (x - scale * y for x, y in pairs())
-    return Fit(scale, math.sqrt(sum(rest @ rest for rest in rests)), math.sqrt(square), floor)
+    residuals = (x - scale * y for x, y in pairs())
+    return Fit(scale, math.sqrt(sum(each @ each for each in residuals)), math.sqrt(square), floor)
+
+
+def span_error(parts: Sequence[Gradient], wanted: Gradient) -> float:
+    """The relative error of the weighted sum of `parts` that comes closest to `wanted`."""
+    target, *columns = (dense(each).ravel() for each in (wanted, *parts))
+    step = 1 + len(target) // _MOST_SPAN_VALUES
+    basis = np.stack([column[::step] for column in columns], axis=1).astype(np.float64)
+    if not np.isfinite(basis).all():
+        return math.inf
+    return relative_error(basis @ np.linalg.lstsq(basis, target[::step])[0], target[::step])
 
 
 class Rows(NamedTuple):
-    """Each row of a matrix as a multiple of the reference's row, plus a rest.
+    """Each row of a matrix as a multiple of the reference's row, plus a residual.
 
     A row of an embedding or a head belongs to one token, so it shows what became of few samples.
     """
 
     factors: Array
-    rests: Array
+    residuals: Array
     """Relative to the reference's row."""
     are_large: Array
+    extra: int
+    """How many rows are zero in the reference only."""
 
     def multiples(self, tolerance: float) -> Array:
-        """The factors of the rows that have no rest to speak of."""
-        exact: Array = self.factors[self.rests <= tolerance * abs(self.factors)]
+        """The factors of the rows that have no residual to speak of."""
+        exact: Array = self.factors[self.residuals <= tolerance * abs(self.factors)]
         return exact
 
+    def divided(self, factor: float) -> "Rows":
+        return self._replace(factors=self.factors / factor, residuals=self.residuals / abs(factor))
 
-NO_ROWS = Rows(np.empty(0), np.empty(0), np.empty(0, bool))
+
+NO_ROWS = Rows(np.empty(0), np.empty(0), np.empty(0, bool), 0)
 
 
 def fit_rows(found: Gradient, wanted: Gradient) -> Rows:
     x, y = aligned(found, wanted)
-    if y.ndim != 2 or y.shape[1] < 4 or not y.any():
+    if y.ndim != 2 or y.shape[1] < _LEAST_ROW_VALUES:
         return NO_ROWS
-    used = np.flatnonzero(y.any(axis=1))
+    filled = np.count_nonzero(y, axis=1)
+    used = np.flatnonzero(filled >= max(_LEAST_ROW_VALUES, min(_SHORT_ROW, filled.max(initial=0))))
+    if not len(used):
+        return NO_ROWS
+    extra = int(np.count_nonzero(x.any(axis=1) & (filled == 0)))
     x, y = (each[used[:: 1 + len(used) // _MOST_ROWS]].astype(np.float64) for each in (x, y))
     squares = np.vecdot(y, y)
     factors = np.vecdot(x, y) / squares
-    rests = np.linalg.norm(x - factors[:, None] * y, axis=1) / np.sqrt(squares)
-    return Rows(factors, rests, squares > 0.1 * squares.mean())
+    residuals = np.linalg.norm(x - factors[:, None] * y, axis=1) / np.sqrt(squares)
+    return Rows(factors, residuals, squares > _SMALL_ROW_SHARE * squares.mean(), extra)

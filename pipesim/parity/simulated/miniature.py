@@ -14,7 +14,7 @@ from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed
-from pipesim.parity.footprint import Footprint, available_bytes, footprint, has_room
+from pipesim.parity.simulated.footprint import Footprint, available_bytes, footprint, has_room
 from pipesim.partition.stages import cut
 from pipesim.scenario import Scenario
 from pipesim.scenario.transformer import Transformer

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from pipesim.parity.causes import ADVICE, Diagnosis, fix_for
+from pipesim.parity.diagnosis.causes import ADVICE, Diagnosis, fix_for
+from pipesim.parity.diagnosis.precision import Precision
 from pipesim.parity.result import Check, Divergence, Parity
 
 PHASES = (
@@ -21,7 +22,7 @@ PHASES = (
     "updated weights",
     "optimizer state",
 )
-"""In the order that things happen. Files from a real run show only "weights" and "gradients"."""
+"""In the order that things happen. A real run shows only some."""
 
 
 class Finding(NamedTuple):
@@ -35,15 +36,17 @@ class Finding(NamedTuple):
         result.fix = fix_for(cause, framework)
 
 
-class Ledger:
-    def __init__(self, tolerance: float):
-        self.tolerance = tolerance
+class ErrorTable:
+    def __init__(self, precision: Precision):
+        self.precision, self.tolerance = precision, precision.tolerance
         self.step = 0
         self._tensors: dict[str, set[str]] = {}
         self._worst: dict[str, tuple[float, str]] = {}
         self._failed: set[str] = set()
 
-    def enter(self, phase: str, tensor: str, device: int | None, error: float) -> Divergence | None:
+    def record(
+        self, phase: str, tensor: str, device: int | None, error: float
+    ) -> Divergence | None:
         """Gives the divergence, if rounding cannot explain the error."""
         error = math.inf if math.isnan(error) else error
         self._tensors.setdefault(phase, set()).add(tensor)

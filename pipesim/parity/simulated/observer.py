@@ -10,11 +10,14 @@ from pipesim.numerics.gradients import Accumulator, norm
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.watcher import Address, Place, Watcher
 from pipesim.ops.tensors import Array, Gradient, stored_values
-from pipesim.parity.causes import Cause, Diagnosis
-from pipesim.parity.ledger import Finding, Ledger
-from pipesim.parity.measures import TOLERANCES, fit, ratio, relative_error
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.measures import fit, ratio, relative_error
+from pipesim.parity.diagnosis.precision import TOLERANCES
 from pipesim.partition.stages import Partition
 from pipesim.scenario import Scenario
+
+_FLOOR_SHARE = 0.1
 
 
 def part_of(whole: Array, scenario: Scenario, place: Place) -> Array:
@@ -35,16 +38,18 @@ def shared_on_a_device(partition: Partition) -> set[str]:
 
 
 class Observer(Watcher):
-    def __init__(self, run: PipelinedRun, wanted: Mapping[str, Array], ledger: Ledger):
+    def __init__(self, run: PipelinedRun, wanted: Mapping[str, Array], table: ErrorTable):
         assert run.setup.graph
         self._scenario, self._partition = run.setup.scenario, run.setup.partition
-        self._outputs, self._wanted, self._ledger = run.setup.graph.outputs, wanted, ledger
+        self._outputs, self._wanted, self._table = run.setup.graph.outputs, wanted, table
         self._at_start = [[dict(device.weights) for device in each] for each in run.devices]
         self._sent: dict[tuple[int, Address], Mapping[str, Any]] = {}
         self._scores: dict[str, list[tuple[int, float]]] = {}
         # A micro-batch that is nearly all zero is judged against the size of a typical one.
         parts = self._scenario.replicas * self._scenario.micro_batches
-        self._floors = {name: 0.1 * norm(each) / math.sqrt(parts) for name, each in wanted.items()}
+        self._floors = {
+            name: _FLOOR_SHARE * norm(each) / math.sqrt(parts) for name, each in wanted.items()
+        }
         self.shared = shared_on_a_device(self._partition)
         self.contributions = Accumulator()
         """To the shared weights, before any stage has scaled them."""
@@ -60,7 +65,7 @@ class Observer(Watcher):
         for name in self._partition.weights_of[place.stage]:
             if weights[name] is not at_start[name]:
                 error = relative_error(weights[name], at_start[name])
-                stale = self._ledger.reject("weights in use", name, place.device, error)
+                stale = self._table.reject("weights in use", name, place.device, error)
                 found = f"For micro-batch {place.micro_batch}, {name} has been updated already."
                 self.in_forward = Finding(stale, Diagnosis(Cause.STALE_WEIGHTS, found))
                 return
@@ -69,14 +74,14 @@ class Observer(Watcher):
                 wanted = part_of(self._wanted[name], self._scenario, place)
                 phase = "outputs" if name in self._outputs else "activations"
                 error = _error(found_part, wanted, self._floors[name])
-                if divergence := self._ledger.enter(phase, name, place.device, error):
+                if divergence := self._table.record(phase, name, place.device, error):
                     self.in_forward = Finding(divergence, self._why_wrong(place, name, found_part))
 
     def _why_wrong(self, place: Place, name: str, found: Array) -> Diagnosis:
         subject = f"For micro-batch {place.micro_batch}, stage {place.stage} gives"
         parts = np.split(self._wanted[name], self._scenario.replicas * self._scenario.micro_batches)
         for index, part in enumerate(parts):
-            if _error(found, part) <= self._ledger.tolerance:
+            if _error(found, part) <= self._table.tolerance:
                 other = index % self._scenario.micro_batches
                 evidence = f"{subject} the reference's {name} for micro-batch {other}."
                 return Diagnosis(Cause.MICRO_BATCHES_SWAPPED, evidence)
@@ -92,7 +97,7 @@ class Observer(Watcher):
         for name, sent in self._sent.get((place.replica, address), {}).items():
             came = parcel.get(name)
             error = 0.0 if came is sent else 1.0 if came is None else _error(came, sent)
-            if error and (divergence := self._ledger.enter(phase, name, place.device, error)):
+            if error and (divergence := self._table.record(phase, name, place.device, error)):
                 finding = Finding(divergence, self._why_changed(place, address, name, came))
                 if address.is_gradient:
                     self.in_backward = finding
@@ -111,7 +116,7 @@ class Observer(Watcher):
                     evidence = f"{subject} {_describe(other_name, other)}."
                     return Diagnosis(Cause.MESSAGES_MISMATCHED, evidence)
         count, sent = self._scenario.micro_batches, self._sent[place.replica, address][name]
-        if address.is_gradient and fit(came, sent, 0).error(1 / count) <= self._ledger.tolerance:
+        if address.is_gradient and fit(came, sent, 0).error(1 / count) <= self._table.tolerance:
             evidence = f"{subject} 1/{count} of it, and there are {count} micro-batches."
             return Diagnosis(Cause.LOSS_SCALED_PER_STAGE, evidence)
         changed = np.mean(stored_values(came) != stored_values(sent))
@@ -123,7 +128,7 @@ class Observer(Watcher):
 
     def on_loss(self, found: float, wanted: float) -> Finding | None:
         """At first all targets have much the same loss, so their weights are compared as well."""
-        error, tolerance = ratio(abs(found - wanted), abs(wanted)), self._ledger.tolerance
+        error, tolerance = ratio(abs(found - wanted), abs(wanted)), self._table.tolerance
         evidence = f"The outputs are right, but the loss is {found:.6g} for {wanted:.6g}."
         diagnosis, is_reweighted = Diagnosis(Cause.UNKNOWN, evidence), False
         for scores in self._scores.values():
@@ -139,16 +144,16 @@ class Observer(Watcher):
                 )
                 diagnosis = Diagnosis(Cause.MEAN_OF_MEANS, evidence)
                 is_reweighted |= np.ptp(each_target) > TOLERANCES["fp64"] * each_target.mean()
-        divergence = self._ledger.enter("loss", "loss", None, error)
+        divergence = self._table.record("loss", "loss", None, error)
         if is_reweighted:  # the targets' weights are in fp64, so the slightest padding shows
-            divergence = self._ledger.reject("loss", "loss", None, error)
+            divergence = self._table.reject("loss", "loss", None, error)
         return Finding(divergence, diagnosis) if divergence else None
 
     def recomputed(self, place: Place, layer: str, first: Any, second: Any) -> None:
         if self.in_forward or self.in_backward:
             return
         error = relative_error(stored_values(second), stored_values(first))
-        if divergence := self._ledger.enter("activations", layer, place.device, error):
+        if divergence := self._table.record("activations", layer, place.device, error):
             evidence = f"From the same input and weights, {layer} now gives another result."
             self.in_backward = Finding(divergence, Diagnosis(Cause.RECOMPUTE_RNG_DIFFERS, evidence))
 

@@ -1,4 +1,4 @@
-"""Whether a match with the reference would prove anything."""
+"""The sensitivity check: a match proves nothing if the reference ignores its inputs or weights."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from pipesim.numerics.passes import Tensors, run_layer
 from pipesim.numerics.reference import ReferencePass
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array, is_csr, stored_values
-from pipesim.parity.footprint import tables
-from pipesim.parity.measures import relative_error
+from pipesim.parity.diagnosis.measures import relative_error
+from pipesim.parity.simulated.footprint import tables
 from pipesim.simulation.setup import Setup
 
 _PROBE_STREAM = (0, 1)

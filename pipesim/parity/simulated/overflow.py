@@ -12,8 +12,8 @@ import numpy as np
 from pipesim.numerics.formats import Arithmetic, Rounding
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.ops.tensors import Array
-from pipesim.parity.causes import Cause, Diagnosis
-from pipesim.parity.ledger import Finding
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.findings import Finding
 from pipesim.parity.result import Divergence
 from pipesim.simulation.setup import Setup
 

@@ -10,8 +10,8 @@ from pipesim.numerics.reference import run_reference
 from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
-from pipesim.parity.footprint import has_room
-from pipesim.parity.measures import relative_error
+from pipesim.parity.diagnosis.measures import relative_error
+from pipesim.parity.simulated.footprint import has_room
 from pipesim.scenario import Scenario
 
 

@@ -17,10 +17,10 @@ from pipesim.numerics.watcher import Place, Watcher
 from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array, Gradient, stored_values
-from pipesim.parity.batch_norm import by_micro_batch
-from pipesim.parity.measures import distance, ratio
-from pipesim.parity.observer import part_of
+from pipesim.parity.diagnosis.measures import distance, ratio
 from pipesim.parity.result import Drift
+from pipesim.parity.simulated.batch_norm import by_micro_batch
+from pipesim.parity.simulated.observer import part_of
 from pipesim.progress import Progress
 from pipesim.scenario import Scenario
 from pipesim.simulation.setup import Setup

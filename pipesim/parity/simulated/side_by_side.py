@@ -17,13 +17,14 @@ from pipesim.numerics.watcher import Watcher
 from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
-from pipesim.parity.batch_norm import by_micro_batch
-from pipesim.parity.causes import Cause, Diagnosis
-from pipesim.parity.ledger import Finding, Ledger
-from pipesim.parity.measures import TOLERANCES, relative_error
-from pipesim.parity.observer import Observer
-from pipesim.parity.response import not_finite, why_vacuous
-from pipesim.parity.update_checks import UpdateChecks
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.measures import relative_error
+from pipesim.parity.diagnosis.precision import Precision
+from pipesim.parity.simulated.batch_norm import by_micro_batch
+from pipesim.parity.simulated.observer import Observer
+from pipesim.parity.simulated.sensitivity import not_finite, why_vacuous
+from pipesim.parity.simulated.update_checks import UpdateChecks
 from pipesim.progress import Progress
 from pipesim.simulation.setup import Setup
 
@@ -32,13 +33,13 @@ class SideBySide:
     def __init__(self, setup: Setup, precision: np.dtype[Any]):
         assert setup.graph
         self.setup, self.scenario, self.graph = setup, setup.scenario, setup.graph
-        self.ledger = Ledger(TOLERANCES[f"fp{8 * precision.itemsize}"])
+        self.table = ErrorTable(Precision(f"fp{8 * precision.itemsize}"))
         self.feed = Feed(self.scenario, self.graph, precision)
         self._weights = initial_weights(self.graph, self.scenario.seed, precision)
         self.run = PipelinedRun(setup, self._weights, Arithmetic(precision))
         self._reference_graph = by_micro_batch(self.graph, self.scenario)
         self._updates = (
-            UpdateChecks(self.run, self._weights, self.ledger) if self.run.ranks else None
+            UpdateChecks(self.run, self._weights, self.table) if self.run.ranks else None
         )
         self.finding: Finding | None = None
         self.doubt: str | None = None
@@ -55,14 +56,14 @@ class SideBySide:
         self.run.report_progress(progress, "verifying", steps)
         can_compare = True
         for step in range(steps):
-            self.ledger.step, batch = step, self.feed.batch(step)
+            self.table.step, batch = step, self.feed.batch(step)
             try:
                 if can_compare and not self.finding:
                     can_compare = self._compared_step(step, batch)
                 else:
                     self.run.step(step, batch, Watcher())
             except MissingTensorError as missing:
-                divergence = self.ledger.reject("activations", missing.tensor, missing.device, 1.0)
+                divergence = self.table.reject("activations", missing.tensor, missing.device, 1.0)
                 evidence = f"Device {missing.device} reads {missing.tensor}, but never received it."
                 self.finding = self.finding or Finding(
                     divergence, Diagnosis(Cause.TENSOR_NOT_SENT, evidence)
@@ -85,11 +86,11 @@ class SideBySide:
             return False
         if step == 0:
             self.doubt = why_vacuous(
-                self.setup, self._weights, self.feed, batch, reference, self.ledger.tolerance
+                self.setup, self._weights, self.feed, batch, reference, self.table.tolerance
             )
         if self._updates:
             self._updates.before_step(reference.gradients)
-        observer = Observer(self.run, reference.outputs, self.ledger)
+        observer = Observer(self.run, reference.outputs, self.table)
         self.run.step(step, batch, observer)
         self.finding = observer.in_forward
         if reference.loss is not None and not self.finding:
@@ -118,7 +119,7 @@ class SideBySide:
                 wanted = self._weights[name]
                 is_same = value is wanted or np.array_equal(value, wanted, equal_nan=True)
                 error = 0.0 if is_same else relative_error(value, wanted)
-                if not (found := self.ledger.enter("initial weights", name, device.rank, error)):
+                if not (found := self.table.record("initial weights", name, device.rank, error)):
                     owners.setdefault(name, device.rank)
                     continue
                 state = "has other values" if value.any() else "is all zero: it was never loaded"

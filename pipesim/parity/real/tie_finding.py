@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.parity.dumps import Dump, Holding, Summary
+from pipesim.parity.real.dumps import Dump, Holding, Summary
 
 _T = TypeVar("_T", bound=Hashable)
 

@@ -7,13 +7,22 @@ from typing import NamedTuple
 from pipesim import limits
 from pipesim.errors import ScenarioError, suggest
 from pipesim.numerics.formats import NARROW_FORMATS
-from pipesim.parity import tie_finding
-from pipesim.parity.causes import Cause, Diagnosis
-from pipesim.parity.dumps import Dump, Holding, Kind
-from pipesim.parity.examination import Copy, Examined, Held, examine
-from pipesim.parity.gradient_rules import Gradients
-from pipesim.parity.ledger import Finding, Ledger
-from pipesim.parity.measures import TOLERANCES, noise_level, relative_error
+from pipesim.parity.diagnosis.agreement import worst_symptom
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.evidence import (
+    CopyFit,
+    Evidence,
+    GradientCopy,
+    WeightEvidence,
+    examine,
+)
+from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.measures import noise_level, relative_error
+from pipesim.parity.diagnosis.precision import TOLERANCES, Precision
+from pipesim.parity.diagnosis.rules import diagnose
+from pipesim.parity.diagnosis.scale_rules import twice_in_norm
+from pipesim.parity.real import tie_finding
+from pipesim.parity.real.dumps import Dump, Holding, Kind
 from pipesim.parity.result import Divergence, Parity
 from pipesim.progress import Progress
 
@@ -56,7 +65,7 @@ def _check_shapes(holdings: Sequence[Holding]) -> None:
             )
 
 
-def _drifted_copies(holdings: Sequence[Holding], kind: Kind, ledger: Ledger) -> Finding | None:
+def _drifted_copies(holdings: Sequence[Holding], kind: Kind, table: ErrorTable) -> Finding | None:
     """Copies that are kept in step are equal to the last bit, unless their formats differ."""
     present = [(each, summary.format) for each in holdings if (summary := each.summary(kind))]
     if len(present) < 2:
@@ -67,9 +76,9 @@ def _drifted_copies(holdings: Sequence[Holding], kind: Kind, ledger: Ledger) -> 
         formats = {first_format or "fp64", own_format or "fp64"}
         allowed = max(TOLERANCES[each] for each in formats) / 10 if len(formats) > 1 else 0.0
         error = relative_error(holding.read(kind), value)
-        ledger.enter(_PHASES[kind], holding.name, holding.device, error)
+        table.record(_PHASES[kind], holding.name, holding.device, error)
         if not error <= allowed:
-            divergence = ledger.reject(_PHASES[kind], holding.name, holding.device, error)
+            divergence = table.reject(_PHASES[kind], holding.name, holding.device, error)
             evidence = (
                 f"The {_PHASES[kind]} of {holding.name} on device {holding.device} and of "
                 f"{first.name} on device {first.device} differ by {error:.2g} (relative)."
@@ -92,7 +101,7 @@ def among_ranks(dumps: list[Dump], stated: list[list[str]], framework: str) -> P
     ties = [group for group in tie_finding.connected(holdings, links) if len(group) > 1]
     for tie in ties:
         _check_shapes(tie)
-    result, ledger = _result(ties, bool(stated)), Ledger(math.inf)
+    result, table = _result(ties, bool(stated)), ErrorTable(Precision("fp64", slack=math.inf))
     example = tie_finding.likely_pair(holdings) or "NAME=NAME"
     result.message = (
         "The copies are equal, but so they would be after an averaged gradient. Give a reference."
@@ -103,10 +112,10 @@ def among_ranks(dumps: list[Dump], stated: list[list[str]], framework: str) -> P
     numbers = {dump.device or 0 for dump in dumps}
     if (gap := min(set(range(len(numbers) + 1)) - numbers)) < max(numbers):
         result.warnings.append(f"There is no file for rank {gap}, so its copies are not checked.")
-    drifted = [found for k in _KINDS for tie in ties if (found := _drifted_copies(tie, k, ledger))]
+    drifted = [found for k in _KINDS for tie in ties if (found := _drifted_copies(tie, k, table))]
     if drifted:
         drifted[0].write_to(result, framework)
-    result.checks = ledger.checks
+    result.checks = table.checks
     hidden = (Cause.TIE_AVERAGED, Cause.TIE_SCALED_TWICE, *_NEED_SEVERAL, *_NEED_CLIPPING)
     result.unexercised = [cause.value for cause in (*hidden, Cause.RECOMPUTE_RNG_DIFFERS)]
     return result
@@ -123,7 +132,7 @@ class AgainstReference:
     ):
         self._dumps, self._reference, self._stated = dumps, reference, stated
         self._precision, self._micro_batches = precision, micro_batches
-        self._ledger = Ledger(_tolerance(precision, micro_batches))
+        self._table = ErrorTable(Precision(precision, micro_batches or 128))
         self._kinds = [
             kind
             for kind in _KINDS
@@ -181,7 +190,7 @@ class AgainstReference:
     def result(self, framework: str, progress: Progress) -> Parity:
         ties = [each.holdings for each in self._weights if len(each.holdings) > 1]
         result = _result(ties, bool(self._stated))
-        tolerance = self._ledger.tolerance
+        tolerance = self._table.tolerance
         result.notes.append(
             f"Compared as {self._precision}, to a relative error of {tolerance:.2g}."
         )
@@ -193,7 +202,7 @@ class AgainstReference:
         finding = self._on_weights() if "weight" in self._kinds else None
         if "grad" in self._kinds and not finding:
             finding = self._on_gradients(progress)
-        result.checks = self._ledger.checks
+        result.checks = self._table.checks
         if finding:
             finding.write_to(result, framework)
         elif "grad" not in self._kinds:
@@ -212,14 +221,12 @@ class AgainstReference:
             value = wanted.read("weight")
             for holding in holdings:
                 error = relative_error(holding.read("weight"), value)
-                self._ledger.enter("weights", holding.name, holding.device, error)
+                self._table.record("weights", holding.name, holding.device, error)
                 # Weights are not computed in this step, so they are held to a closer limit.
-                if not error <= self._ledger.tolerance / 10:
-                    wrong.append(
-                        self._ledger.reject("weights", holding.name, holding.device, error)
-                    )
+                if not error <= self._table.tolerance / 10:
+                    wrong.append(self._table.reject("weights", holding.name, holding.device, error))
                     is_only_in_ties &= len(holdings) > 1
-            drifted += filter(None, [_drifted_copies(holdings, "weight", self._ledger)])
+            drifted += filter(None, [_drifted_copies(holdings, "weight", self._table)])
         if drifted and is_only_in_ties:
             evidence = f"{drifted[0].diagnosis.evidence} Every untied weight is the reference's."
             divergence = wrong[0] if wrong else drifted[0].divergence
@@ -233,32 +240,34 @@ class AgainstReference:
         return Finding(wrong[0], Diagnosis(Cause.UNKNOWN, evidence))
 
     def _on_gradients(self, progress: Progress) -> Finding | None:
-        summaries, tolerance = self._reference.tensors["grad"], self._ledger.tolerance
+        summaries, precision = self._reference.tensors["grad"], self._table.precision
         level = noise_level((each.norm, math.prod(each.shape)) for each in summaries.values())
-        examined: list[Examined] = []
+        examined: list[WeightEvidence] = []
         for wanted, holdings in (each for each in self._weights if each.wanted.summary("grad")):
             progress("comparing", len(examined), len(self._weights))
-            held = [Held(each.name, each.device, each.read("grad")) for each in holdings]
+            held = [GradientCopy(each.name, each.device, each.read("grad")) for each in holdings]
             value, is_shared = wanted.read("grad"), len({h.device for h in held}) < len(held)
             examined.append(
-                examine(held, value, level * math.sqrt(value.size), tolerance, is_shared)
+                examine(
+                    wanted.name, held, value, level * math.sqrt(value.size), precision, is_shared
+                )
             )
         copies = [copy for each in examined for copy in each.copies]
-        entered = [self._ledger.enter("gradients", c.name, c.device, c.fit.error()) for c in copies]
-        gradients = Gradients(examined, self._micro_batches, tolerance)
-        if gradients.agree:
+        entered = [self._table.record("gradients", c.name, c.device, c.fit.error()) for c in copies]
+        gradients = Evidence(examined, precision, self._micro_batches)
+        if not (worst_symptom(gradients) or twice_in_norm(gradients)):
             return None
         worst = max(copies, key=lambda copy: copy.fit.error())
-        divergence = next(filter(None, entered), None) or self._ledger.reject(
+        divergence = next(filter(None, entered), None) or self._table.reject(
             "gradients", worst.name, worst.device, worst.fit.error()
         )
-        cause, evidence = gradients.diagnose()
+        cause, evidence = diagnose(gradients)
         if cause is Cause.UNKNOWN:
             evidence += self._what_to_check(copies, divergence)
         return Finding(divergence, Diagnosis(cause, evidence))
 
-    def _what_to_check(self, copies: list[Copy], divergence: Divergence) -> str:
-        tolerance, errors = self._ledger.tolerance, [copy.fit.error() for copy in copies]
+    def _what_to_check(self, copies: list[CopyFit], divergence: Divergence) -> str:
+        tolerance, errors = self._table.tolerance, [copy.fit.error() for copy in copies]
         if not math.isfinite(divergence.relative_error):
             return f" That of {divergence.tensor} is not finite, or is zero in the reference."
         widest = _tolerance(self._precision, limits.ACTIONS)
@@ -266,7 +275,7 @@ class AgainstReference:
             return " Sums over many micro-batches can round as much: give --micro-batches."
         if sum(error > tolerance for error in errors) <= len(errors) / 2:
             return ""
-        if right := [c for c in copies if c.fit.is_telling and c.fit.error() <= tolerance / 10]:
+        if right := [c for c in copies if c.fit.is_above_noise and c.fit.error() <= tolerance / 10]:
             return (
                 f" That of {right[-1].name} is right, which points to the backward pass. If it "
                 "recomputes, check that it draws the same dropout masks (recompute-rng-differs)."

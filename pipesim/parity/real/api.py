@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.parity.comparison import AgainstReference, among_ranks
-from pipesim.parity.dumps import Dump, rank_numbers
-from pipesim.parity.measures import TOLERANCES
+from pipesim.parity.diagnosis.precision import TOLERANCES
+from pipesim.parity.real.comparison import AgainstReference, among_ranks
+from pipesim.parity.real.dumps import Dump, rank_numbers
+from pipesim.parity.real.tie_finding import stated_ties
 from pipesim.parity.result import Parity
-from pipesim.parity.tie_finding import stated_ties
 from pipesim.progress import Progress, silent
 from pipesim.scenario.runtime import PRESETS
 

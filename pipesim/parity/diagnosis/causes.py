@@ -12,6 +12,15 @@ class Cause(StrEnum):
     TIE_TWICE_IN_NORM = "tie-counted-twice-in-norm"
     TIE_OPTIMIZER_DIFFERS = "tie-optimizer-differs"
     TIE_COPIES_DIFFER = "tie-copies-differ"
+    TIE_USE_DROPPED = "tie-use-dropped"
+    REPLICA_NOT_REDUCED = "replica-gradient-not-reduced"
+    EXPERT_SCALED = "expert-gradient-scaled"
+    AUX_LOSS_SCALED = "aux-loss-scaled"
+    GRADIENT_SCALED = "gradient-scaled"
+    SAMPLES_REWEIGHTED = "samples-reweighted"
+    OPTIMIZER_STATE_DIFFERS = "optimizer-state-differs"
+    WEIGHTS_MISPLACED = "weights-misplaced"
+    NOT_FINITE = "not-finite"
     MEAN_OF_MEANS = "mean-of-means"
     LOSS_NOT_SCALED = "loss-not-scaled"
     LOSS_SCALED_TWICE = "loss-scaled-twice"
@@ -69,6 +78,49 @@ ADVICE = {
         "The copies of a tied weight differ.",
         "Broadcast it once and sum its gradient over all holders in each step. To learn which of "
         "the two is missing, compare the first step with a reference.",
+    ),
+    Cause.TIE_USE_DROPPED: Advice(
+        "One use of a tied weight adds nothing to its gradient. The loss hides it.",
+        "Look for a detach() or a copy at one use, and for a kernel that overwrites the gradient "
+        "where it should add to it.",
+    ),
+    Cause.REPLICA_NOT_REDUCED: Advice(
+        "Ranks that replicate a weight each keep the gradient of their own tokens.",
+        "All-reduce its gradient before the update: a sum over the tensor-parallel ranks under "
+        "sequence parallelism, and a mean over the data-parallel ranks.",
+    ),
+    Cause.EXPERT_SCALED: Advice(
+        "An expert sums the tokens of every rank, but is averaged over its own replicas only.",
+        "Divide the experts' gradients by the whole data-parallel size, as for all other weights.",
+    ),
+    Cause.AUX_LOSS_SCALED: Advice(
+        "The routers' auxiliary loss does not count as it does in the reference.",
+        "Divide it by the number of micro-batches, like the main loss. Check that both runs give "
+        "it the same weight, and take its statistics over the same tokens.",
+    ),
+    Cause.GRADIENT_SCALED: Advice(
+        "Some gradients are an exact multiple of the reference's.",
+        "Look at what divides or sums those gradients alone: a loss scale, a mean over "
+        "micro-batches or ranks, a reduction that runs twice, or clipping.",
+    ),
+    Cause.SAMPLES_REWEIGHTED: Advice(
+        "Some samples count more than others in the gradient, or not at all.",
+        "Divide each micro-batch's loss once, by the count in the whole step. Do not divide or "
+        "clear gradients that have already been accumulated.",
+    ),
+    Cause.OPTIMIZER_STATE_DIFFERS: Advice(
+        "The gradients are right, but the optimizer's state is not the reference's.",
+        "Keep one optimizer for the whole run. On a resume, load its moments and its step count "
+        "for every weight, each copy of a tie included.",
+    ),
+    Cause.WEIGHTS_MISPLACED: Advice(
+        "A layer holds the weights of another.",
+        "When building or loading a stage, map its own layer numbers to the whole model's.",
+    ),
+    Cause.NOT_FINITE: Advice(
+        "The run has a NaN or an infinity where the reference has none.",
+        "Look for a division by a count of zero, as for a micro-batch with no targets, and for an "
+        "overflow that did not skip the update.",
     ),
     Cause.MEAN_OF_MEANS: Advice(
         "Each micro-batch is averaged over its own targets, so those with few weigh too much.",
@@ -148,11 +200,16 @@ _OWN_TERMS = {
         Cause.CLIP_NORM_PER_STAGE: "clip_grad_norm_ sees one rank. All-reduce the square of "
         "get_total_norm, counting a tie once, then call clip_grads_with_norm_ "
         "(`clip_norm: global`).",
+        Cause.SAMPLES_REWEIGHTED: "With scale_grads=True, schedule.step() divides all that has "
+        "accumulated. For several calls before one update, pass scale_grads=False and divide the "
+        "loss by the number of micro-batches in all calls.",
         Cause.RECOMPUTE_RNG_DIFFERS: "Keep preserve_rng_state=True in torch.utils.checkpoint.",
     },
     "megatron": {
         Cause.TIE_NOT_REDUCED: "Set finalize_model_grads_func on the config that the model uses, "
         "and have get_embedding_ranks list every holder.",
+        Cause.REPLICA_NOT_REDUCED: "Set finalize_model_grads_func on the config that the model "
+        "uses. Under sequence parallelism, set sequence_parallel = True on each replicated weight.",
         Cause.TIE_TWICE_IN_NORM: "Set shared = True on every copy but the first.",
         Cause.MEAN_OF_MEANS: "Turn on calculate_per_token_loss (`loss_scaling: per-token`).",
     },

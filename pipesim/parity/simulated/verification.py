@@ -7,12 +7,12 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.numerics.formats import NARROW_FORMATS
 from pipesim.ops.tensors import Array
-from pipesim.parity import drift, faults, miniature, overflow
-from pipesim.parity.batch_norm import inherent_difference
-from pipesim.parity.causes import Cause
-from pipesim.parity.footprint import footprint, has_room
+from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.result import Parity, Planted
-from pipesim.parity.side_by_side import SideBySide
+from pipesim.parity.simulated import drift, faults, miniature, overflow
+from pipesim.parity.simulated.batch_norm import inherent_difference
+from pipesim.parity.simulated.footprint import footprint, has_room
+from pipesim.parity.simulated.side_by_side import SideBySide
 from pipesim.progress import Progress, silent
 from pipesim.scenario import Scenario
 from pipesim.simulation.setup import Setup
@@ -62,11 +62,11 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
         del runs
         runs = SideBySide(setup, precision := _FP64)
         runs.go(progress)
-    finding = runs.finding or inherent_difference(setup, precision, runs.ledger)
+    finding = runs.finding or inherent_difference(setup, precision, runs.table)
     result = Parity(
         verdict="inconclusive" if runs.doubt else "pass",
         message=runs.doubt or "It computes what one device does.",
-        checks=runs.ledger.checks,
+        checks=runs.table.checks,
         losses=runs.losses,
         basis="ideal" if scenario.runtime.framework == "generic" else "framework",
         unexercised=faults.unexercised(setup, runs.feed),
@@ -116,13 +116,13 @@ def _may_be_rounding(setup: Setup, runs: SideBySide) -> bool:
 
 
 def _describe_limits(precision: np.dtype[Any], runs: SideBySide) -> str:
-    bits, tolerance = 8 * precision.itemsize, runs.ledger.tolerance
+    bits, tolerance = 8 * precision.itemsize, runs.table.tolerance
     closeness = " Every output is within rtol 1e-5, atol 1e-6." if runs.outputs_are_close else ""
     return f"Compared in fp{bits}, to a relative error of {tolerance:g}.{closeness}"
 
 
 def _add_error_against_fp32(result: Parity, scenario: Scenario) -> None:
-    from pipesim.parity.full_precision import error_against_fp32
+    from pipesim.parity.simulated.full_precision import error_against_fp32
 
     result.error_against_fp32 = error = error_against_fp32(scenario, result.outputs)
     if error is not None:

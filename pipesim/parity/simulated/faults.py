@@ -8,9 +8,9 @@ import numpy as np
 
 from pipesim.numerics.data import Feed
 from pipesim.numerics.passes import plan_layers
-from pipesim.parity.causes import Cause
-from pipesim.parity.observer import shared_on_a_device
+from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.result import Parity
+from pipesim.parity.simulated.observer import shared_on_a_device
 from pipesim.scenario.runtime import Runtime
 from pipesim.simulation.presets import with_presets
 from pipesim.simulation.setup import Setup

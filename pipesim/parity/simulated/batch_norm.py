@@ -16,9 +16,9 @@ from pipesim.numerics.reference import run_reference
 from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context, Gradients, Op, Wanted
 from pipesim.ops.tensors import Array, Spec
-from pipesim.parity.causes import Cause, Diagnosis
-from pipesim.parity.ledger import Finding, Ledger
-from pipesim.parity.measures import relative_error
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.measures import relative_error
 from pipesim.scenario import Scenario
 from pipesim.simulation.setup import Setup
 
@@ -68,7 +68,9 @@ def by_micro_batch(graph: Graph, scenario: Scenario) -> Graph:
     return replace(graph, layers=layers) if changed else graph
 
 
-def inherent_difference(setup: Setup, precision: np.dtype[Any], ledger: Ledger) -> Finding | None:
+def inherent_difference(
+    setup: Setup, precision: np.dtype[Any], table: ErrorTable
+) -> Finding | None:
     scenario, graph = setup.scenario, setup.graph
     assert graph
     if not (layers := _mixing_layers(graph, scenario)):
@@ -82,8 +84,8 @@ def inherent_difference(setup: Setup, precision: np.dtype[Any], ledger: Ledger) 
     )
     error, at_output = (relative_error(in_parts[n], whole[n]) for n in (name, graph.outputs[0]))
     device = next(stage.devices[0] for stage in setup.partition.stages if layers[0] in stage.layers)
-    ledger.step = 0
-    divergence = ledger.enter("activations", name, device, error)
+    table.step = 0
+    divergence = table.record("activations", name, device, error)
     evidence = (
         f"With statistics over {scenario.batch.micro_batch_size} samples, {name} is {error:.1%} "
         f"from the whole batch's result, and the output {at_output:.1%}. Against a reference that "

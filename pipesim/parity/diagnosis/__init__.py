@@ -1,0 +1,1 @@
+"""From measured differences to a verdict and a cause, wherever the tensors came from."""

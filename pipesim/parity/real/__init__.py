@@ -1,0 +1,1 @@
+"""`compare`: the tensors of real runs, as their frameworks hold them."""

@@ -1,0 +1,1 @@
+"""`verify`: the simulated pipeline beside the unsplit model."""
