@@ -89,6 +89,8 @@ def _config(scenario: Scenario) -> dict[str, Any]:
         return config
     if scenario.model.dtype == "fp16":
         config["fp16"] |= {"initial_scale_power": int(_loss_scale_power(scenario)), "hysteresis": 1}
+    if scenario.model.dtype == "bf16":  # or else each gradient is held twice
+        config["bf16"]["immediate_grad_update"] = True
     if zero and training.optimizer == "sgd":
         config["zero_allow_untested_optimizer"] = True
     rate = {"lr": training.lr} if training.states("lr") else {}

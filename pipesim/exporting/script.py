@@ -116,10 +116,9 @@ def submodule_of(graph: Graph, layer: Layer) -> str:
 
 def _constant(key: str, value: Any) -> str:
     comment = f"\n# {_COMMENTS[key]}\n" if key in _COMMENTS else ""
-    literal = pformat(value, width=96, compact=True, sort_dicts=False)
-    if "\n" in literal:
-        literal = "(\n    " + literal.replace("\n", "\n    ") + "\n)"
-    return f"{comment}{key.upper()} = {literal}\n"
+    start = f"{key.upper()} = "
+    literal = pformat(value, width=100 - len(start), compact=True, sort_dicts=False)
+    return comment + start + literal.replace("\n", "\n" + " " * len(start)) + "\n"
 
 
 def _torch_dtype(dtype: str) -> str:

@@ -155,11 +155,6 @@ def _split_limits(scenario: Scenario, partition: Partition) -> Iterator[Limit]:
     if framework == "megatron" and graph.transformer and "norm" not in last_layers:
         reason = "it keeps the final norm with the head. Put `norm` in the last stage"
         yield Limit("pipeline.stages", reason)
-    if framework == "deepspeed" and scenario.trains:
-        for rank, weights in enumerate(partition.weights_on):
-            if graph.needs_gradient.isdisjoint(weights):
-                reason = f"its optimizer needs a weight that trains, and rank {rank} has none"
-                yield Limit("pipeline.split", reason)
 
 
 def partition_is_consecutive(partition: Partition) -> bool:

@@ -74,7 +74,6 @@ def test_a_saved_generic_plan_exports_with_no_learning_rate(tmp_path, to):
         ("megatron", {"pipeline__schedule": "interleaved-1f1b", "runtime__overlap": []}, "always"),
         ("deepspeed", {"parallel__zero": 2}, "ZeRO-2"),
         ("deepspeed", {"parallel__tensor": 2, "parallel__sequence": True}, "sequence"),
-        ("deepspeed", {"model__frozen": ["embed*"], "pipeline__split": [0, 4]}, "rank 0 has none"),
         (
             "pytorch",
             {"parallel__data": 2, "parallel__zero": 3, "pipeline__schedule": "zb-v"},

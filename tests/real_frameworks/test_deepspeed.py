@@ -36,6 +36,13 @@ CASES = {
     "full recompute": {"training__recompute": "full"},
     "selective recompute": {"training__recompute": "selective", "runtime__attention": "unfused"},
     "frozen weights": {"model__frozen": ["embed*", "block.1.ffn.up"]},
+    "a frozen stage": CLIPPED
+    | REPLICATED
+    | {
+        "model": {"transformer": LLAMA, "frozen": ["embed"]},
+        "pipeline__split": [0, 4],
+        "parallel__zero": 1,
+    },
     "BERT": {"model__transformer": GPT2 | {"family": "bert"}},
     "bf16": CLIPPED | REPLICATED | {"model__dtype": "bf16"},
     "fp16": {"model__dtype": "fp16"},

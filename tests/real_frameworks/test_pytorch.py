@@ -30,6 +30,7 @@ CASES = {
     "ZeRO 3 in a pipeline": CLIPPED_ADAMW
     | REPLICATED
     | {"parallel__zero": 3, "training__recompute": "full"},
+    "ZeRO 3 in a V": V | REPLICATED | {"model__transformer": LLAMA, "parallel__zero": 3},
     "ZeRO 3 alone": CLIPPED | {"parallel": {"data": 2, "zero": 3}},
     "ZeRO 3 with sequence parallelism": CLIPPED | {"parallel": {"data": 2, "zero": 3}} | SEQUENCE,
     "tensor parallelism of an odd vocabulary": CLIPPED
