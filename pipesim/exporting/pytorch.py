@@ -53,8 +53,8 @@ def export(source: Setup) -> Export:
 
 
 def export_csv(source: Setup) -> Export:
-    """Only the order of work. The training loop is the user's, and is taken to be as planned."""
-    setup = retargeting.under(source, "pytorch", retargeting.kept(source, SWITCHES))
+    """Only the order of work. The loop is the user's: PyTorch's own, but for what they state."""
+    setup = retargeting.under(source, "pytorch", retargeting.chosen(source, SWITCHES))
     schedule, partition = _loadable(setup, source), setup.partition
     plain = setup.scenario.runtime.model_validate({"framework": "pytorch"}).with_preset()
     unaided = setup.scenario.model_copy(update={"runtime": plain})

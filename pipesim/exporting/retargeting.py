@@ -56,7 +56,7 @@ def retargeted(source: Setup, framework: str, switches: Switches) -> Retargeted:
     scenario, title = source.scenario, frameworks.TITLES[framework]
     remedy, _ = frameworks.tie_remedy(scenario, frameworks.Ties.of(source.partition))
     values, notes = {}, []
-    for key, value in kept(source, switches).items():
+    for key, value in _bearing(source, switches).items():
         choices = switches[key]
         if value not in choices and _is_chosen(scenario, key):
             usable = " or ".join(map(_spelled, choices))
@@ -72,7 +72,13 @@ def retargeted(source: Setup, framework: str, switches: Switches) -> Retargeted:
     return Retargeted(setup, notes + list(_unsupplied(scenario)))
 
 
-def kept(source: Setup, switches: Switches) -> dict[str, Any]:
+def chosen(source: Setup, switches: Switches) -> dict[str, Any]:
+    """The values that the user gave to these switches."""
+    values = _bearing(source, switches)
+    return {key: value for key, value in values.items() if _is_chosen(source.scenario, key)}
+
+
+def _bearing(source: Setup, switches: Switches) -> dict[str, Any]:
     """The scenario's value for each of these switches that can change its job."""
     scenario, training = source.scenario, source.scenario.training
     bears = {
