@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from pipesim.cost.layers import LayerCosts, likeness
+from pipesim.cost.layers import LayerCosts
 from pipesim.cost.stages import StageCosts
 from pipesim.cost.timing import OpCost, summed
 from pipesim.cost.totals import streaming_s
@@ -69,7 +69,7 @@ def model_flops(costs: LayerCosts) -> float:
 
 
 def _graph_flops(graph: Graph) -> float:
-    alike = {layer: likeness(graph, layer) for layer in graph.all_layers}
+    alike = {layer: graph.likeness(layer) for layer in graph.all_layers}
     counts, examples = Counter(alike.values()), {key: layer for layer, key in alike.items()}
     return sum(count * _layer_flops(graph, examples[key]) for key, count in counts.items())
 

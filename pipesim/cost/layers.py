@@ -1,7 +1,7 @@
 """What one layer costs on one pipeline rank."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -92,7 +92,7 @@ class LayerCosts:
             losses = self.graph.losses_on(layer)
             cooling_s = sum(sum(self.of(loss, rank)[:3]) for loss in losses)
             shares_inputs = not self._read_once.issuperset(own.inputs)
-            key = (likeness(self.shard, own), shares_inputs, cooling_s, place)
+            key = (self.shard.likeness(own), shares_inputs, cooling_s, place)
             if (cost := self._by_body.get(key)) is None:
                 cost = self._by_body[key] = self._work_out(own, place, cooling_s)
             self._by_name[layer.name, place] = cost
@@ -198,13 +198,6 @@ class LayerCosts:
             frozenset(matrices),
             tuple(ops),
         )
-
-
-def likeness(graph: Graph, layer: Layer) -> Hashable:
-    """Equal for layers that cost the same."""
-    inputs = tuple([graph.specs[name] for name in layer.inputs])
-    trained = tuple([name in graph.needs_gradient for name in layer.inputs + layer.weights])
-    return layer.body, inputs, trained
 
 
 def _specs_of_chunk(graph: Graph, layer: Layer, chunks: int) -> Mapping[str, Spec]:

@@ -5,7 +5,7 @@ computes is its body, a few operators wired by local names. Identical blocks sha
 whatever is worked out for a body is worked out once.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -208,6 +208,26 @@ class Graph:
             if not names.isdisjoint(node.operands):
                 names.add(node.name)
         return names
+
+    def likeness(self, layer: Layer) -> Hashable:
+        """Equal for layers that cost the same: one body, on like inputs, trained alike."""
+        inputs = tuple([self.specs[name] for name in layer.inputs])
+        trained = tuple([name in self.needs_gradient for name in layer.inputs + layer.weights])
+        return layer.body, inputs, trained
+
+    @cached_property
+    def block_kinds(self) -> dict[str, int]:
+        """Each block's kind, by name. Kinds are numbered from 0, in the order that they appear.
+
+        Blocks of one kind can take each other's place: they cost the same, and whichever weights
+        one shares with another layer, the others use too.
+        """
+        numbers: dict[Hashable, int] = {}
+        kinds = {}
+        for block in (each for each in self.layers if each.is_block):
+            shared = tuple([name if len(self.users[name]) > 1 else None for name in block.weights])
+            kinds[block.name] = numbers.setdefault((self.likeness(block), shared), len(numbers))
+        return kinds
 
     def check(self) -> None:
         """Raise now whatever is wrong with the ties or the shapes."""
