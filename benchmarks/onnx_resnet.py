@@ -33,7 +33,7 @@ def compare(path: Path, samples: int) -> None:
         "parallel": {"pipeline": 4},
     }
     setup = pipesim.estimate(pipesim.load(scenario)).setup
-    batch = Feed(setup.scenario, setup.graph, FP32).batch(0)
+    batch = Feed(setup.job, setup.graph, FP32).batch(0)
     run = PipelinedRun(setup, initial_weights(setup.graph, 0, FP32), Arithmetic(FP32, None))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

@@ -66,7 +66,7 @@ def training_pass(arguments):
 
     setup, fp32 = prepare(pipesim.load("gpt2_pretrained", GPT2)), np.dtype(np.float32)
     weights = initial_weights(setup.graph, 0, fp32)
-    batch = Feed(setup.scenario, setup.graph, fp32).batch(0)
+    batch = Feed(setup.job, setup.graph, fp32).batch(0)
     run = PipelinedRun(setup, weights, Arithmetic(fp32))
     no_dropout = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0)
     model = GPT2LMHeadModel(GPT2Config(n_positions=128, use_cache=False, **no_dropout))

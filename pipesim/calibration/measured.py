@@ -59,7 +59,7 @@ class Simulated:
         devices = (tuned(self.device, table),) * len(layers.cluster.devices)
         overheads = profile.overheads._replace(**table["framework"] | table.get(profile.name, {}))
         retuned = LayerCosts(
-            layers.scenario,
+            layers.job,
             layers.graph,
             replace(layers.cluster, devices=devices),
             replace(profile, overheads=overheads),

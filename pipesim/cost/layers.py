@@ -14,13 +14,13 @@ from pipesim.cost.state import ModelState
 from pipesim.cost.timing import OpCost, Passes, Rank, summed
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
+from pipesim.job import Job
 from pipesim.model import transformer
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.objective import loss_of
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.products import Linear
 from pipesim.ops.tensors import Spec
-from pipesim.scenario import Scenario
 
 
 class LayerCost(NamedTuple):
@@ -41,7 +41,7 @@ class LayerCost(NamedTuple):
 
 @dataclass
 class Memo:
-    """Shared by costings of one model whose scenarios differ only in layout, batch or recompute."""
+    """Shared by costings of one model whose jobs differ only in layout, batch or recompute."""
 
     shards: dict[object, Graph] = field(default_factory=dict)
     kernels: dict[object, tuple[Lowered, tuple[OpCost, ...], Footprint]] = field(
@@ -54,27 +54,27 @@ class LayerCosts:
 
     def __init__(
         self,
-        scenario: Scenario,
+        job: Job,
         graph: Graph,
         cluster: Cluster,
         profile: Profile | None = None,
         memo: Memo | None = None,
     ):
-        self.scenario, self.graph, self.cluster = scenario, graph, cluster
-        self.profile = profile or profile_for(scenario.runtime, graph, cluster.devices[0])
+        self.job, self.graph, self.cluster = job, graph, cluster
+        self.profile = profile or profile_for(job.runtime, graph, cluster.devices[0])
         self._memo = memo = memo or Memo()
-        key = (graph, scenario.parallel.tensor, scenario.parallel.sequence)
+        key = (graph, job.parallel.tensor, job.parallel.sequence)
         if key not in memo.shards:
-            memo.shards[key] = _shard(scenario, graph, self.profile)
+            memo.shards[key] = _shard(job, graph, self.profile)
         self.shard = memo.shards[key]
         """The graph as one tensor-parallel rank holds it."""
-        self.state = ModelState(scenario, self.shard, self.profile)
+        self.state = ModelState(job, self.shard, self.profile)
         self.ranks = self._ranks()
-        self._recompute = scenario.training.recompute if scenario.training else "none"
+        self._recompute = job.training.recompute if job.training else "none"
         self._has_blocks = any(layer.is_block for layer in graph.layers)
         self._settings = Settings(
             self.profile,
-            scenario.runtime.attention == "unfused",
+            job.runtime.attention == "unfused",
             self._recompute == "selective",
             self.state.gradient_formats,
         )
@@ -142,7 +142,7 @@ class LayerCosts:
         ranks = []
         for index, device in enumerate(cluster.devices):
             rings = (cluster.tensor_ring(index), cluster.data_ring(index))
-            fresh = Rank(device, *rings, self.profile, self.scenario.runtime)
+            fresh = Rank(device, *rings, self.profile, self.job.runtime)
             ranks.append(known.setdefault((id(device), rings), fresh))
         return ranks
 
@@ -213,11 +213,13 @@ def _specs_of_chunk(graph: Graph, layer: Layer, chunks: int) -> Mapping[str, Spe
     return layer.body.specs(tuple(map(Spec, shapes, (each.dtype for each in inputs))))
 
 
-def _shard(scenario: Scenario, graph: Graph, profile: Profile) -> Graph:
-    sizes, parallel = graph.transformer, scenario.parallel
+def _shard(job: Job, graph: Graph, profile: Profile) -> Graph:
+    sizes, parallel = graph.transformer, job.parallel
     if sizes is None or (parallel.tensor == 1 and (sizes.vocab or 0) % profile.vocab_multiple == 0):
         return graph
     # Whoever shards a vocabulary has to pad it, and keeps the rows aligned while at it.
     multiple = max(profile.vocab_multiple, 8)
     sharding = transformer.Sharding(parallel.tensor, parallel.sequence, multiple)
-    return replace(transformer.build(sizes, scenario, graph.dtype, sharding), frozen=graph.frozen)
+    return replace(
+        transformer.build(sizes, job.scenario, graph.dtype, sharding), frozen=graph.frozen
+    )

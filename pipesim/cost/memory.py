@@ -56,7 +56,7 @@ class MemoryCurve:
 def memory_curve(
     costs: StageCosts, program: Program, timeline: Timeline, device: int
 ) -> MemoryCurve:
-    row, state, scenario = _Row(costs, program, device), costs.layers.state, costs.scenario
+    row, state, job = _Row(costs, program, device), costs.layers.state, costs.job
     static = state.static(row.held)
     copied = (tie.weight for tie in costs.partition.ties if device in tie.devices[1:])
     copies_bytes = costs.size_bytes(tuple(copied))
@@ -70,11 +70,11 @@ def memory_curve(
         "transfer_buffers": costs.buffers_bytes[device] + state.bucket_bytes(row.held),
     }
     rise = row.rises()
-    if not scenario.trains:
+    if not job.trains:
         arena_bytes = max(costs.arenas[stage].size_bytes for stage in row.stages)
         by_kind["activations"] = arena_bytes
         rise = np.maximum(0, rise - arena_bytes)  # inputs, and the scratch of unfused kernels
-    elif scenario.pipeline.schedule == "pipedream":
+    elif job.pipeline.schedule == "pipedream":
         # Each micro-batch in flight but the newest has a version of the weights to itself.
         sizes = [each.trained_bytes // state.weight_shards for each in row.holdings()]
         by_kind["weights"] += np.maximum(0, row.in_flight(sizes) - sum(sizes))
@@ -88,13 +88,13 @@ def memory_curve(
     if costs.partition.devices > 1:
         if costs.layers.profile.buffers_every_micro_batch:
             _add_receive_buffers(by_kind, costs, row)
-        if scenario.runtime.return_outputs:
+        if job.runtime.return_outputs:
             outputs_bytes, merged_bytes = row.returned_outputs()
             by_kind["activations"] += outputs_bytes
             rise = np.maximum(rise, merged_bytes)
 
     # PyTorch gives cuBLAS a workspace for each thread: the forward's and autograd's.
-    threads = (1 + scenario.trains) * costs.layers.profile.is_eager
+    threads = (1 + job.trains) * costs.layers.profile.is_eager
     hardware = costs.cluster.devices[device]
     by_kind["temporaries"] = _interleaved(rise, 0) + threads * int(hardware.workspace)
     times_s = _interleaved(timeline.start_s[row.span], timeline.end_s[row.span])
@@ -107,9 +107,9 @@ def _add_receive_buffers(by_kind: dict[str, Array | int], costs: StageCosts, row
     inputs, gradients = zip(*(costs.preallocated_bytes[stage] for stage in row.stages), strict=True)
     # Under DualPipe, each copy of a stage takes half of the micro-batches.
     copies = len(costs.partition.stages[0].devices)
-    count = -(-costs.scenario.micro_batches // copies)
+    count = -(-costs.job.micro_batches // copies)
     by_kind["transfer_buffers"] += count * (sum(inputs) + sum(gradients))
-    if costs.scenario.trains:
+    if costs.job.trains:
         by_kind["activations"] -= row.in_flight(list(inputs))
 
 

@@ -19,7 +19,7 @@ _FORWARD, _BACKWARD = (0,), (1, 2)
 class StageCosts:
     def __init__(self, layers: LayerCosts, partition: Partition):
         self.layers, self.partition = layers, partition
-        self.scenario, self.graph, self.cluster = layers.scenario, layers.graph, layers.cluster
+        self.job, self.graph, self.cluster = layers.job, layers.graph, layers.cluster
         self._totals: dict[tuple[int, int], list[StageTotal]] = {}
 
     def totals(self, stage: int, device: int) -> list[StageTotal]:
@@ -42,7 +42,7 @@ class StageCosts:
             np.array([each[:3] for each in totals]).T if len(totals) > 1 else totals[0][:3]
         )
         update_s = 0.0
-        if self.scenario.pipeline.schedule == "pipedream":
+        if self.job.pipeline.schedule == "pipedream":
             held = self.layers.state.holding(self.partition.weights_of[stage])
             update_s = closing.update_s(self.layers, device, held)
             update_s += closing.reduction_s(self.layers, device, held)
@@ -60,7 +60,7 @@ class StageCosts:
         if phase.kind == "gather_weights":
             return self._exposed_s(closing.gathering_s(layers, device, held), device, _FORWARD)
         if phase.kind == "reduce_data":
-            busy_s = self.scenario.micro_batches * sum(self._passes_s(device, _FORWARD + _BACKWARD))
+            busy_s = self.job.micro_batches * sum(self._passes_s(device, _FORWARD + _BACKWARD))
             exposed_s = self._exposed_s(
                 closing.reduction_s(layers, device, held), device, _BACKWARD
             )
@@ -106,11 +106,11 @@ class StageCosts:
 
     def _exposed_s(self, traffic_s: float, device: int, beside: Sequence[int]) -> float:
         """What is left of data-parallel traffic beside the first forward or the last backward."""
-        if not (traffic_s and self.scenario.runtime.overlaps("data")):
+        if not (traffic_s and self.job.runtime.overlaps("data")):
             return traffic_s
         # A later chunk is a whole round of micro-batches away from the chunk in front of it.
         first_s, *later_s = self._passes_s(device, beside)
-        window_s = first_s + min(self.partition.devices, self.scenario.micro_batches) * sum(later_s)
+        window_s = first_s + min(self.partition.devices, self.job.micro_batches) * sum(later_s)
         # Nothing can run beside the first layer's share.
         first = self.partition.stages[self.partition.stages_on[device][0]].layers[0]
         own, whole = map(

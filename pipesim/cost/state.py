@@ -4,12 +4,12 @@ from collections import Counter
 from typing import NamedTuple
 
 from pipesim.cost.profiles import Profile
+from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.model.sparse_gradients import touched_rows
 from pipesim.ops.base import Kernel
 from pipesim.ops.tensors import ITEM_BYTES, Spec
 from pipesim.program.zero import effective_zero_stage, keeps_unsharded
-from pipesim.scenario import Scenario
 
 _WIDE = ITEM_BYTES["fp32"]
 
@@ -38,15 +38,15 @@ class StaticMemory(NamedTuple):
 
 
 class ModelState:
-    def __init__(self, scenario: Scenario, graph: Graph, profile: Profile):
-        self._graph, self._profile, self._training = graph, profile, scenario.training
+    def __init__(self, job: Job, graph: Graph, profile: Profile):
+        self._graph, self._profile, self._training = graph, profile, job.training
         self._has_master = bool(self._training and self._training.master_weights)
         self._moments = 2 if self._training and self._training.optimizer == "adamw" else 0
-        zero, replicas = effective_zero_stage(scenario, graph.dtype), scenario.replicas
+        zero, replicas = effective_zero_stage(job, graph.dtype), job.replicas
         self.optimizer_shards, self.gradient_shards, self.weight_shards = (
             replicas if zero >= stage else 1 for stage in (1, 2, 3)
         )
-        under_fsdp = replicas > 1 and keeps_unsharded(scenario)
+        under_fsdp = replicas > 1 and keeps_unsharded(job)
         # Without master weights, FSDP's shard of the weights stays beside the gathered ones.
         self._extra_weight_share = 1 / replicas if under_fsdp and not self._has_master else 0
         # With them, it sums micro-batches in the master's format, as torchtitan sets it to.
@@ -58,7 +58,7 @@ class ModelState:
         scatters = zero == 3 or (zero > 0 and profile.scatters_gradients)
         self.reduction = "reduce_scatter" if scatters else "all_reduce"
         """The collective that sums the replicas' gradients."""
-        self._touched = touched_rows(graph, scenario)
+        self._touched = touched_rows(graph, job)
         self._known: dict[tuple[str, ...], Holding] = {}
 
     def holding(self, weights: tuple[str, ...]) -> Holding:

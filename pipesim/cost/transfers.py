@@ -18,13 +18,13 @@ def transfer(costs: LayerCosts, route: Route) -> Transfer:
     if costs.by_micro_batch:
         size_bytes = np.array(list(_each_bytes(costs, route)), float)
     latency_s, ring = channel.latency_s, costs.ranks[route.target_device].tensor
-    if channel.crosses_nodes and ring.members > 1 and not costs.scenario.parallel.sequence:
+    if channel.crosses_nodes and ring.members > 1 and not costs.job.parallel.sequence:
         # Tensor-parallel ranks hold the same tensor, so each sends a slice of it.
         latency_s += ring.time_s("all_gather", route_bytes(costs, route))
         size_bytes = size_bytes / ring.members
     wire_s = size_bytes / channel.bandwidth
     link = _NETWORK_PORT if channel.crosses_nodes else route.target_device
-    if costs.scenario.runtime.overlaps("pipeline"):
+    if costs.job.runtime.overlaps("pipeline"):
         return Transfer(wire_s, latency_s, link)
     latency_s += costs.profile.overheads.exchange_s
     return Transfer(wire_s, latency_s, link, sender_stall_s=wire_s + latency_s)
@@ -35,7 +35,7 @@ def buffers_bytes(costs: LayerCosts, routes: Iterable[Route]) -> list[int]:
     buffers: list[dict[int, int]] = [{} for _ in costs.ranks]
     for route in routes:
         source, size_bytes = route.source_device, route_bytes(costs, route)
-        holders = [route.target_device] + [source] * costs.scenario.runtime.overlaps("pipeline")
+        holders = [route.target_device] + [source] * costs.job.runtime.overlaps("pipeline")
         for holder in holders:
             buffers[holder][source] = max(buffers[holder].get(source, 0), size_bytes)
     return [sum(each.values()) for each in buffers]

@@ -5,9 +5,9 @@ from typing import Any
 
 from pipesim.exporting import retargeting, script
 from pipesim.exporting.result import Export
+from pipesim.job import Job
 from pipesim.numerics.rank import FIRST_LOSS_SCALE
 from pipesim.program.frameworks import limits
-from pipesim.scenario import Scenario
 from pipesim.scenario.loading import load
 from pipesim.simulation.setup import Setup, prepare
 
@@ -25,71 +25,71 @@ _UNSCALED_LOSS = (
 
 def export(source: Setup) -> Export:
     graph, switches = script.runnable_graph(source, "deepspeed"), dict(SWITCHES)
-    if graph.dtype == "fp32" and source.scenario.parallel.zero == 0:
+    if graph.dtype == "fp32" and source.job.parallel.zero == 0:
         switches["runtime.clip_norm"] = ("global", "first-stage")
     setup, notes = retargeting.retargeted(source, "deepspeed", switches)
-    if setup.scenario.trains and graph.dtype == "fp16" and setup.scenario.parallel.zero == 0:
+    if setup.job.trains and graph.dtype == "fp16" and setup.job.parallel.zero == 0:
         setup = prepare(load(setup.scenario, {"parallel.zero": 1}))
         notes.append(_UNSCALED_LOSS)
-    scenario, training = setup.scenario, setup.scenario.training
+    job, training = setup.job, setup.job.training
     faults = {
         "model.dtype": graph.dtype == "fp64" and "fp64",
-        "training.loss_scale": _loss_scale_power(scenario) % 1 and "a scale that is no power of 2",
+        "training.loss_scale": _loss_scale_power(job) % 1 and "a scale that is no power of 2",
     }
     retargeting.refuse_first(faults, "DeepSpeed has no setting for {}.")
-    retargeting.refuse_limits("deepspeed", limits(scenario, setup.partition))
+    retargeting.refuse_limits("deepspeed", limits(job, setup.partition))
     retargeting.refuse_overflow(setup)
 
-    settings, is_pipelined = script.shared_settings(setup), scenario.parallel.zero < 2
+    settings, is_pipelined = script.shared_settings(setup), job.parallel.zero < 2
     interval = int(bool(settings["recomputed"]))
-    module = {"num_stages": scenario.devices, "activation_checkpoint_interval": interval}
+    module = {"num_stages": job.pipeline_ranks, "activation_checkpoint_interval": interval}
     settings |= {
-        "clip_norm": scenario.runtime.clip_norm,
+        "clip_norm": job.runtime.clip_norm,
         "module": module if is_pipelined else {},
-        "config": _config(scenario),
+        "config": _config(job),
     }
     templates = ["deepspeed", "deepspeed_pipeline" if is_pipelined else "deepspeed_plain"]
-    clips_stages = training and training.clip_grad_norm and scenario.devices > 1
-    clips_wrongly = clips_stages and scenario.runtime.clip_norm != "global"
+    clips_stages = training and training.clip_grad_norm and job.pipeline_ranks > 1
+    clips_wrongly = clips_stages and job.runtime.clip_norm != "global"
     return Export(
         to="deepspeed",
         text=script.script("DeepSpeed", settings, templates),
         settings=settings | {"environment": {}},
         warnings=[_FIRST_STAGE_CLIPPING] if clips_wrongly else [],
         notes=notes,
-        scenario=scenario,
+        scenario=setup.scenario,
     )
 
 
-def _loss_scale_power(scenario: Scenario) -> float:
-    if scenario.training is None or scenario.model.dtype != "fp16":
+def _loss_scale_power(job: Job) -> float:
+    if job.training is None or job.model.dtype != "fp16":
         return 0
-    return log2(scenario.training.loss_scale or FIRST_LOSS_SCALE)
+    return log2(job.training.loss_scale or FIRST_LOSS_SCALE)
 
 
-def _config(scenario: Scenario) -> dict[str, Any]:
+def _config(job: Job) -> dict[str, Any]:
     size, training, zero = (
-        scenario.batch.micro_batch_size,
-        scenario.training,
-        scenario.parallel.zero,
+        job.batch.micro_batch_size,
+        job.training,
+        job.parallel.zero,
     )
     config: dict[str, Any] = {
-        "train_batch_size": size * scenario.micro_batches * scenario.replicas,
+        "train_batch_size": size * job.micro_batches * job.replicas,
         "train_micro_batch_size_per_gpu": size,
-        "gradient_accumulation_steps": scenario.micro_batches,
+        "gradient_accumulation_steps": job.micro_batches,
         "zero_optimization": {"stage": zero},
     }
     if zero > 1:
-        config["zero_optimization"]["overlap_comm"] = scenario.runtime.overlaps("data")
+        config["zero_optimization"]["overlap_comm"] = job.runtime.overlaps("data")
     else:  # the reentrant checkpoint fails on a layer that reads token ids
         config["pipeline"] = {"use_reentrant": False}
-    if scenario.model.dtype in ("fp16", "bf16"):
-        config[scenario.model.dtype] = {"enabled": True}
+    if job.model.dtype in ("fp16", "bf16"):
+        config[job.model.dtype] = {"enabled": True}
     if training is None:
         return config
-    if scenario.model.dtype == "fp16":
-        config["fp16"] |= {"initial_scale_power": int(_loss_scale_power(scenario)), "hysteresis": 1}
-    if scenario.model.dtype == "bf16":  # or else each gradient is held twice
+    if job.model.dtype == "fp16":
+        config["fp16"] |= {"initial_scale_power": int(_loss_scale_power(job)), "hysteresis": 1}
+    if job.model.dtype == "bf16":  # or else each gradient is held twice
         config["bf16"]["immediate_grad_update"] = True
     if zero and training.optimizer == "sgd":
         config["zero_allow_untested_optimizer"] = True

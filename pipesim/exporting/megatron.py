@@ -8,10 +8,10 @@ from pipesim.errors import ScenarioError
 from pipesim.exporting import retargeting
 from pipesim.exporting.result import Export
 from pipesim.hardware.cluster import Cluster
+from pipesim.job import Job
 from pipesim.model.families import FAMILIES
 from pipesim.ops.norms import LayerNorm
 from pipesim.program.frameworks import limits
-from pipesim.scenario import Scenario
 from pipesim.scenario.transformer import Transformer
 from pipesim.simulation.setup import Setup
 
@@ -33,27 +33,27 @@ _LLAMA3_SCALING = {
 
 def export(source: Setup) -> Export:
     sizes = source.graph and source.graph.transformer
-    if not sizes or FAMILIES[sizes.family].is_encoder or source.scenario.training is None:
+    if not sizes or FAMILIES[sizes.family].is_encoder or source.job.training is None:
         message = "Megatron's arguments describe the training of a GPT or a Llama."
-        model = source.scenario.model
+        model = source.job.model
         key = "model.transformer.family" if model.transformer else f"model.{model.source}"
-        raise ScenarioError(message, key if source.scenario.training else "training")
-    faults = _inexpressible(sizes, source.scenario)
+        raise ScenarioError(message, key if source.job.training else "training")
+    faults = _inexpressible(sizes, source.job)
     retargeting.refuse_first(faults, "Megatron has no argument for {}.")
     setup, notes = retargeting.retargeted(source, "megatron", SWITCHES)
-    scenario, layout = setup.scenario, _layout(setup)
-    retargeting.refuse_limits("megatron", limits(scenario, setup.partition))
+    job, layout = setup.job, _layout(setup)
+    retargeting.refuse_limits("megatron", limits(job, setup.partition))
     retargeting.refuse_overflow(setup)
     if sizes.padding_index is not None:
         notes.append("Megatron's embedding has no padding row: that token trains as the others do.")
 
-    flags = _model(sizes, scenario) | _parallelism(scenario, layout) | _training(scenario)
+    flags = _model(sizes, job) | _parallelism(job, layout) | _training(job)
     groups = [
         [f"--{name}"] if value is True else [f"--{name}", str(value)]
         for name, value in flags.items()
         if value is not None and value is not False
     ]
-    environment = _environment(scenario)
+    environment = _environment(job)
     exports = [
         f"# Before launching: export {name}={value}\n" for name, value in environment.items()
     ]
@@ -61,19 +61,19 @@ def export(source: Setup) -> Export:
         to="megatron",
         text=" \\\n".join(map(shlex.join, groups)) + "\n" + "".join(exports),
         settings={
-            "world_size": scenario.devices * scenario.parallel.tensor * scenario.replicas,
+            "world_size": job.pipeline_ranks * job.parallel.tensor * job.replicas,
             "layout": layout,
             "arguments": [word for group in groups for word in group],
             "environment": environment,
         },
         notes=notes,
-        scenario=scenario,
+        scenario=setup.scenario,
     )
 
 
-def _inexpressible(sizes: Transformer, scenario: Scenario) -> dict[str, Any]:
-    assert scenario.training
-    model, loss, scaling = scenario.model, scenario.training.loss, sizes.rope_scaling
+def _inexpressible(sizes: Transformer, job: Job) -> dict[str, Any]:
+    assert job.training
+    model, loss, scaling = job.model, job.training.loss, sizes.rope_scaling
     gelus = ("gelu", "gelu_tanh") if sizes.ffn_bias else ("gelu",)  # tanh is its fused bias + GELU
     activations = ("silu",) if FAMILIES[sizes.family].gated else gelus
     dropouts_differ = model.dropout is None and sizes.embedding_dropout != sizes.residual_dropout
@@ -120,18 +120,18 @@ def _layout(setup: Setup) -> str:
     return "|".join(letters)
 
 
-def _environment(scenario: Scenario) -> dict[str, str]:
+def _environment(job: Job) -> dict[str, str]:
     """Megatron asserts both: one connection for tensor parallelism, and more than one for FSDP."""
-    if scenario.parallel.zero > 1 and scenario.replicas > 1:
+    if job.parallel.zero > 1 and job.replicas > 1:
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}  # CUDA's default
-    is_blackwell = all(each.name.lower() == "b200" for each in Cluster.of(scenario).devices)
-    if scenario.parallel.tensor > 1 and not is_blackwell:
+    is_blackwell = all(each.name.lower() == "b200" for each in Cluster.of(job).devices)
+    if job.parallel.tensor > 1 and not is_blackwell:
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     return {}
 
 
-def _model(sizes: Transformer, scenario: Scenario) -> Flags:
-    family, rate, scaling = FAMILIES[sizes.family], scenario.model.dropout, sizes.rope_scaling
+def _model(sizes: Transformer, job: Job) -> Flags:
+    family, rate, scaling = FAMILIES[sizes.family], job.model.dropout, sizes.rope_scaling
     is_grouped = sizes.kv_heads != sizes.heads
     is_llama3 = scaling is not None and scaling.kind == "llama3"
     return {
@@ -144,8 +144,8 @@ def _model(sizes: Transformer, scenario: Scenario) -> Flags:
         "num-query-groups": is_grouped and sizes.kv_heads,
         "vocab-size": sizes.vocab,
         "untie-embeddings-and-output-weights": not sizes.tied,
-        "seq-length": scenario.batch.seq,
-        "max-position-embeddings": max(sizes.positions or 0, scenario.batch.seq or 0),
+        "seq-length": job.batch.seq,
+        "max-position-embeddings": max(sizes.positions or 0, job.batch.seq or 0),
         "position-embedding-type": "rope" if family.rotary else "learned_absolute",
         "rotary-base": sizes.rope_theta and int(sizes.rope_theta),
         "use-rope-scaling": is_llama3,
@@ -159,22 +159,22 @@ def _model(sizes: Transformer, scenario: Scenario) -> Flags:
         "add-qkv-bias": sizes.qkv_bias and not sizes.ffn_bias,
         "hidden-dropout": sizes.residual_dropout if rate is None else rate,
         "attention-dropout": sizes.attention_dropout if rate is None else rate,
-        "bf16": scenario.model.dtype == "bf16",
-        "fp16": scenario.model.dtype == "fp16",
+        "bf16": job.model.dtype == "bf16",
+        "fp16": job.model.dtype == "fp16",
     }
 
 
-def _parallelism(scenario: Scenario, layout: str) -> Flags:
-    parallel, runtime = scenario.parallel, scenario.runtime
-    zero = parallel.zero if scenario.replicas > 1 else 0
+def _parallelism(job: Job, layout: str) -> Flags:
+    parallel, runtime = job.parallel, job.runtime
+    zero = parallel.zero if job.replicas > 1 else 0
     splits_sequence = parallel.sequence and parallel.tensor > 1
-    overlaps_data = runtime.overlaps("data") and scenario.replicas > 1
-    interleaves = layout.count("|") >= scenario.devices
+    overlaps_data = runtime.overlaps("data") and job.replicas > 1
+    interleaves = layout.count("|") >= job.pipeline_ranks
     return {
         "tensor-model-parallel-size": parallel.tensor,
         "sequence-parallel": splits_sequence,
-        "pipeline-model-parallel-size": scenario.devices,
-        "pipeline-model-parallel-layout": scenario.devices > 1 and layout,
+        "pipeline-model-parallel-size": job.pipeline_ranks,
+        "pipeline-model-parallel-layout": job.pipeline_ranks > 1 and layout,
         "use-distributed-optimizer": zero > 0,
         "use-megatron-fsdp": zero > 1,
         "data-parallel-sharding-strategy": {2: "optim_grads", 3: "optim_grads_params"}.get(zero),
@@ -187,14 +187,14 @@ def _parallelism(scenario: Scenario, layout: str) -> Flags:
     }
 
 
-def _training(scenario: Scenario) -> Flags:
+def _training(job: Job) -> Flags:
     """Most of these are written because Megatron's own default is another."""
-    training, size = scenario.training, scenario.batch.micro_batch_size
+    training, size = job.training, job.batch.micro_batch_size
     assert training
-    has_lr, is_fp16 = training.states("lr"), scenario.model.dtype == "fp16"
+    has_lr, is_fp16 = training.states("lr"), job.model.dtype == "fp16"
     return {
         "micro-batch-size": size,
-        "global-batch-size": size * scenario.micro_batches * scenario.replicas,
+        "global-batch-size": size * job.micro_batches * job.replicas,
         "optimizer": "sgd" if training.optimizer == "sgd" else "adam",
         "sgd-momentum": 0.0 if training.optimizer == "sgd" else None,
         "lr": has_lr and training.lr,
@@ -203,7 +203,7 @@ def _training(scenario: Scenario) -> Flags:
         "clip-grad": training.clip_grad_norm or 0.0,
         "initial-loss-scale": is_fp16 and training.loss_scale,
         "hysteresis": is_fp16 and 1,
-        "calculate-per-token-loss": scenario.runtime.loss_scaling == "per-token",
+        "calculate-per-token-loss": job.runtime.loss_scaling == "per-token",
         "recompute-granularity": training.recompute != "none" and training.recompute,
         "recompute-method": training.recompute == "full" and "uniform",
         "recompute-num-layers": 1 if training.recompute == "full" else None,

@@ -7,9 +7,10 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.exporting import retargeting, script
 from pipesim.exporting.result import Export
+from pipesim.job import Job
 from pipesim.numerics.rank import FIRST_LOSS_SCALE
 from pipesim.program import frameworks
-from pipesim.scenario import Scenario
+from pipesim.scenario.runtime import Runtime
 from pipesim.schedule.actions import Kind, Schedule
 from pipesim.schedule.catalogue import SCHEDULES
 from pipesim.schedule.written import KEY, to_csv
@@ -32,13 +33,13 @@ def export(source: Setup) -> Export:
     graph = script.runnable_graph(source, "torch")
     setup, notes = retargeting.retargeted(source, "pytorch", SWITCHES)
     schedule = _loadable(setup, source)
-    if schedule.is_verbatim and setup.scenario.parallel.zero > 1 and setup.scenario.replicas > 1:
+    if schedule.is_verbatim and setup.job.parallel.zero > 1 and setup.job.replicas > 1:
         message = "under FSDP, PyTorch must place the transfers itself. Leave them out of the rows."
         raise ScenarioError(message, KEY)
     firsts = [stage.layers[0] for stage in setup.partition.stages[1:]]
     settings = {
         **script.shared_settings(setup),
-        **_update_settings(setup.scenario),
+        **_update_settings(setup.job),
         **_schedule_settings(setup, schedule),
         "split_points": [script.submodule_of(graph, layer) for layer in firsts],
         "schedule_csv": to_csv(schedule),
@@ -56,8 +57,7 @@ def export_csv(source: Setup) -> Export:
     """Only the order of work. The loop is the user's: PyTorch's own, but for what they state."""
     setup = retargeting.under(source, "pytorch", retargeting.chosen(source, SWITCHES))
     schedule, partition = _loadable(setup, source), setup.partition
-    plain = setup.scenario.runtime.model_validate({"framework": "pytorch"}).with_preset()
-    unaided = setup.scenario.model_copy(update={"runtime": plain})
+    unaided = setup.job.changed(runtime=Runtime.model_validate({"framework": "pytorch"}))
     _, advice = frameworks.tie_remedy(unaided, frameworks.Ties.of(partition))
     warnings = [advice] if advice else []
     if any(edge.target > edge.source + 1 for edge in partition.edges):
@@ -74,13 +74,13 @@ def export_csv(source: Setup) -> Export:
 def _schedule_settings(setup: Setup, schedule: Schedule) -> dict[str, Any]:
     return {
         "rank_of_stage": [devices[0] for devices in setup.partition.placement],
-        "micro_batches": setup.scenario.micro_batches,
+        "micro_batches": setup.job.micro_batches,
         "format": "compute_comms" if schedule.is_verbatim else "compute_only",
     }
 
 
-def _update_settings(scenario: Scenario) -> dict[str, Any]:
-    training, dtype = scenario.training, scenario.model.dtype
+def _update_settings(job: Job) -> dict[str, Any]:
+    training, dtype = job.training, job.model.dtype
     if training is None:
         return {}
     loss_scale = training.loss_scale or FIRST_LOSS_SCALE
@@ -89,27 +89,25 @@ def _update_settings(scenario: Scenario) -> dict[str, Any]:
         "clip_grad_norm": training.clip_grad_norm,
         "master_weights": bool(training.master_weights) and dtype in ("fp16", "bf16"),
         "loss_scale": loss_scale if dtype == "fp16" else None,
-        "overlap_data": scenario.runtime.overlaps("data") and scenario.replicas > 1,
-        "return_outputs": scenario.runtime.return_outputs,
+        "overlap_data": job.runtime.overlaps("data") and job.replicas > 1,
+        "return_outputs": job.runtime.return_outputs,
     }
 
 
 def _loadable(setup: Setup, source: Setup) -> Schedule:
     """The schedule as PyTorch's loader takes it, once the layout is known to run there."""
-    scenario, schedule = setup.scenario, setup.schedule
-    name, placement = str(scenario.pipeline.schedule), setup.partition.placement
+    job, schedule = setup.job, setup.schedule
+    name, placement = str(job.pipeline.schedule), setup.partition.placement
     if name in _NO_FILE_FORM:
         raise ScenarioError(f"PyTorch cannot load {name}, which {_NO_FILE_FORM[name]}.", KEY)
-    broken = list(frameworks.limits(scenario, setup.partition))
-    if source.scenario.runtime.framework != "pytorch":  # a file lifts its classes' own rules
-        lifted = list(frameworks.schedule_limits(scenario, placement))
+    broken = list(frameworks.limits(job, setup.partition))
+    if source.job.runtime.framework != "pytorch":  # a file lifts its classes' own rules
+        lifted = list(frameworks.schedule_limits(job, placement))
         broken = [each for each in broken if each not in lifted]
     retargeting.refuse_limits("pytorch", broken)
     retargeting.refuse_overflow(setup)
-    if not scenario.trains:  # its loader insists on backwards, which schedule.eval() then skips
-        backwards = (
-            SCHEDULES["gpipe"].generate(placement, scenario.micro_batches, True).only(Kind.B)
-        )
+    if not job.trains:  # its loader insists on backwards, which schedule.eval() then skips
+        backwards = SCHEDULES["gpipe"].generate(placement, job.micro_batches, True).only(Kind.B)
         rows = zip(schedule.only(Kind.F).rows, backwards.rows, strict=True)
         schedule = Schedule.from_rows([forward + backward for forward, backward in rows])
     last = (schedule.stage == len(placement) - 1) & (schedule.kind == Kind.F)

@@ -1,17 +1,17 @@
 """The same layout under the framework that an export is for, or the reason why it cannot be."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipesim.errors import ScenarioError
+from pipesim.job import Job
 from pipesim.program import frameworks
-from pipesim.scenario import Scenario
 from pipesim.scenario.loading import load
 from pipesim.scenario.runtime import PRESETS
 from pipesim.scenario.units import format_bytes
 from pipesim.schedule.written import to_csv
 from pipesim.simulation.estimate import estimate
-from pipesim.simulation.presets import with_presets
 from pipesim.simulation.setup import Setup, prepare
 
 Switches = Mapping[str, tuple[Any, ...]]
@@ -53,12 +53,12 @@ class Retargeted(NamedTuple):
 def retargeted(source: Setup, framework: str, switches: Switches) -> Retargeted:
     """Each switch keeps its value where the target can run that. Elsewhere a stated value is an
     error, and a default gives way."""
-    scenario, title = source.scenario, frameworks.TITLES[framework]
-    remedy, _ = frameworks.tie_remedy(scenario, frameworks.Ties.of(source.partition))
+    job, title = source.job, frameworks.TITLES[framework]
+    remedy, _ = frameworks.tie_remedy(job, frameworks.Ties.of(source.partition))
     values, notes = {}, []
     for key, value in _bearing(source, switches).items():
         choices = switches[key]
-        if value not in choices and _is_chosen(scenario, key):
+        if value not in choices and _is_chosen(job, key):
             usable = " or ".join(map(_spelled, choices))
             message = f"is {_spelled(value)}, which an export to {title} cannot run. Use {usable}."
             raise ScenarioError(message, key)
@@ -69,40 +69,39 @@ def retargeted(source: Setup, framework: str, switches: Switches) -> Retargeted:
                 f"The export runs `{key}: {_spelled(values[key])}`, not {_spelled(value)}."
             )
     setup = under(source, framework, values)
-    return Retargeted(setup, notes + list(_unsupplied(scenario)))
+    return Retargeted(setup, notes + list(_unsupplied(job)))
 
 
 def chosen(source: Setup, switches: Switches) -> dict[str, Any]:
     """The values that the user gave to these switches."""
     values = _bearing(source, switches)
-    return {key: value for key, value in values.items() if _is_chosen(source.scenario, key)}
+    return {key: value for key, value in values.items() if _is_chosen(source.job, key)}
 
 
 def _bearing(source: Setup, switches: Switches) -> dict[str, Any]:
     """The scenario's value for each of these switches that can change its job."""
-    scenario, training = source.scenario, source.scenario.training
+    job, training = source.job, source.job.training
     bears = {
-        "training.master_weights": training and scenario.model.dtype in ("fp16", "bf16"),
-        "runtime.clip_norm": training and training.clip_grad_norm and scenario.devices > 1,
+        "training.master_weights": training and job.model.dtype in ("fp16", "bf16"),
+        "runtime.clip_norm": training and training.clip_grad_norm and job.pipeline_ranks > 1,
         "runtime.decayed_weights": training and training.decay_rate,
         "runtime.loss_scaling": training,
         "runtime.cross_entropy": training,
     }
-    return {key: _value(scenario, key) for key in switches if bears.get(key, True)}
+    return {key: _value(job, key) for key in switches if bears.get(key, True)}
 
 
 def under(source: Setup, framework: str, values: Mapping[str, Any]) -> Setup:
     """`values` are the switches to keep. Only those that are not the framework's own are stated."""
-    scenario = source.scenario
-    interleaves = len(source.partition.stages) > scenario.devices
-    bare = load(scenario, {"runtime": {"framework": framework}} | _settled_layout(source))
-    own = with_presets(bare, source.graph, interleaves)
+    job = source.job
+    bare = load(job.scenario, {"runtime": {"framework": framework}} | _settled_layout(source))
+    own = replace(job, stated=bare)
     changes = {key: value for key, value in values.items() if value != _value(own, key)}
     overlaps = {
-        traffic: scenario.runtime.overlaps(traffic)
-        if scenario.runtime.overlaps(traffic) in choices or _is_chosen(scenario, "runtime.overlap")
+        traffic: job.runtime.overlaps(traffic)
+        if job.runtime.overlaps(traffic) in choices or _is_chosen(job, "runtime.overlap")
         else choices[0]
-        for traffic, choices in frameworks.overlap_choices(own, interleaves).items()
+        for traffic, choices in frameworks.overlap_choices(own, job.interleaves).items()
     }
     if any(own.runtime.overlaps(traffic) != overlaps[traffic] for traffic in overlaps):
         changes["runtime.overlap"] = [traffic for traffic in overlaps if overlaps[traffic]]
@@ -117,7 +116,7 @@ def refuse_limits(framework: str, broken: Iterable[frameworks.Limit]) -> None:
 def refuse_overflow(setup: Setup) -> None:
     """Also raises a deadlock, which would be a hang in the framework."""
     if overflow := estimate(setup).overflow:
-        framework, training = setup.scenario.runtime.framework, setup.scenario.training
+        framework, training = setup.job.runtime.framework, setup.job.training
         has_masters = training and training.states("master_weights") and training.master_weights
         kept_masters = ", with the scenario's master weights," if has_masters else ""
         raise ScenarioError(
@@ -135,17 +134,17 @@ def refuse_first(faults: Mapping[str, Any], message: str) -> None:
             raise ScenarioError(message.format(what), key)
 
 
-def _value(scenario: Scenario, key: str) -> Any:
+def _value(job: Job, key: str) -> Any:
     section, name = key.split(".")
-    return getattr(getattr(scenario, section), name)
+    return getattr(getattr(job, section), name)
 
 
-def _is_chosen(scenario: Scenario, key: str) -> bool:
+def _is_chosen(job: Job, key: str) -> bool:
     """To state what the scenario's own framework does anyway is to choose nothing."""
     section, name = key.split(".")
-    preset = PRESETS[scenario.runtime.framework]
-    is_stated: bool = getattr(scenario, section).states(name)
-    return is_stated and _value(scenario, key) != preset.get(name)
+    preset = PRESETS[job.runtime.framework]
+    is_stated: bool = getattr(job, section).states(name)
+    return is_stated and _value(job, key) != preset.get(name)
 
 
 def _spelled(value: Any) -> str:
@@ -154,7 +153,7 @@ def _spelled(value: Any) -> str:
 
 def _settled_layout(source: Setup) -> dict[str, Any]:
     """Keys that fix what a search chose, since other costs would make it choose anew."""
-    pipeline, stages = source.scenario.pipeline, source.partition.stages
+    pipeline, stages = source.job.pipeline, source.partition.stages
     keys: dict[str, Any] = {}
     if pipeline.schedule == "auto":
         rows = [row.split(",") for row in to_csv(source.schedule).splitlines()]
@@ -165,6 +164,6 @@ def _settled_layout(source: Setup) -> dict[str, Any]:
     return keys
 
 
-def _unsupplied(scenario: Scenario) -> Iterator[str]:
-    if scenario.training and not scenario.training.states("lr"):
+def _unsupplied(job: Job) -> Iterator[str]:
+    if job.training and not job.training.states("lr"):
         yield "The scenario has no `training.lr`, so give the learning rate yourself."

@@ -13,11 +13,11 @@ from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.exporting.retargeting import refuse_first
+from pipesim.job import Job
 from pipesim.model.checkpoint import huggingface_name
 from pipesim.model.graph import Graph, Layer
 from pipesim.ops.attention import Attention
 from pipesim.program.frameworks import partition_is_consecutive
-from pipesim.scenario import Scenario
 from pipesim.simulation.setup import Setup
 
 OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW"}
@@ -49,13 +49,13 @@ _IMPORT = re.compile(r"^(?:import|from) .*\n", re.MULTILINE)
 
 def runnable_graph(setup: Setup, to: str) -> Graph:
     """The graph, if it is one that the templates can run."""
-    graph, training = setup.graph, setup.scenario.training
+    graph, training = setup.graph, setup.job.training
     if graph is None:
         message = f"`--to {to}` needs a model. Profiled costs can go only to torch-csv."
         raise ScenarioError(message, "model.costs")
     loss_is_early = training and graph.losses[0].inputs[0] != graph.layers[-1].name
     is_sharded_error = (
-        training and training.loss.op != "cross_entropy" and setup.scenario.parallel.tensor > 1
+        training and training.loss.op != "cross_entropy" and setup.job.parallel.tensor > 1
     )
     faults = {
         "model.transformer.extra_heads": len(graph.losses) > 1 and "more than one loss",
@@ -71,21 +71,21 @@ def runnable_graph(setup: Setup, to: str) -> Graph:
 def shared_settings(setup: Setup) -> dict[str, Any]:
     """The constants that `templates/layers.py.in` and the model's templates read."""
     assert setup.graph
-    scenario, parallel = setup.scenario, setup.scenario.parallel
+    job, parallel = setup.job, setup.job.parallel
     return {
-        **_model(setup.graph, scenario),
+        **_model(setup.graph, job),
         "parts": [0, *accumulate(len(stage.layers) for stage in setup.partition.stages)],
-        "world_size": scenario.devices * parallel.tensor * scenario.replicas,
+        "world_size": job.pipeline_ranks * parallel.tensor * job.replicas,
         "tensor_parallel": parallel.tensor,
         "sequence_parallel": parallel.sequence and parallel.tensor > 1,
-        "replicas": scenario.replicas,
+        "replicas": job.replicas,
         "zero": parallel.zero,
-        "micro_batches": scenario.micro_batches,
-        "micro_batch_size": scenario.batch.micro_batch_size,
-        "seq": scenario.batch.seq,
-        "dtype": scenario.model.dtype and _torch_dtype(scenario.model.dtype),
-        "attention": scenario.runtime.attention,
-        **_training(setup.graph, scenario),
+        "micro_batches": job.micro_batches,
+        "micro_batch_size": job.batch.micro_batch_size,
+        "seq": job.batch.seq,
+        "dtype": job.model.dtype and _torch_dtype(job.model.dtype),
+        "attention": job.runtime.attention,
+        **_training(setup.graph, job),
     }
 
 
@@ -125,7 +125,7 @@ def _torch_dtype(dtype: str) -> str:
     return dtype.replace("fp", "float").replace("bf", "bfloat")
 
 
-def _model(graph: Graph, scenario: Scenario) -> dict[str, Any]:
+def _model(graph: Graph, job: Job) -> dict[str, Any]:
     names = [layer.name for layer in graph.layers]
     read = {name for layer in graph.layers for name in layer.inputs}
     reads = {
@@ -134,11 +134,11 @@ def _model(graph: Graph, scenario: Scenario) -> dict[str, Any]:
         if layer.inputs != (before,)
     }
     settings = {
-        "model": _description(graph, scenario),
+        "model": _description(graph, job),
         "parameters": graph.parameters,
         "layers": names,
         "inputs": [name for name in graph.inputs if name in read],
-        "outputs": names[-1:] if scenario.trains else list(graph.outputs),
+        "outputs": names[-1:] if job.trains else list(graph.outputs),
         "reads": reads,
         "tied": _ties(graph),
         "frozen": {each.name: found for each in graph.layers if (found := _frozen(graph, each))},
@@ -148,8 +148,8 @@ def _model(graph: Graph, scenario: Scenario) -> dict[str, Any]:
     return settings
 
 
-def _description(graph: Graph, scenario: Scenario) -> dict[str, Any]:
-    model = scenario.model
+def _description(graph: Graph, job: Job) -> dict[str, Any]:
+    model = job.model
     sizes = graph.transformer
     source = sizes.model_dump(mode="json", exclude_none=True) if sizes else {}
     keys = {"dropout"} if sizes else {model.source, "inputs", "dropout"}
@@ -180,8 +180,8 @@ def _frozen(graph: Graph, layer: Layer) -> list[str]:
     return [f"block.{name}" for name in names] if layer.is_block else names
 
 
-def _training(graph: Graph, scenario: Scenario) -> dict[str, Any]:
-    training, runtime = scenario.training, scenario.runtime
+def _training(graph: Graph, job: Job) -> dict[str, Any]:
+    training, runtime = job.training, job.runtime
     if training is None:
         return {"loss": None, "recompute": "none", "recomputed": []}
     return {

@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 
 from pipesim.errors import ScenarioError, suggest
 from pipesim.hardware.device import PRESETS, Device, find_device
-from pipesim.scenario import Scenario
-from pipesim.scenario.hardware import Link
+from pipesim.job import Job
+from pipesim.scenario.hardware import Hardware, Link
 
 
 class Channel(NamedTuple):
@@ -55,16 +55,10 @@ class Cluster:
     replicas: int = 1
 
     @classmethod
-    def of(cls, scenario: Scenario) -> Self:
-        hardware, key = scenario.hardware, "hardware.device"
-        if hardware.device is None:
-            raise ScenarioError(f"a model needs a device. {suggest('', PRESETS)}", key)
-        if isinstance(hardware.device, list):
-            devices = [find_device(each, f"{key}.{i}") for i, each in enumerate(hardware.device)]
-        else:
-            devices = [find_device(hardware.device, key)] * scenario.devices
+    def of(cls, job: Job) -> Self:
+        hardware, devices = job.hardware, devices_of(job.hardware, job.pipeline_ranks)
         per_node = hardware.devices_per_node or devices[0].devices_per_node
-        degrees = (scenario.parallel.tensor, scenario.replicas)
+        degrees = (job.parallel.tensor, job.replicas)
         return cls(tuple(devices), per_node, hardware.link, hardware.network, *degrees)
 
     @property
@@ -134,6 +128,16 @@ class Cluster:
         )
         share = min(bandwidth / senders, port)
         return Channel(share * device.tuning.network_efficiency, latency_s, crosses_nodes=True)
+
+
+def devices_of(hardware: Hardware, ranks: int = 1) -> list[Device]:
+    """Those that the scenario lists or, where it names one, that one for each pipeline rank."""
+    key = "hardware.device"
+    if hardware.device is None:
+        raise ScenarioError(f"a model needs a device. {suggest('', PRESETS)}", key)
+    if isinstance(hardware.device, list):
+        return [find_device(each, f"{key}.{i}") for i, each in enumerate(hardware.device)]
+    return [find_device(hardware.device, key)] * ranks
 
 
 def _stated_or(stated: Link | None, own: Link) -> tuple[float, float]:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
+from pipesim.job import Job
 from pipesim.model.graph import Graph, bindings
-from pipesim.scenario import Scenario
 
 
-def touched_rows(graph: Graph, scenario: Scenario) -> dict[str, int]:
+def touched_rows(graph: Graph, job: Job) -> dict[str, int]:
     """At most, over all replicas.
 
     A table is left out if that is all of its rows, or if it has another use, such as a tied head.
@@ -22,7 +22,7 @@ def touched_rows(graph: Graph, scenario: Scenario) -> dict[str, int]:
                 if (count := op.sparse_gradient_rows([specs[n] for n in operands])) is not None:
                     rows[names[operands[1]]] += count
                     uses[names[operands[1]]] += 1
-    repeats = scenario.replicas * (1 if graph.uneven_inputs else scenario.micro_batches)
+    repeats = job.replicas * (1 if graph.uneven_inputs else job.micro_batches)
     return {
         name: repeats * rows[name]
         for name, count in uses.items()

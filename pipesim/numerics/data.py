@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.model.inputs import Indices
 from pipesim.ops.losses import IGNORED_TARGET
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array, map_values
-from pipesim.scenario import Scenario
 
 Batch = dict[str, Any]
 """By input name, with the samples on axis 0."""
@@ -26,19 +26,19 @@ def stream(seed: int, name: str, *indices: int) -> np.random.Generator:
 
 
 class Feed:
-    def __init__(self, scenario: Scenario, graph: Graph, precision: np.dtype[Any]):
-        self._seed, self._graph, self._precision = scenario.seed, graph, precision
-        self.samples = scenario.batch.micro_batch_size * scenario.micro_batches * scenario.replicas
-        self._micro_batch_size = scenario.batch.micro_batch_size
-        self._padding = scenario.batch.padding
+    def __init__(self, job: Job, graph: Graph, precision: np.dtype[Any]):
+        self._seed, self._graph, self._precision = job.seed, graph, precision
+        self.samples = job.batch.micro_batch_size * job.micro_batches * job.replicas
+        self._micro_batch_size = job.batch.micro_batch_size
+        self._padding = job.batch.padding
         inputs = graph.inputs.items()
         self._maskable = [n for n, each in inputs if isinstance(each, Indices) and each.is_target]
         if self._padding and not self._maskable:
             message = "masks class targets, so it needs `training` with a cross_entropy loss."
             raise ScenarioError(f"{message} Remove it.", "batch.padding")
         self._given = {name: each.given for name, each in inputs if each.given is not None}
-        if scenario.batch.data:
-            self._given |= self._read(scenario.batch.data)
+        if job.batch.data:
+            self._given |= self._read(job.batch.data)
 
     def batch(self, step: int) -> Batch:
         """The whole batch of one step: replica after replica, micro-batch after micro-batch."""

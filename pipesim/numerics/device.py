@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from pipesim.job import Job
 from pipesim.model.objective import loss_of
 from pipesim.numerics.data import Batch
 from pipesim.numerics.formats import Arithmetic
@@ -18,7 +19,6 @@ from pipesim.numerics.watcher import Address, Place, Watcher
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
 from pipesim.partition.stages import Partition
-from pipesim.scenario import Scenario
 
 
 class MissingTensorError(RuntimeError):
@@ -30,23 +30,25 @@ class MissingTensorError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Job:
+class Blueprint:
     """What every device knows. It holds no tensor."""
 
-    scenario: Scenario
+    job: Job
     partition: Partition
     arithmetic: Arithmetic
     plans: Mapping[str, LayerPlan]
 
 
 class Device:
-    def __init__(self, job: Job, rank: int, replica: int, weights: dict[str, Array]):
-        self.job, self.rank, self.replica, self.weights = job, rank, replica, weights
+    def __init__(self, blueprint: Blueprint, rank: int, replica: int, weights: dict[str, Array]):
+        self.blueprint, self.rank, self.replica, self.weights = blueprint, rank, replica, weights
         self.mailbox: dict[Address, Tensors] = {}
         """What waits to be sent, and what has arrived."""
         self.loss_scale = 1.0
-        self._scaling = Scaling.of(job.scenario)
-        self._inference = None if job.scenario.trains else InferenceRunner(job.partition, rank)
+        self._scaling = Scaling.of(blueprint.job)
+        self._inference = (
+            None if blueprint.job.trains else InferenceRunner(blueprint.partition, rank)
+        )
         self._in_flight: dict[Place, tuple[StagePass, dict[str, Array]]] = {}
         self.begin_step(0, {}, Watcher())
 
@@ -59,7 +61,7 @@ class Device:
         self.loss = 0.0
 
     def forward(self, stage: int, micro_batch: int) -> None:
-        partition, place = self.job.partition, self._place(stage, micro_batch)
+        partition, place = self.blueprint.partition, self._place(stage, micro_batch)
         assert partition.graph
         layers = partition.stages[stage].layers
         tensors = self._host_data(place) | self.weights
@@ -88,18 +90,18 @@ class Device:
     def _infer(
         self, runner: InferenceRunner, place: Place, tensors: Tensors, leaving: Collection[str]
     ) -> Tensors:
-        context, rounding = self._context(place), self.job.arithmetic.rounding
+        context, rounding = self._context(place), self.blueprint.arithmetic.rounding
         if rounding is None:
             return runner.forward(place.stage, tensors, set(leaving), context)
-        for layer in self.job.partition.stages[place.stage].layers:
+        for layer in self.blueprint.partition.stages[place.stage].layers:
             tensors[layer.name] = run_layer(layer, tensors, context, rounding)[0][layer.body.output]
         return tensors
 
     def _train_forward(self, place: Place, tensors: Tensors) -> None:
-        own = self.job.partition.stages[place.stage]
-        plans = [self.job.plans[layer.name] for layer in own.all_layers]
+        own = self.blueprint.partition.stages[place.stage]
+        plans = [self.blueprint.plans[layer.name] for layer in own.all_layers]
         on_recompute = partial(self._watcher.recomputed, place)
-        stage_pass = StagePass(plans, self.job.arithmetic.rounding, on_recompute)
+        stage_pass = StagePass(plans, self.blueprint.arithmetic.rounding, on_recompute)
         stage_pass.forward(tensors, self._context(place))
         seeds = {}
         for layer in own.losses:
@@ -107,24 +109,24 @@ class Device:
             if layer.name not in self._targets_in_step:
                 self._targets_in_step[layer.name] = op.count(self._batch[target])
             counts = op.count(tensors[target]), self._targets_in_step[layer.name]
-            share = loss_share(self.job.scenario, *counts)
+            share = loss_share(self.blueprint.job, *counts)
             self.loss += float(tensors[layer.name]) * share
             seed = share * self._scaling.loss * self.loss_scale
             self._watcher.scored(place, layer.name, counts[0], seed)
-            seeds[layer.name] = np.asarray(seed, self.job.arithmetic.precision)
+            seeds[layer.name] = np.asarray(seed, self.blueprint.arithmetic.precision)
         self._in_flight[place] = stage_pass, seeds
 
     def input_grad(self, stage: int, micro_batch: int) -> None:
         place = self._place(stage, micro_batch)
         stage_pass, gradients = self._in_flight[place]
-        edges = [edge for edge in self.job.partition.edges if edge.has_gradient]
+        edges = [edge for edge in self.blueprint.partition.edges if edge.has_gradient]
         for edge in edges:
             if edge.source == stage:
                 address = Address(edge.target, stage, True, micro_batch)
                 for name, part in self._take(place, address).items():
                     add_gradient(gradients, name, part)
         context = self._context(place)
-        if self.job.scenario.runtime.recompute_rng == "fresh":
+        if self.blueprint.job.runtime.recompute_rng == "fresh":
             context = context._replace(seed=context.seed + 1)
         stage_pass.input_grad(gradients, context)
         for edge in edges:
@@ -133,9 +135,9 @@ class Device:
                 self._post(place, Address(stage, edge.source, True, micro_batch), parcel)
 
     def weight_grad(self, stage: int, micro_batch: int) -> None:
-        place, (_, rounding) = self._place(stage, micro_batch), self.job.arithmetic
+        place, (_, rounding) = self._place(stage, micro_batch), self.blueprint.arithmetic
         stage_pass, _ = self._in_flight.pop(place)
-        training = self.job.scenario.training
+        training = self.blueprint.job.training
         for name, part in stage_pass.weight_grad():
             self._watcher.contributed(place, name, part)
             self.gradients.add(name, part)
@@ -144,7 +146,7 @@ class Device:
 
     def scale_gradients(self, stage: int) -> None:
         """As in PyTorch, it acts on all that the stage's weights have gathered, from any stage."""
-        for name in self.job.partition.weights_of[stage]:
+        for name in self.blueprint.partition.weights_of[stage]:
             if (total := self.gradients.totals.get(name)) is not None:
                 self.gradients.replace(name, scaled(total, self._scaling.gradients))
 
@@ -164,16 +166,16 @@ class Device:
 
     def _host_data(self, place: Place) -> Tensors:
         first = self._first_sample(place)
-        samples = slice(first, first + self.job.scenario.batch.micro_batch_size)
-        layers = self.job.partition.stages[place.stage].all_layers
+        samples = slice(first, first + self.blueprint.job.batch.micro_batch_size)
+        layers = self.blueprint.partition.stages[place.stage].all_layers
         names = {name for layer in layers for name in layer.inputs if name in self._batch}
         return {name: self._batch[name][samples] for name in names}
 
     def _first_sample(self, place: Place) -> int:
-        scenario = self.job.scenario
-        position = place.replica * scenario.micro_batches + place.micro_batch
-        return position * scenario.batch.micro_batch_size
+        job = self.blueprint.job
+        position = place.replica * job.micro_batches + place.micro_batch
+        return position * job.batch.micro_batch_size
 
     def _context(self, place: Place) -> Context:
-        scenario = self.job.scenario
-        return Context(scenario.trains, scenario.seed, self._step, self._first_sample(place))
+        job = self.blueprint.job
+        return Context(job.trains, job.seed, self._step, self._first_sample(place))

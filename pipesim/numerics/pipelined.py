@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.numerics.data import Batch
-from pipesim.numerics.device import Device, Job
+from pipesim.numerics.device import Blueprint, Device
 from pipesim.numerics.formats import Arithmetic
 from pipesim.numerics.gradients import Accumulator, scaled, summed
 from pipesim.numerics.passes import Tensors, plan_layers
@@ -32,44 +32,44 @@ Parcels = dict[int, Any]
 class PipelinedRun:
     def __init__(self, setup: Setup, initial: Mapping[str, Array], arithmetic: Arithmetic):
         """The first holder of each weight takes over its array in `initial`."""
-        scenario, partition, graph = setup.scenario, setup.partition, setup.graph
+        job, partition, graph = setup.job, setup.partition, setup.graph
         assert graph
-        self.setup, training = setup, scenario.training
+        self.setup, training = setup, job.training
         plans = plan_layers(graph, training.recompute) if training else {}
-        self._job = job = Job(scenario, partition, arithmetic, plans)
+        self._blueprint = blueprint = Blueprint(job, partition, arithmetic, plans)
         self.devices = [
             [
-                Device(job, rank, replica, self._first_weights(initial, rank, replica))
-                for replica in range(scenario.replicas)
+                Device(blueprint, rank, replica, self._first_weights(initial, rank, replica))
+                for replica in range(job.replicas)
             ]
             for rank in range(partition.devices)
         ]
         """By rank and replica."""
         # A table may be written in place only where nothing else still needs its old values.
-        runtime = scenario.runtime
+        runtime = job.runtime
         in_place = not setup.schedule.has(Kind.UPDATE) and runtime.weight_refresh != "never"
-        self.ranks = [Rank(job, each, in_place) for each in self.devices] if training else []
+        self.ranks = [Rank(blueprint, each, in_place) for each in self.devices] if training else []
         self._wires = faulty_wires(runtime, setup.program)
         self._scaling_tasks = _scaling_tasks(setup.program) if runtime.scale_grads else set()
         self._count_task: Callable[[], None] = lambda: None
-        phases = opening_phases(scenario, partition)
+        phases = opening_phases(job, partition)
         self._run(lower(NO_ACTIONS, phases, partition, setup.layout.costs))
 
     def _first_weights(self, initial: Mapping[str, Array], rank: int, replica: int) -> Tensors:
         """Before the broadcast. A copy has only what its own device puts in it."""
-        scenario, partition = self.setup.scenario, self.setup.partition
+        job, partition = self.setup.job, self.setup.partition
         assert partition.graph
         copies = {tie.weight for tie in partition.ties if rank in tie.devices[1:]}
         weights = {}
         for name in partition.weights_on[rank]:
             value = initial[name]
-            if name in copies and scenario.runtime.tie_init == "independent":
-                value = initial_value(partition.graph, name, scenario.seed, value.dtype, rank)
+            if name in copies and job.runtime.tie_init == "independent":
+                value = initial_value(partition.graph, name, job.seed, value.dtype, rank)
             elif name in copies:
                 value = np.zeros(value.shape, value.dtype)
-            elif replica and scenario.trains:
+            elif replica and job.trains:
                 value = value.copy()
-            weights[name] = self._job.arithmetic.stored(value)
+            weights[name] = self._blueprint.arithmetic.stored(value)
         return weights
 
     def report_progress(self, progress: Progress, activity: str, steps: int) -> None:
@@ -88,7 +88,7 @@ class PipelinedRun:
     def end_step(self) -> None:
         """Only the reductions and the update, on whatever gradients the devices hold."""
         setup = self.setup
-        phases = closing_phases(setup.scenario, setup.partition, setup.schedule)
+        phases = closing_phases(setup.job, setup.partition, setup.schedule)
         self._run(lower(NO_ACTIONS, phases, setup.partition, setup.layout.costs))
 
     @property
@@ -187,7 +187,7 @@ class PipelinedRun:
 
     def _reduce_tie(self, lane: int, phase: Phase, parts: list[Any]) -> None:
         """Each replica's copies meet apart from the other replicas'."""
-        factor = 1 / len(parts) if self.setup.scenario.runtime.tie_gradient == "mean" else 1
+        factor = 1 / len(parts) if self.setup.job.runtime.tie_gradient == "mean" else 1
         for device, *holders in zip(self.devices[lane], *parts, strict=True):
             for name in phase.weights:
                 if present := [holder[name] for holder in holders if name in holder]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipesim.numerics.device import Device, Job
+from pipesim.numerics.device import Blueprint, Device
 from pipesim.numerics.gradients import joined, norm, rows_of, scaled, summed
 from pipesim.numerics.optimizers import Optimizer, clip_factor, make_optimizer
 from pipesim.ops.tensors import Array, Gradient
@@ -26,17 +26,19 @@ class NormPart(NamedTuple):
 class Rank:
     """For training."""
 
-    def __init__(self, job: Job, replicas: Sequence[Device], writes_tables: bool):
-        assert job.scenario.training
-        self.job, self.replicas, self.number = job, replicas, replicas[0].rank
-        self.training, self.runtime = job.scenario.training, job.scenario.runtime
-        self.is_sharded = job.scenario.parallel.zero > 0 and len(replicas) > 1
-        self.copies = {tie.weight for tie in job.partition.ties if self.number in tie.devices[1:]}
+    def __init__(self, blueprint: Blueprint, replicas: Sequence[Device], writes_tables: bool):
+        assert blueprint.job.training
+        self.blueprint, self.replicas, self.number = blueprint, replicas, replicas[0].rank
+        self.training, self.runtime = blueprint.job.training, blueprint.job.runtime
+        self.is_sharded = blueprint.job.parallel.zero > 0 and len(replicas) > 1
+        self.copies = {
+            tie.weight for tie in blueprint.partition.ties if self.number in tie.devices[1:]
+        }
         """The tied weights that a lower rank owns."""
         self.masters: list[dict[str, Array]] = [{} for _ in replicas]
         """What each replica's optimizer last gave."""
         self.optimizers = [self._optimizers(writes_tables) for _ in replicas]
-        rounding = job.arithmetic.rounding
+        rounding = blueprint.arithmetic.rounding
         self._scales_loss = rounding is not None and rounding.format == "fp16"
         self.loss_scale = (self.training.loss_scale or FIRST_LOSS_SCALE) if self._scales_loss else 1
         self.begin_step()
@@ -121,8 +123,8 @@ class Rank:
                     master = master[self._shard(device, name)] if self.is_sharded else master
                 master = optimizers[name].updated(name, master, scaled(gradient, factor))
                 keeps_wide = self.training.master_weights
-                masters[name] = master if keeps_wide else self.job.arithmetic.stored(master)
-        if self.job.scenario.parallel.zero == 3 or not self.is_sharded:  # no later phase does it
+                masters[name] = master if keeps_wide else self.blueprint.arithmetic.stored(master)
+        if self.blueprint.job.parallel.zero == 3 or not self.is_sharded:  # no later phase does it
             self.refresh_weights(names)
 
     def refresh_weights(self, names: Collection[str]) -> None:
@@ -134,7 +136,7 @@ class Rank:
                 master = own[name]
                 if self.is_sharded:
                     master = np.concatenate([masters[name] for masters in self.masters])
-                device.weights[name] = self.job.arithmetic.stored(master)
+                device.weights[name] = self.blueprint.arithmetic.stored(master)
 
     def final_weight(self, name: str) -> Any:
         """At the optimizer's precision."""

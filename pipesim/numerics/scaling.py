@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from pipesim.scenario import Scenario
+from pipesim.job import Job
 
 
 class Scaling(NamedTuple):
@@ -16,8 +16,8 @@ class Scaling(NamedTuple):
     """On a stage's weight gradients, once it has computed them all."""
 
     @classmethod
-    def of(cls, scenario: Scenario) -> Self:
-        runtime, count = scenario.runtime, scenario.micro_batches
+    def of(cls, job: Job) -> Self:
+        runtime, count = job.runtime, job.micro_batches
         divides = runtime.loss_scaling != "none"
         return cls(
             loss=1 if divides and not runtime.scale_grads else count,
@@ -26,8 +26,8 @@ class Scaling(NamedTuple):
         )
 
 
-def loss_share(scenario: Scenario, targets_here: int, targets_in_step: int) -> float:
+def loss_share(job: Job, targets_here: int, targets_in_step: int) -> float:
     """What a micro-batch's summed loss is multiplied by, to give its part of the step's loss."""
-    if scenario.runtime.loss_scaling == "mean-of-means":
-        return 1 / (max(1, targets_here) * scenario.micro_batches * scenario.replicas)
+    if job.runtime.loss_scaling == "mean-of-means":
+        return 1 / (max(1, targets_here) * job.micro_batches * job.replicas)
     return 1 / max(1, targets_in_step)

@@ -2,25 +2,25 @@
 
 from collections.abc import Iterable
 
+from pipesim.job import Job
 from pipesim.partition.stages import Partition, Tie
 from pipesim.program.costs import Phase, PhaseKind
 from pipesim.program.zero import effective_zero_stage
-from pipesim.scenario import Scenario
 from pipesim.scenario.runtime import Runtime
 from pipesim.schedule.actions import Kind, Schedule
 
 PhasesByDevice = list[list[Phase]]
 
 
-def opening_phases(scenario: Scenario, partition: Partition) -> PhasesByDevice:
+def opening_phases(job: Job, partition: Partition) -> PhasesByDevice:
     """Once, before the first step, the owner of each tied weight sends it to the other holders."""
-    ties = _copied(partition) if scenario.runtime.tie_init == "broadcast" else []
+    ties = _copied(partition) if job.runtime.tie_init == "broadcast" else []
     phases = [Phase("broadcast", *group) for group in _by_holders(ties)]
     return _by_device(partition, phases)
 
 
-def closing_phases(scenario: Scenario, partition: Partition, schedule: Schedule) -> PhasesByDevice:
-    training, runtime, graph = scenario.training, scenario.runtime, partition.graph
+def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> PhasesByDevice:
+    training, runtime, graph = job.training, job.runtime, partition.graph
     if graph is None or training is None or schedule.has(Kind.UPDATE):
         return _by_device(partition, [])
     devices = range(partition.devices)
@@ -28,7 +28,7 @@ def closing_phases(scenario: Scenario, partition: Partition, schedule: Schedule)
     def on_each(kind: PhaseKind) -> list[Phase]:
         return [Phase(kind, (device,)) for device in devices]
 
-    data = _by_device(partition, on_each("reduce_data") if scenario.replicas > 1 else [])
+    data = _by_device(partition, on_each("reduce_data") if job.replicas > 1 else [])
     trained = [tie for tie in _copied(partition) if tie.weight in graph.needs_gradient]
     ties = _tie_reductions(runtime, partition, trained)
     first, second = (ties, data) if runtime.framework == "deepspeed" else (data, ties)
@@ -41,7 +41,7 @@ def closing_phases(scenario: Scenario, partition: Partition, schedule: Schedule)
         is_shared = "global" in scopes or "first-stage" in scopes
         phases += [Phase("norm", tuple(devices))] if is_shared else on_each("norm")
     phases += on_each("update")
-    if scenario.replicas > 1 and effective_zero_stage(scenario, graph.dtype) in (1, 2):
+    if job.replicas > 1 and effective_zero_stage(job, graph.dtype) in (1, 2):
         phases += on_each("gather_weights")
     last = _by_device(partition, phases)
     return [first[device] + second[device] + last[device] for device in devices]

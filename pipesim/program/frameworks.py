@@ -6,9 +6,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self, get_args
 
+from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.partition.stages import Partition, Placement
-from pipesim.scenario import Scenario
 from pipesim.scenario.layout import SCHEDULE_NAMES
 from pipesim.scenario.runtime import Traffic
 
@@ -61,29 +61,29 @@ class Ties(NamedTuple):
         return cls(max((len(tie.devices) for tie in partition.ties), default=1), share_a_device)
 
 
-def limits(scenario: Scenario, partition: Partition) -> Iterator[Limit]:
+def limits(job: Job, partition: Partition) -> Iterator[Limit]:
     """Every limit that a completed scenario breaks."""
-    if scenario.runtime.framework == "generic":
+    if job.runtime.framework == "generic":
         return
-    yield from schedule_limits(scenario, partition.placement)
-    yield from placement_limits(scenario, partition.placement, Ties.of(partition))
-    yield from parallelism_limits(scenario, partition.graph)
-    yield from _split_limits(scenario, partition)
+    yield from schedule_limits(job, partition.placement)
+    yield from placement_limits(job, partition.placement, Ties.of(partition))
+    yield from parallelism_limits(job, partition.graph)
+    yield from _split_limits(job, partition)
 
 
-def framework_warnings(scenario: Scenario, partition: Partition) -> list[str]:
-    return [each.sentence(scenario.runtime.framework) for each in limits(scenario, partition)]
+def framework_warnings(job: Job, partition: Partition) -> list[str]:
+    return [each.sentence(job.runtime.framework) for each in limits(job, partition)]
 
 
-def overlap_choices(scenario: Scenario, interleaves: bool) -> dict[Traffic, tuple[bool, ...]]:
+def overlap_choices(job: Job, interleaves: bool) -> dict[Traffic, tuple[bool, ...]]:
     """For each kind of traffic that the job has, whether the framework can overlap it, or not."""
-    parallel, always, never, either = scenario.parallel, (True,), (False,), (False, True)
+    parallel, always, never, either = job.parallel, (True,), (False,), (False, True)
     choices: dict[Traffic, tuple[bool, ...]] = dict.fromkeys(get_args(Traffic), either)
-    match scenario.runtime.framework:
+    match job.runtime.framework:
         case "megatron":
             choices["tensor"] = either if parallel.sequence else never
             # Two ranks can tell their transfers apart only if they overlap.
-            interleaved = either if scenario.devices > 2 else always
+            interleaved = either if job.pipeline_ranks > 2 else always
             choices["pipeline"] = interleaved if interleaves else never
         case "deepspeed":
             data = either if parallel.zero > 1 else never
@@ -91,19 +91,19 @@ def overlap_choices(scenario: Scenario, interleaves: bool) -> dict[Traffic, tupl
         case "pytorch":
             data = always if parallel.zero > 1 else either
             choices = {"tensor": never, "data": data, "pipeline": always}
-    degrees = {"tensor": parallel.tensor, "data": scenario.replicas, "pipeline": scenario.devices}
+    degrees = {"tensor": parallel.tensor, "data": job.replicas, "pipeline": job.pipeline_ranks}
     return {traffic: each for traffic, each in choices.items() if degrees[traffic] > 1}
 
 
-def parallelism_limits(scenario: Scenario, graph: Graph | None) -> Iterator[Limit]:
+def parallelism_limits(job: Job, graph: Graph | None) -> Iterator[Limit]:
     """Those that hold whatever the schedule and the split."""
-    framework, parallel, training = scenario.runtime.framework, scenario.parallel, scenario.training
+    framework, parallel, training = job.runtime.framework, job.parallel, job.training
     zero = parallel.zero
-    if zero > 1 and scenario.devices > 1 and framework in _DEALING_IN_ORDER:
+    if zero > 1 and job.pipeline_ranks > 1 and framework in _DEALING_IN_ORDER:
         reason = f"it does not combine ZeRO-{zero} with a pipeline. Use `parallel.zero: 1`"
         yield Limit("parallel.zero", reason)
     uses_sgd = training is not None and training.optimizer == "sgd"
-    if framework == "megatron" and uses_sgd and zero and scenario.replicas > 1:
+    if framework == "megatron" and uses_sgd and zero and job.replicas > 1:
         reason = "its distributed optimizer takes Adam, not SGD. Use adamw, or `parallel.zero: 0`"
         yield Limit("parallel.zero", reason)
     if framework == "deepspeed" and parallel.sequence and parallel.tensor > 1:
@@ -113,11 +113,11 @@ def parallelism_limits(scenario: Scenario, graph: Graph | None) -> Iterator[Limi
     if framework in ("pytorch", "deepspeed") and kv_heads and kv_heads % parallel.tensor:
         reason = f"it cannot split {kv_heads} key heads {parallel.tensor} ways. Use fewer"
         yield Limit("parallel.tensor", reason)
-    yield from _overlap_limits(scenario, ("tensor", "data"), interleaves=False)
+    yield from _overlap_limits(job, ("tensor", "data"), interleaves=False)
 
 
-def placement_limits(scenario: Scenario, placement: Placement, ties: Ties) -> Iterator[Limit]:
-    framework, ranks = scenario.runtime.framework, scenario.devices
+def placement_limits(job: Job, placement: Placement, ties: Ties) -> Iterator[Limit]:
+    framework, ranks = job.runtime.framework, job.pipeline_ranks
     in_order = [stage % ranks for stage in range(len(placement))]
     if framework in _DEALING_IN_ORDER and [each[0] for each in placement] != in_order:
         reason = "it deals its stages to the ranks in order. Leave the devices out"
@@ -125,28 +125,26 @@ def placement_limits(scenario: Scenario, placement: Placement, ties: Ties) -> It
     if framework in _ON_IPUS and ties.most_holders > 1:
         reason = "it cannot copy a weight between IPUs. Put every use of a tie on one device"
         yield Limit("pipeline.placement", reason)
-    uses_fsdp = framework == "pytorch" and scenario.parallel.zero > 1 and scenario.replicas > 1
+    uses_fsdp = framework == "pytorch" and job.parallel.zero > 1 and job.replicas > 1
     if uses_fsdp and ties.share_a_device and ranks > 1:
         reason = "FSDP cannot shard a weight that two stages of a rank share. Use ZeRO-1"
         yield Limit("parallel.zero", reason)
-    yield from _overlap_limits(scenario, ("pipeline",), len(placement) > ranks)
+    yield from _overlap_limits(job, ("pipeline",), len(placement) > ranks)
 
 
-def _overlap_limits(
-    scenario: Scenario, kinds: tuple[Traffic, ...], interleaves: bool
-) -> Iterator[Limit]:
-    runtime = scenario.runtime
+def _overlap_limits(job: Job, kinds: tuple[Traffic, ...], interleaves: bool) -> Iterator[Limit]:
+    runtime = job.runtime
     if not runtime.states("overlap"):
         return
-    for traffic, choices in overlap_choices(scenario, interleaves).items():
+    for traffic, choices in overlap_choices(job, interleaves).items():
         if traffic in kinds and runtime.overlaps(traffic) not in choices:
             habit = "always overlaps" if choices[0] else "cannot overlap"
             reason = f"it {habit} this layout's {traffic} traffic. Change `runtime.overlap`"
             yield Limit("runtime.overlap", reason)
 
 
-def _split_limits(scenario: Scenario, partition: Partition) -> Iterator[Limit]:
-    framework, graph, stages = scenario.runtime.framework, partition.graph, partition.stages
+def _split_limits(job: Job, partition: Partition) -> Iterator[Limit]:
+    framework, graph, stages = job.runtime.framework, partition.graph, partition.stages
     if graph is None or framework not in _DEALING_IN_ORDER:
         return
     if not partition_is_consecutive(partition):
@@ -162,12 +160,12 @@ def partition_is_consecutive(partition: Partition) -> bool:
     return partition.graph is None or staged == [layer.name for layer in partition.graph.layers]
 
 
-def schedule_limits(scenario: Scenario, placement: Placement) -> Iterator[Limit]:
-    framework, schedule = scenario.runtime.framework, scenario.pipeline.schedule
+def schedule_limits(job: Job, placement: Placement) -> Iterator[Limit]:
+    framework, schedule = job.runtime.framework, job.pipeline.schedule
     if len(placement) == 1 and schedule != "pipedream":  # any other order computes the same
         return
     name = schedule if isinstance(schedule, str) and schedule in SCHEDULE_NAMES else _WRITTEN
-    key, ranks = "pipeline.schedule", scenario.devices
+    key, ranks = "pipeline.schedule", job.pipeline_ranks
     if name not in _SCHEDULES[framework]:
         own = ", ".join(each for each in SCHEDULE_NAMES if each in _SCHEDULES[framework])
         yield Limit(key, f"it has no {name} schedule. Use one of: {own}")
@@ -176,17 +174,17 @@ def schedule_limits(scenario: Scenario, placement: Placement) -> Iterator[Limit]
     elif framework == "megatron" and name == "interleaved-1f1b" and ranks in (1, len(placement)):
         yield Limit(key, "it interleaves at least 2 chunks on at least 2 ranks. Use 1f1b")
     if name in _SCHEDULES[framework] or framework in _ON_IPUS:
-        found = f"{scenario.micro_batches} micro-batches on {ranks} ranks"
-        for holds, need in _counts(scenario, name, len(placement)):
+        found = f"{job.micro_batches} micro-batches on {ranks} ranks"
+        for holds, need in _counts(job, name, len(placement)):
             if not holds:
                 yield Limit("batch.batches_per_step", f"it needs {need}, and this has {found}")
 
 
-def _counts(scenario: Scenario, schedule: str, stages: int) -> Iterator[tuple[bool, str]]:
+def _counts(job: Job, schedule: str, stages: int) -> Iterator[tuple[bool, str]]:
     """Each rule on the number of micro-batches: whether it holds, and what it asks for."""
-    framework, ranks, count = scenario.runtime.framework, scenario.devices, scenario.micro_batches
+    framework, ranks, count = job.runtime.framework, job.pipeline_ranks, job.micro_batches
     if framework in _ON_IPUS:
-        cycles = 2 * stages - 1 if scenario.trains else stages
+        cycles = 2 * stages - 1 if job.trains else stages
         yield count >= cycles, f"at least {cycles} micro-batches for {stages} stages"
     match framework, schedule:
         case "pytorch", "1f1b":
@@ -203,12 +201,12 @@ def _counts(scenario: Scenario, schedule: str, stages: int) -> Iterator[tuple[bo
             yield ranks > 2 and count >= 2 * ranks, need
 
 
-def tie_remedy(scenario: Scenario, ties: Ties) -> tuple[dict[str, Any], str]:
+def tie_remedy(job: Job, ties: Ties) -> tuple[dict[str, Any], str]:
     """The `runtime` switches that put this framework's ties and clipping right, and what they mean.
 
     Both parts are empty if all is well.
     """
-    runtime, training = scenario.runtime, scenario.training
+    runtime, training = job.runtime, job.training
     needs: dict[tuple[str, Any], str] = {}
     if training and ties.most_holders > 1 and runtime.tie_gradient != "sum":
         needs["tie_gradient", "sum"] = "all-reduce (sum) each tied gradient over its holders"
@@ -217,7 +215,7 @@ def tie_remedy(scenario: Scenario, ties: Ties) -> tuple[dict[str, Any], str]:
     if training and ties.share_a_device and runtime.scale_grads:
         needs["scale_grads", False] = "pass scale_grads=False and divide the loss instead"
     clips = training and training.clip_grad_norm
-    if clips and scenario.devices > 1 and runtime.clip_norm != "global":
+    if clips and job.pipeline_ranks > 1 and runtime.clip_norm != "global":
         needs["clip_norm", "global"] = "clip by the norm over all ranks, counting a tie once"
     advice = f"Your training loop must {', and '.join(needs.values())}." if needs else ""
     return dict(needs.keys()), advice

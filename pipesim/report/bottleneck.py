@@ -41,20 +41,20 @@ def bottleneck(spans: Spans) -> str:
 
 
 def _bubble(estimate: Estimate, cost: str) -> str:
-    scenario = estimate.scenario
-    advice = f"Try more micro-batches than {scenario.micro_batches:,}"
-    if scenario.pipeline.schedule == "lockstep":
+    job = estimate.job
+    advice = f"Try more micro-batches than {job.micro_batches:,}"
+    if job.pipeline.schedule == "lockstep":
         advice += ", or stages of more equal length, since each cycle waits for its longest"
-    elif scenario.trains and scenario.pipeline.schedule not in _SPLIT_BACKWARD:
+    elif job.trains and job.pipeline.schedule not in _SPLIT_BACKWARD:
         advice += ", or a schedule that fills the gaps with weight gradients, such as zb-h1 or zb-v"
     return f"Devices wait for each other as the pipeline fills and drains: {cost}. {advice}."
 
 
 def _imbalance(device: int, estimate: Estimate, cost: str) -> str:
-    scenario = estimate.scenario
-    if scenario.model.costs or scenario.pipeline.stages:
+    job = estimate.job
+    if job.model.costs or job.pipeline.stages:
         advice = f"Try moving work off device {device}."
-    elif scenario.pipeline.split == "balanced":
+    elif job.pipeline.split == "balanced":
         advice = "No split of whole blocks is more even, so try fewer stages."
     else:
         advice = "Try `pipeline.split: balanced`."
@@ -62,12 +62,12 @@ def _imbalance(device: int, estimate: Estimate, cost: str) -> str:
 
 
 def _transfers(estimate: Estimate, cost: str) -> str:
-    scenario = estimate.scenario
-    if scenario.runtime.sends == "blocking":
+    job = estimate.job
+    if job.runtime.sends == "blocking":
         advice = "`runtime.sends: async`"
-    elif scenario.model.costs:
+    elif job.model.costs:
         advice = "fewer stages or a faster link"
-    elif not scenario.runtime.overlaps("pipeline"):
+    elif not job.runtime.overlaps("pipeline"):
         advice = "running them beside compute (`runtime.overlap`), fewer stages or a faster link"
     else:
         advice = "fewer stages, cuts where tensors are smaller, or a faster link"
@@ -75,32 +75,32 @@ def _transfers(estimate: Estimate, cost: str) -> str:
 
 
 def _optimizer(estimate: Estimate, cost: str) -> str:
-    scenario = estimate.scenario
-    shards = scenario.replicas > 1 and not scenario.parallel.zero
+    job = estimate.job
+    shards = job.replicas > 1 and not job.parallel.zero
     advice = "sharding it with `parallel.zero: 1`" if shards else "more samples in a step"
     return f"The optimizer takes {cost}. Try {advice}."
 
 
 def _tie_reduction(estimate: Estimate, cost: str) -> str:
     advice = "a placement that keeps a tie's uses on one device, as zb-v does"
-    if estimate.scenario.pipeline.schedule == "dualpipe":
+    if estimate.job.pipeline.schedule == "dualpipe":
         advice = "dualpipe-v, which holds each stage once"
     return f"Summing the gradients of tied copies takes {cost}. Try {advice}."
 
 
 def _gradient_reduction(estimate: Estimate, cost: str) -> str:
-    scenario = estimate.scenario
+    job = estimate.job
     advice = "more samples in a step"
-    if scenario.replicas == 1:
+    if job.replicas == 1:
         return f"Working out the gradient norm takes {cost}. Try {advice}."
-    if not scenario.runtime.overlaps("data"):
+    if not job.runtime.overlaps("data"):
         advice = f"running it beside compute (`runtime.overlap`), or {advice}"
-    replicas = f"{scenario.replicas:,} replicas"
+    replicas = f"{job.replicas:,} replicas"
     return f"Reducing gradients and gathering weights over {replicas} takes {cost}. Try {advice}."
 
 
 def _compute(estimate: Estimate) -> str:
-    training = estimate.scenario.training
+    training = estimate.job.training
     finding = (
         f"The passes themselves: devices are busy {1 - estimate.bubble_fraction:.0%} of the time"
     )

@@ -112,25 +112,25 @@ def diagnosis(parity: Parity) -> Iterator[Fact]:
 
 def layout(estimate: Estimate) -> str:
     """Such as `8 x h100-sxm (pipeline 4 x data 2), 1f1b, training on 8 micro-batches of 2`."""
-    scenario, costs = estimate.scenario, estimate.setup.layout.costs
-    degrees = {"tensor": scenario.parallel.tensor, "data": scenario.replicas}
-    devices = scenario.devices * scenario.parallel.tensor * scenario.replicas
+    job, costs = estimate.job, estimate.setup.layout.costs
+    degrees = {"tensor": job.parallel.tensor, "data": job.replicas}
+    devices = job.pipeline_ranks * job.parallel.tensor * job.replicas
     hardware = count(devices, "device")
-    batches = count(scenario.micro_batches, "micro-batch", "micro-batches")
+    batches = count(job.micro_batches, "micro-batch", "micro-batches")
     if isinstance(costs, StageCosts):
         kinds = list(dict.fromkeys(device.name for device in costs.cluster.devices))
         hardware = f"{devices:,} x {kinds[0]}" if not kinds[1:] else f"{hardware}, {listing(kinds)}"
-        batches += f" of {scenario.batch.micro_batch_size:,}"
-        batches += f" x {scenario.batch.seq:,} tokens" if scenario.batch.seq else ""
+        batches += f" of {job.batch.micro_batch_size:,}"
+        batches += f" x {job.batch.seq:,} tokens" if job.batch.seq else ""
     if others := [f" x {name} {degree:,}" for name, degree in degrees.items() if degree > 1]:
-        hardware += f" (pipeline {scenario.devices}{''.join(others)})"
-    work = "training" if scenario.trains else "inference"
+        hardware += f" (pipeline {job.pipeline_ranks}{''.join(others)})"
+    work = "training" if job.trains else "inference"
     stages = count(len(estimate.stages), "stage")
     return one_line(f"{hardware}, {stages}, {schedule_name(estimate)}, {work} on {batches}")
 
 
 def schedule_name(estimate: Estimate) -> str:
-    schedule = estimate.scenario.pipeline.schedule
+    schedule = estimate.job.pipeline.schedule
     return str(schedule) if schedule in SCHEDULE_NAMES else "a written schedule"
 
 
@@ -173,7 +173,7 @@ def advice(estimate: Estimate) -> Iterator[Fact]:
 def _budget(estimate: Estimate) -> Iterator[Fact]:
     prices = {"in all": estimate.cost, "a step": estimate.cost_per_step}
     costs = [f"{quantity(cost)} {what}" for what, cost in prices.items() if cost is not None]
-    if estimate.days is not None and (training := estimate.scenario.training):
+    if estimate.days is not None and (training := estimate.job.training):
         tokens = f"for {abbreviated(training.tokens or 0)} tokens"
         yield Fact("Duration", f"{quantity(estimate.days)} days", tokens)
     if costs:

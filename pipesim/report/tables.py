@@ -38,7 +38,7 @@ def transposed(table: Table) -> Table:
 
 
 def stages(estimate: Estimate) -> Table:
-    trains, placement = estimate.scenario.trains, estimate.setup.partition.placement
+    trains, placement = estimate.job.trains, estimate.setup.partition.placement
     return tabulate(
         {
             "stage": index,

@@ -32,12 +32,17 @@ class Section(BaseModel):
         """Whether the user gave this key a value, as opposed to leaving it to its default."""
         return key in self.model_fields_set and getattr(self, key) is not None
 
+    def given(self) -> dict[str, Any]:
+        """The keys that are stated, with their values."""
+        values = vars(self)
+        return {key: values[key] for key in self.model_fields_set if values[key] is not None}
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A copy whose unstated keys take these values, or else their own defaults.
 
         They stay unstated, so a saved scenario follows a later change of framework.
         """
-        stated = {key: value for key, value in self if self.states(key)}
+        stated = self.given()
         return self.model_construct(set(stated), **{**defaults, **stated})
 
 

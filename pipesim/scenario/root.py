@@ -16,6 +16,7 @@ from pipesim.scenario.layout import Batch, Parallel, Pipeline, Variation
 from pipesim.scenario.model import Model
 from pipesim.scenario.runtime import Runtime
 from pipesim.scenario.training import Training
+from pipesim.scenario.validation import validate
 
 
 def _optional(description: str) -> Any:
@@ -72,25 +73,17 @@ class Scenario(Section):
             return costs.input_grad is not None or costs.weight_grad is not None
         return self.training is not None
 
-    @property
-    def devices(self) -> int:
-        """Pipeline ranks. Like the next two, it is final only in a completed scenario."""
-        return self.parallel.pipeline or 1
-
-    @property
-    def replicas(self) -> int:
-        return self.parallel.data or 1
-
-    @property
-    def micro_batches(self) -> int:
-        return self.batch.batches_per_step or 1
-
-    def updated(self, **sections: dict[str, Any]) -> Self:
-        """A copy with some keys of some sections replaced. The values are not validated."""
-        copies = {
-            name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()
-        }
-        return self.model_copy(update=copies)
+    def updated(self, **changes: Any) -> Self:
+        """A validated copy. A mapping replaces those keys of a section, and None unsets a key."""
+        given = self.given()
+        for name, change in changes.items():
+            if isinstance(section := getattr(self, name), Section) and isinstance(change, dict):
+                keys = section.given() | change
+                change = {key: value for key, value in keys.items() if value is not None}
+            given[name] = change
+        copy = validate(type(self), given, self.folder)
+        copy._document = self._document
+        return copy
 
     def stated(self) -> dict[str, Any]:
         """What the user wrote, as plain data that `load` accepts."""

@@ -1,6 +1,6 @@
 """The `runtime` section: how the user's framework behaves."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -108,9 +108,6 @@ class Runtime(Section):
     sends: Choice[Literal["async", "blocking"]] = Field(
         "async", description="Timing only: whether a send waits for its receive."
     )
-
-    def with_preset(self) -> Self:
-        return self.with_defaults(PRESETS[self.framework])
 
     def overlaps(self, traffic: Traffic) -> bool:
         return self.overlap if isinstance(self.overlap, bool) else traffic in self.overlap

@@ -54,8 +54,8 @@ class Floors(NamedTuple):
 class Bounds:
     def __init__(self, prices: Prices, shape: Shape):
         self.prices, self.shape, self.slots = prices, shape, shape.slots
-        self._scenario = prices.costs.scenario
-        self._closes = self._scenario.trains and shape.schedule != "pipedream"
+        self._job = prices.costs.job
+        self._closes = self._job.trains and shape.schedule != "pipedream"
         self.least_counts = prices.outline.least_counts(self.slots.stages)
         self.spare_units = prices.outline.units - int(self.least_counts.sum())
 
@@ -218,16 +218,16 @@ class Bounds:
         """For each column of a path: its result's journey, and how long that stalls the sender."""
         delays_s = np.array([self.prices.delays_s(*hop) for hop in self.slots.hops])
         # The other ways of sending wait in their own manner.
-        is_async = self._scenario.runtime.sends == "async" and self.shape.schedule != "lockstep"
+        is_async = self._job.runtime.sends == "async" and self.shape.schedule != "lockstep"
         delays_s[:, 1] *= is_async and self.shape.is_known
         return delays_s[self.slots.hop].T
 
     def _closing_s(self, stages: Array, devices: Array) -> Array:
         """[split, device, phase], in the order of _OWN_PHASES."""
-        costs, slots, batches = self.prices.costs, self.slots, self._scenario.micro_batches
+        costs, slots, batches = self.prices.costs, self.slots, self._job.micro_batches
         passes_s = np.stack([stages[:, :, kind] @ slots.on_device for kind in (Kind.B, Kind.F)], 2)
         traffic_s = devices[:, :, TRAFFIC]
-        if self._scenario.runtime.overlaps("data"):
+        if self._job.runtime.overlaps("data"):
             # It can hide behind no more than one round of micro-batches.
             rounds = 1 if slots.count == slots.devices else min(slots.devices, batches)
             traffic_s = np.maximum(traffic_s - rounds * passes_s, devices[:, :, UNHIDDEN])

@@ -57,7 +57,7 @@ class Explorer:
         self._graph = cache(self._build_graph)
         self._prices = lru_cache(512)(self._build_prices)
         self._shape = lru_cache(1024)(self._build_shape)
-        self._rings = cache(self._find_rings)
+        self._rings: dict[object, frozenset[object]] = {}
         self._like: dict[object, Prices] = {}
         self._memo = Memo()
         self._holdings: dict[int, Holding] = {}
@@ -81,7 +81,7 @@ class Explorer:
         sizeless = spread._replace(micro_batch_size=0, micro_batches=0)
         if spread.micro_batch_size >= self._too_large.get(sizeless, inf):
             return Outlook(inf, inf)
-        rings = self._rings(spread.pipeline, spread.tensor, spread.data)
+        rings = self._tensor_rings(spread)
         key = (self._batch_of(spread), spread.tensor, spread.sequence, spread.recompute, rings)
         try:
             if key not in self._like:
@@ -94,11 +94,11 @@ class Explorer:
         return outlook
 
     def _outlook(self, spread: Spread, prices: Prices) -> Outlook:
-        scenario = self.space.completed(spread)
+        job = self.space.job_of(spread)
         costs, whole = prices.costs, prices.whole
         if spread.tensor not in self._holdings or not costs.graph.transformer:
             self._holdings[spread.tensor] = holding(costs.state, costs.graph.layers)
-        state = ModelState(scenario, costs.shard, costs.profile)
+        state = ModelState(job, costs.shard, costs.profile)
         state_bytes, gradient_bytes, widened_bytes = held_bytes(
             state, self._holdings[spread.tensor]
         )
@@ -108,14 +108,14 @@ class Explorer:
         if not costs.profile.frees_gradients:
             free_bytes = spare_bytes
         if (
-            spare_bytes < widened_bytes * (scenario.pipeline.schedule != "pipedream")
+            spare_bytes < widened_bytes * (job.pipeline.schedule != "pipedream")
             or free_bytes < whole.kept_bytes
         ):
             return Outlook(inf, inf)
         # By Little's law, the free memory limits how fast micro-batches can pass.
         paced_s = batches * whole.byte_seconds / max(1, free_bytes)
         floor_s = max(batches * whole.work_s / devices, whole.latency_s, paced_s)
-        floor_s *= min([1.0, *scenario.variation.slow_devices.values()])
+        floor_s *= min([1.0, *job.variation.slow_devices.values()])
         # The guess holds back spreads that 1F1B would overflow, deep pipelines and ZeRO's traffic.
         crowding = max(1, min(devices, batches) * whole.kept_bytes / max(1, free_bytes))
         penalty = (devices - 1) / (8 * batches) + 0.01 * spread.zero * (spread.zero > 1)
@@ -192,16 +192,17 @@ class Explorer:
         assert self._outline
         graph = self._graph(*self._batch_of(spread))
         memo = self._memo if graph.transformer else None  # only its few kinds of layer recur
-        return Prices(cost_layers(self.space.completed(spread), graph, memo), self._outline)
+        return Prices(cost_layers(self.space.job_of(spread), graph, memo), self._outline)
 
     def _build_shape(self, order: Order, micro_batches: int) -> Shape:
         assert self._outline
         return Shape(order, micro_batches, self.space.scenario.trains, self._outline.is_chain)
 
-    def _find_rings(self, pipeline: int, tensor: int, data: int) -> frozenset[object]:
-        degrees = {"pipeline": pipeline, "tensor": tensor, "data": data}
-        cluster = Cluster.of(self.space.scenario.updated(parallel=degrees))
-        return frozenset(map(cluster.tensor_ring, range(pipeline)))
+    def _tensor_rings(self, spread: Spread) -> frozenset[object]:
+        if (degrees := spread[:3]) not in self._rings:
+            cluster = Cluster.of(self.space.job_of(spread))
+            self._rings[degrees] = frozenset(map(cluster.tensor_ring, range(spread.pipeline)))
+        return self._rings[degrees]
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class Prices:
         self.costs, self.outline = costs, outline
         self.twins = np.array([costs.ranks.index(rank) for rank in costs.ranks])
         """For each rank, the first on which everything costs the same."""
-        slow = costs.scenario.variation.slow_devices
+        slow = costs.job.variation.slow_devices
         self.pace = np.array([slow.get(rank, 1.0) for rank in range(len(costs.ranks))])
         self.capacity_bytes = np.array([each.capacity_bytes for each in costs.cluster.devices])
         self._variants = costs.by_micro_batch or [costs]

@@ -1,12 +1,15 @@
 """What `plan` chooses among: every way to fill in the keys that a scenario leaves open."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, product
 from typing import Any, NamedTuple
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
+from pipesim.hardware.cluster import devices_of
+from pipesim.job import Job
 from pipesim.model.families import divisors
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
@@ -16,8 +19,7 @@ from pipesim.program import frameworks
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import SCHEDULES, folded
 from pipesim.schedule.written import WrittenSchedule, written_schedule
-from pipesim.simulation.completion import complete
-from pipesim.simulation.presets import with_presets
+from pipesim.simulation.resolve import complete
 
 # Simplest first, which is who wins a tie. PipeDream trains to other weights than one device does,
 # and `auto` is a search of its own, so those two run only where the scenario names them.
@@ -89,39 +91,45 @@ class Space:
 
     def orders(self, spread: Spread) -> list[Order]:
         """Those that the scenario allows and its framework can run."""
-        if not self._runs(spread._replace(micro_batch_size=1, micro_batches=1)):
+        if not self._runs(spread):
             return []
         key = (spread.pipeline, spread.micro_batches, spread.zero, spread.data > 1)
         if key not in self._orders:
-            scenario, possible = self.completed(spread), self._possible(spread.pipeline)
-            allowed = [order for order in possible if self._allows(scenario, order)]
+            job, possible = self.job_of(spread), self._possible(spread.pipeline)
+            allowed = [order for order in possible if self._allows(job, order)]
             # On one device, every schedule takes as long as the first, which holds the least.
             self._orders[key] = allowed[:1] if spread.pipeline == 1 else allowed
         return self._orders[key]
 
-    def completed(self, spread: Spread) -> Scenario:
-        """Enough of a scenario to cost layers with. No schedule has cheaper transfers."""
-        return with_presets(self._spread_out(spread), self.graph, interleaves=True)
+    def job_of(self, spread: Spread) -> Job:
+        """Enough of a job to cost layers with. No schedule has cheaper transfers."""
+        return Job(self._spread_out(spread, self._with_dtype), True, self._device_kind)
+
+    @cached_property
+    def _with_dtype(self) -> Scenario:
+        return self.scenario.updated(model={"dtype": self.graph and self.graph.dtype})
+
+    @cached_property
+    def _device_kind(self) -> str | None:
+        return devices_of(self.scenario.hardware)[0].kind if self.graph else None
 
     def scenario_of(self, candidate: Candidate, split: Sequence[int] | None) -> Scenario:
         keys = _keys_of(candidate.order) | ({"split": list(split)} if split else {})
-        return self._spread_out(candidate.spread).updated(pipeline=keys)
+        return self._spread_out(candidate.spread, self.scenario).updated(pipeline=keys)
 
     def even_split(self, order: Order) -> tuple[int, ...] | None:
         return tuple(even_counts(self.graph, len(order.placement))) if self.graph else None
 
-    def _spread_out(self, spread: Spread) -> Scenario:
+    def _spread_out(self, spread: Spread, scenario: Scenario) -> Scenario:
         keys = spread._asdict()
-        scenario = self.scenario.updated(
+        return scenario.updated(
             parallel={key: keys[key] for key in ("pipeline", "tensor", "data", "zero", "sequence")},
             batch={
                 "micro_batch_size": spread.micro_batch_size,
                 "batches_per_step": spread.micro_batches,
             },
+            **({"training": {"recompute": spread.recompute}} if scenario.training else {}),
         )
-        if scenario.training:
-            return scenario.updated(training={"recompute": spread.recompute})
-        return scenario
 
     @cached_property
     def _units(self) -> int:
@@ -272,11 +280,11 @@ class Space:
         return bool(self.graph and any(len(users) > 1 for users in self.graph.users.values()))
 
     def _order(self, devices: int, keys: dict[str, Any]) -> Order | None:
-        scenario = self._one_replica(devices).updated(pipeline=keys)
         name = "written" if self.written else keys["schedule"]
         try:
             if devices > limits.PIPELINE_RANKS:
                 return None
+            scenario = self._one_replica(devices).updated(pipeline=keys)
             _, placement = complete(scenario, self.written)
             if name in SCHEDULES and (scenario.pipeline.placement or scenario.pipeline.stages):
                 SCHEDULES[name].generate(placement, 1, scenario.trains)  # it may need another
@@ -293,42 +301,41 @@ class Space:
         is_pinned = name == "auto" and not scenario.pipeline.stages
         return Order(name, tuple(placement), is_pinned or "placement" in keys)
 
-    def _allows(self, scenario: Scenario, order: Order) -> bool:
-        if 3 * len(order.placement) * scenario.micro_batches > limits.ACTIONS:
+    def _allows(self, job: Job, order: Order) -> bool:
+        if 3 * len(order.placement) * job.micro_batches > limits.ACTIONS:
             message = f"makes more than {limits.ACTIONS:,} actions. Use fewer micro-batches."
             self.objections.append(ScenarioError(message, "batch"))
             return False
-        if max(scenario.variation.slow_devices, default=0) >= scenario.devices:
-            message = f"names a device that a pipeline of {scenario.devices} does not have."
+        if max(job.variation.slow_devices, default=0) >= job.pipeline_ranks:
+            message = f"names a device that a pipeline of {job.pipeline_ranks} does not have."
             self.objections.append(ScenarioError(message, "variation.slow_devices"))
             return False
-        if scenario.runtime.framework == "generic":
+        if job.runtime.framework == "generic":
             return True
         sizes, placement = self.graph and self.graph.transformer, order.placement
         ties = frameworks.Ties()  # other models' ties depend on the split, and a trial checks them
         if sizes and sizes.tied and len(placement) > 1:
             meet = placement[0] == placement[-1]
             ties = frameworks.Ties(most_holders=1 if meet else 2, share_a_device=meet)
-        interleaves = len(placement) > scenario.devices
-        scenario = scenario.updated(pipeline=_keys_of(order))
-        if scenario.runtime.states("overlap"):  # what comes of it depends on the schedule
-            scenario = with_presets(scenario, self.graph, interleaves)
+        interleaves = len(placement) > job.pipeline_ranks
+        job = replace(job.changed(pipeline=_keys_of(order)), interleaves=interleaves)
         broken = chain(
-            frameworks.schedule_limits(scenario, placement),
-            frameworks.placement_limits(scenario, placement, ties),
+            frameworks.schedule_limits(job, placement),
+            frameworks.placement_limits(job, placement, ties),
         )
-        return self._keeps_to(broken, scenario)
+        return self._keeps_to(broken, job)
 
     def _runs(self, spread: Spread) -> bool:
-        if spread not in self._runnable:
-            scenario = self._spread_out(spread)
-            broken = frameworks.parallelism_limits(scenario, self.graph)
-            self._runnable[spread] = self._keeps_to(broken, scenario)
-        return self._runnable[spread]
+        sizeless = spread._replace(micro_batch_size=1, micro_batches=1)
+        if sizeless not in self._runnable:
+            job = self.job_of(spread)
+            broken = frameworks.parallelism_limits(job, self.graph)
+            self._runnable[sizeless] = self._keeps_to(broken, job)
+        return self._runnable[sizeless]
 
-    def _keeps_to(self, broken: Iterable[frameworks.Limit], scenario: Scenario) -> bool:
+    def _keeps_to(self, broken: Iterable[frameworks.Limit], job: Job) -> bool:
         if limit := next(iter(broken), None):
-            message = limit.sentence(scenario.runtime.framework)
+            message = limit.sentence(job.runtime.framework)
             self.objections.append(ScenarioError(message, "runtime.framework"))
         return limit is None
 

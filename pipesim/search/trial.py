@@ -32,9 +32,9 @@ def estimate_layout(
     """Also gives what the user must add to the framework. The estimate includes the cost of it."""
     scenario = space.scenario_of(candidate, split)
     setup = prepare(scenario)
-    if reasons := framework_warnings(setup.scenario, setup.partition):
+    if reasons := framework_warnings(setup.job, setup.partition):
         raise ScenarioError(reasons[0], "runtime.framework")
-    switches, advice = tie_remedy(setup.scenario, Ties.of(setup.partition))
+    switches, advice = tie_remedy(setup.job, Ties.of(setup.partition))
     requires = [advice] if advice else []
     for key in filter(scenario.runtime.states, list(switches)):
         del switches[key]

@@ -57,24 +57,24 @@ def best_schedule(layout: Layout) -> tuple[Score, Schedule]:
 
 
 def _candidates(layout: Layout) -> Iterator[Schedule]:
-    scenario, placement = layout.scenario, layout.partition.placement
+    job, placement = layout.job, layout.partition.placement
     for name in _RIVALS:
         with suppress(ScenarioError):  # it needs another placement
-            yield SCHEDULES[name].generate(placement, scenario.micro_batches, scenario.trains)
-    if scenario.trains:
+            yield SCHEDULES[name].generate(placement, job.micro_batches, job.trains)
+    if job.trains:
         problem = _problem(layout)
-        tries = max(2, _SEARCH_ACTIONS // (3 * len(placement) * scenario.micro_batches))
+        tries = max(2, _SEARCH_ACTIONS // (3 * len(placement) * job.micro_batches))
         for policy in islice(greedy.policies(), tries):
             yield greedy.play(problem, policy)
 
 
 def _score(layout: Layout, schedule: Schedule) -> Score:
-    scenario, costs = layout.scenario, layout.costs
-    program = varied(layout.program_for(schedule), scenario)
+    job, costs = layout.job, layout.costs
+    program = varied(layout.program_for(schedule), job)
     timeline = program.run()
     excess = 0.0
-    if limit := scenario.pipeline.max_in_flight:
-        excess = max(peak_in_flight(program, scenario.trains)) - limit
+    if limit := job.pipeline.max_in_flight:
+        excess = max(peak_in_flight(program, job.trains)) - limit
     elif isinstance(costs, StageCosts):
         curves = (memory_curve(costs, program, timeline, rank) for rank in range(program.devices))
         excess = max(curve.excess_bytes for curve in curves)
@@ -82,12 +82,12 @@ def _score(layout: Layout, schedule: Schedule) -> Score:
 
 
 def _problem(layout: Layout) -> greedy.Problem:
-    scenario, partition, costs = layout.scenario, layout.partition, layout.costs
+    job, partition, costs = layout.job, layout.partition, layout.costs
     sizes, room = _sizes_and_room(layout)
     stages = []
     for stage, (device,) in enumerate(partition.placement):
         times = costs.stage_times(stage, device)
-        slowdown = scenario.variation.slow_devices.get(device, 1.0)
+        slowdown = job.variation.slow_devices.get(device, 1.0)
         times_s = {
             kind: slowdown * float(np.mean(times[kind])) for kind in (Kind.F, Kind.I, Kind.W)
         }
@@ -97,13 +97,13 @@ def _problem(layout: Layout) -> greedy.Problem:
         transfer = costs.transfer(route)
         delays_s[route.source, route.target] = float(np.mean(transfer.wire_s)) + transfer.latency_s
     hops = [greedy.Hop(*edge[:2], delays_s.get(edge[:2], 0.0)) for edge in partition.edges]
-    return greedy.Problem(stages, hops, room, scenario.micro_batches)
+    return greedy.Problem(stages, hops, room, job.micro_batches)
 
 
 def _sizes_and_room(layout: Layout) -> tuple[list[float], list[float]]:
     """In micro-batches under `max_in_flight`, and otherwise in bytes."""
     partition, costs = layout.partition, layout.costs
-    limit = layout.scenario.pipeline.max_in_flight
+    limit = layout.job.pipeline.max_in_flight
     if limit and limit < (chunks := max(map(len, partition.stages_on))):
         message = f"is {limit}, but a device with {chunks} stages holds at least {chunks}."
         raise ScenarioError(f"{message} Raise it.", "pipeline.max_in_flight")
@@ -113,7 +113,7 @@ def _sizes_and_room(layout: Layout) -> tuple[list[float], list[float]]:
     places = enumerate(partition.placement)
     sizes = [float(costs.total(stage, device).kept_bytes) for stage, (device,) in places]
     # What else a device holds shows in the leanest step: one micro-batch at a time.
-    batches = layout.scenario.micro_batches
+    batches = layout.job.micro_batches
     lean = SCHEDULES["zb-h1"].generate(partition.placement, batches, True)
     lean = lean.select(np.lexsort((lean.micro_batch, lean.device)))
     program = layout.program_for(lean)

@@ -37,7 +37,7 @@ def rebalanced(layout: Layout, schedule: Schedule) -> Layout:
         with suppress(ScenarioError):  # it would leave a stage empty
             partition = cut(costs.graph, split.by_counts(costs.graph, counts), placement)
             other = replace(layout, partition=partition, costs=StageCosts(costs.layers, partition))
-            program = varied(other.program_for(schedule), layout.scenario)
+            program = varied(other.program_for(schedule), layout.job)
             device_s = busy_s(program)
             tried[counts] = program.run().makespan_s, [device_s[d[0]] for d in placement], other
 

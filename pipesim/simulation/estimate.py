@@ -14,6 +14,7 @@ from pipesim.cost.profiles import running_framework
 from pipesim.cost.stages import StageCosts
 from pipesim.engine.workload import Timeline
 from pipesim.errors import ScenarioError
+from pipesim.job import Job
 from pipesim.partition.stages import Tie
 from pipesim.program.costs import Phase
 from pipesim.program.frameworks import TITLES
@@ -115,6 +116,10 @@ class Estimate(Result):
 
     derived: ClassVar[tuple[str, ...]] = ("critical_path", "by_op")
 
+    @property
+    def job(self) -> Job:
+        return self.setup.job
+
     @cached_property
     def critical_path(self) -> list[account.Step]:
         return account.critical_path(self.setup.program, self.timeline)
@@ -136,22 +141,22 @@ class Estimate(Result):
 
 
 def estimate(setup: Setup) -> Estimate:
-    scenario, graph, costs = setup.scenario, setup.graph, setup.layout.costs
+    job, graph, costs = setup.job, setup.graph, setup.layout.costs
     timeline = setup.program.run()
     step_s = timeline.makespan_s
     devices = _devices(setup, timeline)
-    samples = scenario.batch.micro_batch_size * scenario.micro_batches * scenario.replicas
+    samples = job.global_batch_size
     samples_per_s = samples / step_s if step_s else None
     busy_share = sum(each.busy_s for each in devices) / (step_s * len(devices)) if step_s else 1.0
-    jitters = scenario.variation.jitter > 0
+    jitters = job.variation.jitter > 0
     modelled = costs if isinstance(costs, StageCosts) else None
-    tokens_per_s = samples_per_s and scenario.batch.seq and samples_per_s * scenario.batch.seq
+    tokens_per_s = samples_per_s and job.batch.seq and samples_per_s * job.batch.seq
     fullest = max(devices, key=_excess_bytes)
     overflow = overflow_on(setup, timeline, fullest.rank) if _excess_bytes(fullest) > 0 else None
-    budget_s = _budget_s(scenario, tokens_per_s)
+    budget_s = _budget_s(job, tokens_per_s)
     return Estimate(
         step_time_s=step_s,
-        latency_s=None if scenario.trains else _latency_s(setup.program, timeline),
+        latency_s=None if job.trains else _latency_s(setup.program, timeline),
         samples_per_s=samples_per_s,
         tokens_per_s=tokens_per_s,
         mfu=_mfu(modelled, step_s) if modelled else None,
@@ -160,18 +165,16 @@ def estimate(setup: Setup) -> Estimate:
         fits=overflow is None if graph else None,
         overflow=overflow,
         days=budget_s and budget_s / _DAY_S,
-        cost=_price(scenario, budget_s),
-        cost_per_step=_price(scenario, step_s),
+        cost=_price(job, budget_s),
+        cost_per_step=_price(job, step_s),
         validation=_validations(modelled.layers) if modelled else [],
         ties=_ties(modelled, setup.program) if modelled else [],
         devices=devices,
         stages=[_stage(setup, index) for index in range(len(setup.partition.stages))],
-        step_time_spread=spread(setup.layout.program_for(setup.schedule), scenario)
-        if jitters
-        else None,
-        notes=list(_notes(scenario, modelled)),
+        step_time_spread=spread(setup.layout.program_for(setup.schedule), job) if jitters else None,
+        notes=list(_notes(job, modelled)),
         warnings=list(setup.layout.warnings),
-        scenario=scenario,
+        scenario=job.scenario,
         setup=setup,
         timeline=timeline,
     )
@@ -179,7 +182,7 @@ def estimate(setup: Setup) -> Estimate:
 
 def _devices(setup: Setup, timeline: Timeline) -> list[DeviceEstimate]:
     program, costs = setup.program, setup.layout.costs
-    in_flight = account.peak_in_flight(program, setup.scenario.trains)
+    in_flight = account.peak_in_flight(program, setup.job.trains)
     devices = [
         DeviceEstimate(
             rank=rank, busy_s=busy_s, peak_in_flight=peak, program=program, timeline=timeline
@@ -197,7 +200,7 @@ def _add_memory(device: DeviceEstimate, costs: StageCosts) -> None:
     device.costs, device.capacity_bytes = costs, curve.capacity_bytes
     device.peak_by_kind_bytes = curve.at(int(curve.total_bytes.argmax()))
     device.peak_memory_bytes = sum(device.peak_by_kind_bytes.values())
-    if not costs.scenario.trains:
+    if not costs.job.trains:
         arenas = [costs.arenas[stage] for stage in costs.partition.stages_on[device.rank]]
         device.arena_bytes = max(each.size_bytes for each in arenas)
         device.arena_saved_bytes = max(each.unshared_bytes for each in arenas) - device.arena_bytes
@@ -207,17 +210,16 @@ def _excess_bytes(device: DeviceEstimate) -> int:
     return (device.peak_memory_bytes or 0) - (device.capacity_bytes or 0)
 
 
-def _budget_s(scenario: Scenario, tokens_per_s: float | None) -> float | None:
-    tokens = scenario.training.tokens if scenario.training else None
-    if tokens and not scenario.batch.seq:
+def _budget_s(job: Job, tokens_per_s: float | None) -> float | None:
+    tokens = job.training.tokens if job.training else None
+    if tokens and not job.batch.seq:
         raise ScenarioError("needs `batch.seq`, the tokens in a sample. Add it.", "training.tokens")
     return tokens / tokens_per_s if tokens and tokens_per_s else None
 
 
-def _price(scenario: Scenario, time_s: float | None) -> float | None:
-    hourly = scenario.hardware.price_per_hour
-    count = scenario.devices * scenario.parallel.tensor * scenario.replicas
-    return None if hourly is None or time_s is None else hourly * count * time_s / _HOUR_S
+def _price(job: Job, time_s: float | None) -> float | None:
+    hourly = job.hardware.price_per_hour
+    return None if hourly is None or time_s is None else hourly * job.world_size * time_s / _HOUR_S
 
 
 def _validations(costs: LayerCosts) -> list[Validation]:
@@ -225,16 +227,16 @@ def _validations(costs: LayerCosts) -> list[Validation]:
     return list(dict.fromkeys(validation(costs, each) for each in kinds.values()))
 
 
-def _notes(scenario: Scenario, costs: StageCosts | None) -> Iterator[str]:
-    if not scenario.trains:
+def _notes(job: Job, costs: StageCosts | None) -> Iterator[str]:
+    if not job.trains:
         yield INFERENCE_NOTE
     if costs is None:
         return
-    framework = scenario.runtime.framework
-    running = running_framework(scenario.runtime, costs.graph, costs.cluster.devices[0])
+    framework = job.runtime.framework
+    running = running_framework(job.runtime, costs.graph, costs.cluster.devices[0])
     if running != framework and running in TITLES:
         yield f"Time and memory are {TITLES[running]}'s. Set `runtime.framework` for another's."
-    if has_bf16_optimizer(scenario, costs.graph.dtype):
+    if has_bf16_optimizer(job, costs.graph.dtype):
         yield (
             "Memory is for `bf16.immediate_grad_update: true`, which `export` sets. Without it, "
             "DeepSpeed holds each gradient twice."
@@ -263,7 +265,7 @@ def _ties(costs: StageCosts, program: Program) -> list[TieEstimate]:
 
 def _tie(costs: StageCosts, tie: Tie, reduces: bool) -> TieEstimate:
     weights, is_copied = (tie.weight,), len(tie.devices) > 1
-    broadcasts = is_copied and costs.scenario.runtime.tie_init == "broadcast"
+    broadcasts = is_copied and costs.job.runtime.tie_init == "broadcast"
     return TieEstimate(
         tie.weight,
         len(tie.layers),
@@ -282,6 +284,6 @@ def _latency_s(program: Program, timeline: Timeline) -> float:
 
 
 def _mfu(costs: StageCosts, step_s: float) -> float:
-    flops = model_flops(costs.layers) * costs.scenario.micro_batches
+    flops = model_flops(costs.layers) * costs.job.micro_batches
     peak = sum(device.peak_flops(costs.graph.dtype) for device in costs.cluster.devices)
     return flops / (peak * costs.cluster.tensor * step_s) if step_s else 0.0

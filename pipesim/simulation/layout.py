@@ -8,8 +8,8 @@ from pipesim.cost.profiled import ProfiledCosts
 from pipesim.cost.stages import StageCosts
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
+from pipesim.job import Job
 from pipesim.model.graph import Graph
-from pipesim.model.sources import build_graph
 from pipesim.ops.attention import Attention
 from pipesim.partition import split
 from pipesim.partition.stages import Partition, Placement, chain, cut
@@ -20,55 +20,47 @@ from pipesim.program.program import Program
 from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Schedule
 from pipesim.schedule.written import WrittenSchedule
-from pipesim.simulation.completion import complete
-from pipesim.simulation.presets import with_presets
+from pipesim.simulation.resolve import resolve
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
     """A model on its devices, before any order of work is chosen."""
 
-    scenario: Scenario
-    """With its defaults filled in."""
+    job: Job
     partition: Partition
     costs: StageCosts | ProfiledCosts
     warnings: tuple[str, ...] = ()
 
     def program_for(self, schedule: Schedule) -> Program:
-        phases = closing_phases(self.scenario, self.partition, schedule)
-        blocking = self.scenario.runtime.sends == "blocking"
+        phases = closing_phases(self.job, self.partition, schedule)
+        blocking = self.job.runtime.sends == "blocking"
         return lower(schedule, phases, self.partition, self.costs, blocking)
 
 
 def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layout:
-    scenario, placement = complete(scenario, written)
+    job, placement, graph = resolve(scenario, written)
     warnings = written.warnings if written else ()
-    interleaves = len(placement) > scenario.devices
-    if profiled := scenario.model.costs:
-        scenario = with_presets(scenario, None, interleaves)
-        if scenario.hardware.device is not None:
-            Cluster.of(scenario)  # unused, but a mistake in it is still refused
-        partition = chain(placement, scenario.trains)
-        warnings += tuple(framework_warnings(scenario, partition))
-        return Layout(scenario, partition, ProfiledCosts(profiled, len(placement)), warnings)
-    graph = build_graph(scenario)
-    scenario = with_presets(_with_model_defaults(scenario, graph), graph, interleaves)
-    layer_costs = cost_layers(scenario, graph)
+    if graph is None:
+        assert job.model.costs
+        partition = chain(placement, job.trains)
+        warnings += tuple(framework_warnings(job, partition))
+        return Layout(job, partition, ProfiledCosts(job.model.costs, len(placement)), warnings)
+    layer_costs = cost_layers(job, graph)
     partition = cut(graph, _groups(layer_costs, placement), placement)
-    warnings += (*graph.warnings, *_doubts(layer_costs), *framework_warnings(scenario, partition))
-    return Layout(scenario, partition, StageCosts(layer_costs, partition), warnings)
+    warnings += (*graph.warnings, *_doubts(layer_costs), *framework_warnings(job, partition))
+    return Layout(job, partition, StageCosts(layer_costs, partition), warnings)
 
 
-def cost_layers(scenario: Scenario, graph: Graph, memo: Memo | None = None) -> LayerCosts:
-    """`scenario` must be completed, and have its presets."""
-    if scenario.parallel.tensor > 1 and graph.transformer is None:
+def cost_layers(job: Job, graph: Graph, memo: Memo | None = None) -> LayerCosts:
+    if job.parallel.tensor > 1 and graph.transformer is None:
         message = "only a transformer can be sharded. Set it to 1, and use pipeline or data."
         raise ScenarioError(message, "parallel.tensor")
-    return LayerCosts(scenario, graph, Cluster.of(scenario), memo=memo)
+    return LayerCosts(job, graph, Cluster.of(job), memo=memo)
 
 
 def _doubts(costs: LayerCosts) -> Iterator[str]:
-    scenario, cluster, dtype = costs.scenario, costs.cluster, costs.graph.dtype
+    job, cluster, dtype = costs.job, costs.cluster, costs.graph.dtype
     if cluster.count > cluster.devices_per_node and cluster.network is None:
         gigabits = cluster.devices[0].network.bandwidth * 8 / 1e9
         yield (
@@ -77,31 +69,14 @@ def _doubts(costs: LayerCosts) -> Iterator[str]:
         )
     for name in dict.fromkeys(each.name for each in cluster.devices if dtype not in each.flops):
         yield f"{name} lists no rate for {dtype}, so that of its nearest format is assumed."
-    if scenario.training and scenario.training.recompute == "selective":
+    if job.training and job.training.recompute == "selective":
         bodies = {layer.body for layer in costs.graph.layers}
         if not any(isinstance(node.op, Attention) for body in bodies for node in body.nodes):
             yield "`recompute: selective` recomputes attention, and this model has none."
 
 
-def _with_model_defaults(scenario: Scenario, graph: Graph) -> Scenario:
-    model, pipeline = scenario.model, scenario.pipeline
-    if model.recsys and scenario.training:  # its default loss is not the usual one
-        op = graph.losses[0].body.nodes[-1].op.name
-        scenario = scenario.updated(
-            training={"loss": scenario.training.loss.model_copy(update={"op": op})}
-        )
-    return scenario.updated(
-        model={
-            "dtype": graph.dtype,
-            "weights": model.weights or ("pretrained" if graph.stored else "random"),
-            "transformer": model.transformer and graph.transformer,
-        },
-        pipeline={"split": pipeline.split or (None if pipeline.stages else "even")},
-    )
-
-
 def _groups(costs: LayerCosts, placement: Placement) -> split.Groups:
-    graph, pipeline = costs.graph, costs.scenario.pipeline
+    graph, pipeline = costs.graph, costs.job.pipeline
     if pipeline.stages:
         return split.by_names(graph, pipeline.stages)
     if isinstance(pipeline.split, list):

@@ -11,8 +11,8 @@ from pipesim.cost.memory import memory_curve
 from pipesim.cost.stages import StageCosts
 from pipesim.engine.workload import Timeline
 from pipesim.errors import ScenarioError
+from pipesim.job import Job
 from pipesim.results import PYTHON_ONLY
-from pipesim.scenario import Scenario
 from pipesim.scenario.loading import load
 from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.simulation.setup import Setup, prepare
@@ -51,7 +51,7 @@ class Overflow:
     capacity_bytes: int
     holders_bytes: dict[str, int]
     """What the peak is made of, largest first."""
-    scenario: Scenario = field(metadata=PYTHON_ONLY, repr=False)
+    job: Job = field(metadata=PYTHON_ONLY, repr=False)
     tries: int = field(metadata=PYTHON_ONLY, repr=False)
     """How many changes may be simulated."""
 
@@ -62,7 +62,7 @@ class Overflow:
         """Those that need no more devices come first."""
         remedies: list[Remedy] = []
         tries = self.tries
-        for idea in _ideas(self.scenario):
+        for idea in _ideas(self.job):
             for changes in idea[: tries if len(remedies) < _MOST_REMEDIES else 0]:
                 tries -= 1
                 if remedy := self._tried(changes):
@@ -85,7 +85,7 @@ class Overflow:
 
     def _tried(self, changes: Changes) -> Remedy | None:
         with suppress(ScenarioError):  # this model or schedule does not allow the change
-            setup = prepare(load(self.scenario, changes))
+            setup = prepare(load(self.job.scenario, changes))
             costs, program, timeline = setup.layout.costs, setup.program, setup.program.run()
             assert isinstance(costs, StageCosts)
             peak_bytes = 0
@@ -112,24 +112,24 @@ def overflow_on(setup: Setup, timeline: Timeline, device: int) -> Overflow:
         sum(holders.values()),
         curve.capacity_bytes,
         {kind: size for kind, size in sorted(holders.items(), key=lambda kv: -kv[1]) if size},
-        setup.scenario,
+        setup.job,
         tries=max(1, _SEARCH_TASKS // len(program.tasks)),
     )
 
 
-def _ideas(scenario: Scenario) -> Iterator[list[Changes]]:
+def _ideas(job: Job) -> Iterator[list[Changes]]:
     """Each list goes from the mildest change of one kind to the strongest."""
-    parallel, training, batch = scenario.parallel, scenario.training, scenario.batch
-    if scenario.runtime.attention == "unfused":
+    parallel, training, batch = job.parallel, job.training, job.batch
+    if job.runtime.attention == "unfused":
         yield [{"runtime.attention": "flash"}]
     if parallel.tensor > 1 and not parallel.sequence:
         yield [{"parallel.sequence": True}]
-    if training and scenario.pipeline.schedule in ("gpipe", "looped-bfs"):
-        is_looped = scenario.pipeline.schedule == "looped-bfs"
+    if training and job.pipeline.schedule in ("gpipe", "looped-bfs"):
+        is_looped = job.pipeline.schedule == "looped-bfs"
         yield [{"pipeline.schedule": "interleaved-1f1b" if is_looped else "1f1b"}]
-    if training and scenario.replicas > 1:
+    if training and job.replicas > 1:
         yield [{"parallel.zero": stage} for stage in range(parallel.zero + 1, 4)]
-    size, batches = batch.micro_batch_size, scenario.micro_batches
+    size, batches = batch.micro_batch_size, job.micro_batches
     yield [
         {"batch.micro_batch_size": size // factor, "batch.batches_per_step": batches * factor}
         for factor in _FACTORS
@@ -139,11 +139,11 @@ def _ideas(scenario: Scenario) -> Iterator[list[Changes]]:
         [{"training.recompute": "full"}] if training and training.recompute != "full" else []
     )
     yield recomputing
-    for key, degree in (("pipeline", scenario.devices), ("tensor", parallel.tensor)):
-        grown = [_grown(scenario, f"parallel.{key}", degree, factor) for factor in _FACTORS]
+    for key, degree in (("pipeline", job.pipeline_ranks), ("tensor", parallel.tensor)):
+        grown = [_grown(job, f"parallel.{key}", degree, factor) for factor in _FACTORS]
         yield grown + [grown[-1] | each for each in recomputing]
 
 
-def _grown(scenario: Scenario, key: str, degree: int, factor: int) -> Changes:
-    count = scenario.hardware.count
+def _grown(job: Job, key: str, degree: int, factor: int) -> Changes:
+    count = job.hardware.count
     return {key: degree * factor} | ({"hardware.count": count * factor} if count else {})

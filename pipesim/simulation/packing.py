@@ -15,8 +15,7 @@ from pipesim.cost.layers import LayerCosts
 from pipesim.cost.memory import MemoryCurve, memory_curve
 from pipesim.cost.stages import StageCosts
 from pipesim.errors import ScenarioError
-from pipesim.hardware.cluster import Cluster
-from pipesim.model.sources import build_graph
+from pipesim.hardware.cluster import devices_of
 from pipesim.partition.packing import (
     Item,
     Load,
@@ -30,9 +29,8 @@ from pipesim.partition.packing import (
 from pipesim.scenario import Scenario
 from pipesim.scenario.layout import SCHEDULE_NAMES, Stage
 from pipesim.scenario.units import format_bytes
-from pipesim.simulation.completion import complete
 from pipesim.simulation.layout import cost_layers
-from pipesim.simulation.presets import with_presets
+from pipesim.simulation.resolve import complete, resolve
 
 if TYPE_CHECKING:
     from pipesim.simulation.setup import Setup
@@ -77,9 +75,9 @@ class _Search:
         self.offered = min(filter(None, (*bounds, limits.PIPELINE_RANKS)))
 
         step = 2 if pipeline.schedule == "dualpipe" else 1
-        smallest, placement = complete(self._on(step), None)
-        graph = build_graph(smallest)
-        costs = cost_layers(with_presets(smallest, graph, len(placement) > step), graph)
+        smallest, placement, graph = resolve(self._on(step))
+        assert graph
+        costs = cost_layers(smallest, graph)
         self._items = _items(costs)
         self._static_bytes = Load().plus_all(self._items).static_bytes
         most_stages = min(len(self._items), limits.STAGES)
@@ -136,7 +134,8 @@ class _Search:
         return partial(in_order, self._items, complete(self._on(devices), None)[1])
 
     def _rooms(self, devices: int) -> list[Room]:
-        return [Room(device.capacity_bytes) for device in Cluster.of(self._on(devices)).devices]
+        held = devices_of(self._scenario.hardware, devices)[:devices]
+        return [Room(device.capacity_bytes) for device in held]
 
     def _set_up(self, stages: Sequence[Packed]) -> "Setup":
         written = [
@@ -210,7 +209,7 @@ def _check_each_layer_fits(costs: LayerCosts, capacity_bytes: float) -> None:
                     f"{largest!r}, in the layer {layer.name!r},",
                     sizes_bytes[largest],
                 )
-            state = " with its gradient and optimizer state" * costs.scenario.trains
+            state = " with its gradient and optimizer state" * costs.job.trains
             raise ScenarioError(
                 f"{what} fits no device. It takes {format_bytes(need_bytes)}{state}, and the "
                 f"largest device has {format_bytes(capacity_bytes)} for tensors. Use larger "

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.partition.stages import Partition
 from pipesim.program.program import Program
@@ -21,8 +22,12 @@ class Setup:
     program: Program
 
     @property
+    def job(self) -> Job:
+        return self.layout.job
+
+    @property
     def scenario(self) -> Scenario:
-        return self.layout.scenario
+        return self.job.scenario
 
     @property
     def partition(self) -> Partition:
@@ -41,7 +46,7 @@ def prepare(scenario: Scenario) -> Setup:
         return packed(scenario, prepare)
     written = written_schedule(scenario.pipeline)
     layout = lay_out(scenario, written)
-    partition, micro_batches = layout.partition, layout.scenario.micro_batches
+    partition, micro_batches = layout.partition, layout.job.micro_batches
     if written:
         schedule = validated(written, partition, micro_batches, scenario.trains)
     elif scenario.pipeline.schedule == "auto":
@@ -55,4 +60,4 @@ def prepare(scenario: Scenario) -> Setup:
         from pipesim.simulation.balancing import rebalanced
 
         layout = rebalanced(layout, schedule)
-    return Setup(layout, schedule, varied(layout.program_for(schedule), scenario))
+    return Setup(layout, schedule, varied(layout.program_for(schedule), layout.job))

@@ -5,16 +5,16 @@ since a sweep may cross it. So is a default, the framework's too, since a saved 
 Dropout rates describe the model, and inference turns them off as `model.eval()` does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from pipesim.errors import ScenarioError
-from pipesim.model.sources import build_graph
+from pipesim.job import Job
 from pipesim.scenario import Scenario
 from pipesim.scenario.runtime import Runtime
 from pipesim.scenario.training import Training
-from pipesim.simulation.presets import with_presets
 
 _Unused = tuple[str, str]
 """A dotted key, and why it can have no effect."""
@@ -23,12 +23,13 @@ _Unused = tuple[str, str]
 _READ_WITH_COSTS = ("runtime.framework", "runtime.sends", "training.tokens")
 
 
-def refuse_unused_keys(scenario: Scenario) -> None:
+def refuse_unused_keys(scenario: Scenario, job_of: Callable[[Scenario], Job]) -> None:
+    """`job_of` tells what the framework would choose by itself."""
     if scenario.model.costs and scenario.training and not scenario.trains:
         raise ScenarioError("has no backward time. Add `input_grad`.", "model.costs")
     unused = _with_costs(scenario) if scenario.model.costs else _with_tensors(scenario)
     for key, reason in unused:
-        if _is_changed(scenario, key) and not _is_preset(scenario, key):
+        if _is_changed(scenario, key) and not _is_preset(scenario, key, job_of):
             raise ScenarioError(f"{reason} Remove it.", key)
 
 
@@ -71,7 +72,7 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
         yield "model.dropout", "sets the rate of `dropout` layers, and there is none."
 
 
-def _value(scenario: Scenario, key: str) -> Any:
+def _value(scenario: Scenario | Job, key: str) -> Any:
     return reduce(getattr, key.split("."), scenario)
 
 
@@ -85,14 +86,13 @@ def _is_changed(scenario: Scenario, key: str) -> bool:
     return bool(getattr(section, name) != default)
 
 
-def _is_preset(scenario: Scenario, key: str) -> bool:
+def _is_preset(scenario: Scenario, key: str, job_of: Callable[[Scenario], Job]) -> bool:
     """Whether the framework would have chosen that value anyway."""
     section, _, name = key.partition(".")
     if section not in ("runtime", "training"):
         return False
     rest = {other: value for other, value in scenario.stated()[section].items() if other != name}
     unstated = type(getattr(scenario, section)).model_validate(rest)
-    bare = scenario.model_copy(update={section: unstated})
-    graph = None if scenario.model.costs else build_graph(scenario)
-    presets = (with_presets(bare, graph, interleaves) for interleaves in (False, True))
-    return any(_value(each, key) == _value(scenario, key) for each in presets)
+    bare = job_of(scenario.model_copy(update={section: unstated}))
+    jobs = (replace(bare, interleaves=interleaves) for interleaves in (False, True))
+    return any(_value(each, key) == _value(scenario, key) for each in jobs)

@@ -30,21 +30,21 @@ class Validation:
 
 def features(costs: LayerCosts) -> Iterator[str]:
     """What sets a job apart. Measurements vouch for it only if they had all of these."""
-    scenario, graph, parallel = costs.scenario, costs.graph, costs.scenario.parallel
-    runtime, ranks = scenario.runtime, costs.ranks
+    job, graph, parallel = costs.job, costs.graph, costs.job.parallel
+    runtime, ranks = job.runtime, costs.ranks
     framework = running_framework(runtime, graph, ranks[0].device)
     applies = {
-        "inference": not scenario.trains,
+        "inference": not job.trains,
         "a model that is no transformer": not graph.transformer,
         "an encoder": graph.transformer and graph.transformer.family == "bert",
         graph.dtype: graph.dtype not in ("fp16", "bf16"),
         "mixed devices": any(each.device != ranks[0].device for each in ranks),
         "frozen weights": graph.frozen,
-        "a pipeline": scenario.devices > 1,
-        "lockstep": scenario.pipeline.schedule == "lockstep",
+        "a pipeline": job.pipeline_ranks > 1,
+        "lockstep": job.pipeline.schedule == "lockstep",
         "blocking sends": runtime.sends == "blocking",
-        "replicas": scenario.replicas > 1,
-        f"ZeRO {parallel.zero}": parallel.zero and scenario.replicas > 1,
+        "replicas": job.replicas > 1,
+        f"ZeRO {parallel.zero}": parallel.zero and job.replicas > 1,
         "tensor parallelism": parallel.tensor > 1,
         "tensor parallelism across nodes": any(each.tensor.nodes > 1 for each in ranks),
         "several nodes": costs.cluster.count > costs.cluster.devices_per_node,
@@ -57,7 +57,7 @@ def features(costs: LayerCosts) -> Iterator[str]:
 
 def sizes(costs: LayerCosts) -> dict[str, int]:
     """The last tells a job that waits for the host from one that waits for the device."""
-    batch, hidden = costs.scenario.batch, costs.graph.transformer and costs.graph.transformer.hidden
+    batch, hidden = costs.job.batch, costs.graph.transformer and costs.graph.transformer.hidden
     tokens = batch.micro_batch_size * (batch.seq or 1)
     return {
         "this sequence length": batch.seq or 1,

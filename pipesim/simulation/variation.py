@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.job import Job
 from pipesim.program.program import Program
-from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Kind
 
 
@@ -23,8 +23,8 @@ class Spread:
     max_s: float
 
 
-def varied(program: Program, scenario: Scenario, trial: int = 0) -> Program:
-    variation = scenario.variation
+def varied(program: Program, job: Job, trial: int = 0) -> Program:
+    variation = job.variation
     if not (variation.slow_devices or variation.jitter):
         return program
     duration_s = program.workload.duration_s.copy()
@@ -37,13 +37,13 @@ def varied(program: Program, scenario: Scenario, trial: int = 0) -> Program:
     if variation.jitter:
         # Log-normal, so that no time turns negative, with a mean of 1.
         sigma = np.sqrt(np.log1p(variation.jitter**2))
-        generator = np.random.default_rng([scenario.seed, trial])
+        generator = np.random.default_rng([job.seed, trial])
         duration_s[is_pass] *= generator.lognormal(-(sigma**2) / 2, sigma, is_pass.sum())
     return replace(program, workload=replace(program.workload, duration_s=duration_s))
 
 
-def spread(steady: Program, scenario: Scenario) -> Spread:
-    trials = scenario.variation.trials
-    times_s = [varied(steady, scenario, trial).run().makespan_s for trial in range(trials)]
+def spread(steady: Program, job: Job) -> Spread:
+    trials = job.variation.trials
+    times_s = [varied(steady, job, trial).run().makespan_s for trial in range(trials)]
     quantiles = np.quantile(times_s, [0, 0.5, 0.95, 1]).tolist()
     return Spread(trials, float(np.mean(times_s)), float(np.std(times_s)), *quantiles)

@@ -11,6 +11,7 @@ from pipesim.hardware.kernels import kernel_s
 from pipesim.ops.base import Kernel
 from pipesim.ops.products import matmul_kernel
 from pipesim.program.costs import Phase
+from pipesim.simulation.resolve import resolve
 
 H100 = find_device("h100-sxm", "")
 HIDDEN, SEQ, BLOCKS, VOCAB = 4096, 2048, 8, 51200
@@ -28,7 +29,7 @@ def gpt(**keys):
 
 
 def cluster(**keys):
-    return Cluster.of(pipesim.load(tiny_lm(hardware__network="80 GB/s", **keys)))
+    return Cluster.of(resolve(pipesim.load(tiny_lm(hardware__network="80 GB/s", **keys))).job)
 
 
 def test_an_odd_vocabulary_is_much_slower_unless_the_framework_pads_it():

@@ -130,7 +130,7 @@ def test_frozen_weights_stay_and_a_frozen_tie_needs_no_sum():
 
 def test_padding_masks_its_mean_share_unevenly():
     setup = prepare(pipesim.load(tiny_lm(batch__padding=0.3, batch__batches_per_step=500)))
-    masked = Feed(setup.scenario, setup.graph, np.dtype("f4")).batch(0)["target"] == -100
+    masked = Feed(setup.job, setup.graph, np.dtype("f4")).batch(0)["target"] == -100
     assert masked.mean() == pytest.approx(0.3, abs=0.02)
     assert len(set(masked.sum(axis=1))) > 2
 
@@ -186,8 +186,7 @@ def test_extra_heads_read_token_rows_further_on(tmp_path):
     scenario = tiny_lm(model__transformer__extra_heads=1, batch__data=tmp_path / "rows.npy")
     setup = prepare(pipesim.load(scenario))
     first = {
-        k: v[0].tolist()
-        for k, v in Feed(setup.scenario, setup.graph, np.dtype("f4")).batch(0).items()
+        k: v[0].tolist() for k, v in Feed(setup.job, setup.graph, np.dtype("f4")).batch(0).items()
     }
     assert first["target"] == first["mtp.0.tokens"] == [1, 2, 3, 4, 5, 6]
     assert first["mtp.0.target"] == [2, 3, 4, 5, 6, -100]

@@ -23,7 +23,7 @@ def test_a_scenario_runs():
     result = pipesim.run(STORED / "scenario.yaml")
     assert result.ok
     assert result.scenario.hardware.link.bandwidth == 300e9
-    assert (result.estimate.parameters, result.scenario.replicas) == (112_928, 2)
+    assert (result.estimate.parameters, result.estimate.job.replicas) == (112_928, 2)
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("plan*")), ids=lambda path: path.stem)

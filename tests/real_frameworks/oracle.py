@@ -143,7 +143,7 @@ def _random_weights(graph):
 def _random_data(setup):
     """Rows have different numbers of targets, so that the way a loss is averaged shows."""
     scenario, generator = setup.scenario, np.random.default_rng(1)
-    rows = STEPS * scenario.replicas * scenario.micro_batches * scenario.batch.micro_batch_size
+    rows = STEPS * setup.job.global_batch_size
     data = {name: each.draw(generator, rows) for name, each in setup.graph.inputs.items()}
     if scenario.training.loss.op == "cross_entropy":
         length = data["target"].shape[1]

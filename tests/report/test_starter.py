@@ -39,7 +39,7 @@ def test_a_starter_runs_as_written_from_another_folder():
     run = pipesim.run(pipesim.init(folder, "configs/start.yaml"))
     assert run.ok
     assert run.scenario.runtime.framework == "megatron"
-    assert (run.scenario.devices, run.scenario.batch.seq) == (2, 8)
+    assert (run.scenario.parallel.pipeline, run.scenario.batch.seq) == (2, 8)
     assert str(Path.cwd()) not in Path("configs/start.yaml").read_text()
 
 
@@ -49,7 +49,7 @@ def test_a_large_model_gets_degrees_that_fit():
     assert starter.path == Path("llama.yaml")
     assert estimate.fits
     # Weights, gradients and AdamW's state alone need 14 of these devices.
-    assert 16 <= estimate.scenario.devices * estimate.scenario.parallel.tensor <= 32
+    assert 16 <= estimate.scenario.parallel.pipeline * estimate.scenario.parallel.tensor <= 32
 
 
 def test_a_copy_of_an_example_means_the_same():

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
 from pipesim.numerics.data import Feed
 from pipesim.numerics.gradients import summed
@@ -19,7 +20,6 @@ from pipesim.ops.tensors import Array, Spec
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.measures import relative_error
-from pipesim.scenario import Scenario
 from pipesim.simulation.setup import Setup
 
 
@@ -51,15 +51,15 @@ def _mixes(op: Op) -> bool:
     return getattr(op, "mixes_samples", False)
 
 
-def _mixing_layers(graph: Graph, scenario: Scenario) -> list[Layer]:
-    if not scenario.trains or scenario.micro_batches * scenario.replicas == 1:
+def _mixing_layers(graph: Graph, job: Job) -> list[Layer]:
+    if not job.trains or job.micro_batches * job.replicas == 1:
         return []
     return [layer for layer in graph.layers if any(_mixes(node.op) for node in layer.body.nodes)]
 
 
-def by_micro_batch(graph: Graph, scenario: Scenario) -> Graph:
-    parts, changed = scenario.micro_batches * scenario.replicas, {}
-    for layer in _mixing_layers(graph, scenario):
+def by_micro_batch(graph: Graph, job: Job) -> Graph:
+    parts, changed = job.micro_batches * job.replicas, {}
+    for layer in _mixing_layers(graph, job):
         nodes = (
             n._replace(op=_InParts(n.op, parts)) if _mixes(n.op) else n for n in layer.body.nodes
         )
@@ -71,23 +71,23 @@ def by_micro_batch(graph: Graph, scenario: Scenario) -> Graph:
 def inherent_difference(
     setup: Setup, precision: np.dtype[Any], table: ErrorTable
 ) -> Finding | None:
-    scenario, graph = setup.scenario, setup.graph
+    job, graph = setup.job, setup.graph
     assert graph
-    if not (layers := _mixing_layers(graph, scenario)):
+    if not (layers := _mixing_layers(graph, job)):
         return None
-    name, context = layers[0].name, Context(True, scenario.seed)
-    weights = initial_weights(graph, scenario.seed, precision)
-    batch = Feed(scenario, graph, precision).batch(0)
+    name, context = layers[0].name, Context(True, job.seed)
+    weights = initial_weights(graph, job.seed, precision)
+    batch = Feed(job, graph, precision).batch(0)
     whole, in_parts = (
         run_reference(each, weights, batch, context, [name]).outputs
-        for each in (graph, by_micro_batch(graph, scenario))
+        for each in (graph, by_micro_batch(graph, job))
     )
     error, at_output = (relative_error(in_parts[n], whole[n]) for n in (name, graph.outputs[0]))
     device = next(stage.devices[0] for stage in setup.partition.stages if layers[0] in stage.layers)
     table.step = 0
     divergence = table.record("activations", name, device, error)
     evidence = (
-        f"With statistics over {scenario.batch.micro_batch_size} samples, {name} is {error:.1%} "
+        f"With statistics over {job.batch.micro_batch_size} samples, {name} is {error:.1%} "
         f"from the whole batch's result, and the output {at_output:.1%}. Against a reference that "
         "normalises each micro-batch alone, nothing differs."
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.job import Job
 from pipesim.numerics.data import Feed
 from pipesim.numerics.formats import Arithmetic, Rounding
 from pipesim.numerics.gradients import norm, scaled
@@ -22,7 +23,6 @@ from pipesim.parity.result import Drift
 from pipesim.parity.simulated.batch_norm import by_micro_batch
 from pipesim.parity.simulated.observer import part_of
 from pipesim.progress import Progress
-from pipesim.scenario import Scenario
 from pipesim.simulation.setup import Setup
 
 # rtol and atol for outputs. bf16 has three bits fewer than fp16.
@@ -35,8 +35,8 @@ _LEAST_LOSS_SCALE = 1.0
 
 
 class _OutputDrift(Watcher):
-    def __init__(self, scenario: Scenario, wanted: Mapping[str, Array], format_name: str):
-        self._scenario, self._wanted, self._limits = scenario, wanted, _OUTPUT_LIMITS[format_name]
+    def __init__(self, job: Job, wanted: Mapping[str, Array], format_name: str):
+        self._job, self._wanted, self._limits = job, wanted, _OUTPUT_LIMITS[format_name]
         self._square = 0.0
         self.is_within_limits = True
 
@@ -44,7 +44,7 @@ class _OutputDrift(Watcher):
         self, place: Place, weights: Mapping[str, Any], leaving: Mapping[str, Any]
     ) -> None:
         for name in self._wanted.keys() & leaving.keys():
-            wanted = part_of(self._wanted[name], self._scenario, place)
+            wanted = part_of(self._wanted[name], self._job, place)
             self._square += distance(leaving[name], wanted) ** 2
             self.is_within_limits &= np.allclose(leaving[name], wanted, *self._limits)
 
@@ -62,11 +62,11 @@ def measure_drift(
     nothing of gradients and updates, so those are then measured at a scale that has settled.
     """
     narrow = _NarrowRuns(setup, steps, wide_weights, progress)
-    first = settled = narrow.drift(setup.scenario)
+    first = settled = narrow.drift(setup.job)
     scale = None
     while lower := _scale_to_try(settled):
         scale = min(lower, narrow.safe_loss_scale)
-        settled = narrow.drift(setup.scenario.updated(training={"loss_scale": scale}))
+        settled = narrow.drift(setup.job.changed(training={"loss_scale": scale}))
     if settled is first or settled.skipped_steps:
         return first
     return replace(
@@ -89,15 +89,15 @@ class _NarrowRuns:
     def __init__(
         self, setup: Setup, steps: int, wide_weights: Mapping[str, Array] | None, progress: Progress
     ):
-        scenario, graph = setup.scenario, setup.graph
+        job, graph = setup.job, setup.graph
         assert graph
         self._setup, self._graph, self._steps = setup, graph, steps
         self._wide_weights, self._progress = wide_weights, progress
-        self._rounding, self._feed = Rounding(graph.dtype), Feed(scenario, graph, _FP32)
-        self._initial = initial_weights(graph, scenario.seed, _FP32)
-        context = Context(scenario.trains, scenario.seed)
+        self._rounding, self._feed = Rounding(graph.dtype), Feed(job, graph, _FP32)
+        self._initial = initial_weights(graph, job.seed, _FP32)
+        context = Context(job.trains, job.seed)
         self._reference = run_reference(
-            by_micro_batch(graph, scenario), self._initial, self._feed.batch(0), context
+            by_micro_batch(graph, job), self._initial, self._feed.batch(0), context
         )
 
     @property
@@ -107,11 +107,11 @@ class _NarrowRuns:
         largest = max(float(np.abs(stored_values(each)).max(initial=0)) for each in gradients)
         return math.ldexp(1, _FP16_EXPONENT - math.frexp(largest)[1])
 
-    def drift(self, scenario: Scenario) -> Drift:
-        setup = replace(self._setup, layout=replace(self._setup.layout, scenario=scenario))
+    def drift(self, job: Job) -> Drift:
+        setup = replace(self._setup, layout=replace(self._setup.layout, job=job))
         rounding, dtype = self._rounding, self._graph.dtype
         run = PipelinedRun(setup, self._initial, Arithmetic(_FP32, rounding))
-        outputs = _OutputDrift(scenario, self._reference.outputs, dtype)
+        outputs = _OutputDrift(job, self._reference.outputs, dtype)
         holders = {name: rank for rank in reversed(run.ranks) for name in rank.replicas[0].weights}
         losses, skipped, gradient_error = [], 0, None
         run.report_progress(self._progress, f"running in {dtype}", self._steps)

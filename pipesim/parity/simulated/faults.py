@@ -12,7 +12,6 @@ from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.result import Parity
 from pipesim.parity.simulated.observer import shared_on_a_device
 from pipesim.scenario.runtime import Runtime
-from pipesim.simulation.presets import with_presets
 from pipesim.simulation.setup import Setup
 
 
@@ -82,13 +81,13 @@ def unexercised(setup: Setup, feed: Feed) -> list[str]:
 
 
 def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:
-    scenario, partition, graph = setup.scenario, setup.partition, setup.graph
+    job, partition, graph = setup.job, setup.partition, setup.graph
     assert graph
     copied = {tie.weight for tie in partition.ties if len(tie.devices) > 1}
     yield from [_ANY_COPIES] if copied else []
-    if not (training := scenario.training):
+    if not (training := job.training):
         return
-    trained, several = graph.needs_gradient, scenario.micro_batches > 1
+    trained, several = graph.needs_gradient, job.micro_batches > 1
     clips = training.clip_grad_norm is not None
     held = [trained.intersection(names) for names in partition.weights_on]
     recomputed = [
@@ -115,11 +114,10 @@ def chosen(setup: Setup) -> list[Fault]:
 
     They are told from the framework's by value, since a saved scenario may state those too.
     """
-    scenario, runtime = setup.scenario, setup.scenario.runtime
-    only_framework = Runtime.model_validate({"framework": runtime.framework})
-    bare = scenario.model_copy(update={"runtime": only_framework})
-    interleaves = len(setup.partition.stages) > scenario.devices
-    usual = with_presets(bare, setup.graph, interleaves).runtime
+    runtime = setup.job.runtime
+    usual = setup.job.changed(
+        runtime=Runtime.model_validate({"framework": runtime.framework})
+    ).runtime
     if runtime.framework == "popart":  # it sums or averages, and averaging is the fix for summing
         usual = usual.model_copy(update={"loss_scaling": "mean-of-means"})
     return [
@@ -150,14 +148,14 @@ def doubt_pass(result: Parity, setup: Setup) -> None:
 def _turns_uneven_later(result: Parity, setup: Setup) -> bool:
     assert setup.graph
     return (
-        setup.scenario.runtime.loss_scaling == "mean-of-means"
+        setup.job.runtime.loss_scaling == "mean-of-means"
         and Cause.MEAN_OF_MEANS in result.unexercised
-        and Feed(setup.scenario, setup.graph, np.dtype(np.float32)).is_ever_uneven
+        and Feed(setup.job, setup.graph, np.dtype(np.float32)).is_ever_uneven
     )
 
 
 def _why_hidden(setup: Setup, fault: Fault) -> str:
-    can_show = setup.scenario.trains or fault.switch in _IN_INFERENCE_TOO
+    can_show = setup.job.trains or fault.switch in _IN_INFERENCE_TOO
     needs = fault.needs if can_show else f"`training`, and {fault.needs}"
     return (
         f"`{fault.setting}` is wrong, but changed nothing in this run. To show, it takes {needs}."
@@ -169,7 +167,7 @@ def applicable(setup: Setup) -> list[Fault]:
     return [
         fault
         for fault in FAULTS
-        if (setup.scenario.trains or fault.switch in _IN_INFERENCE_TOO)
+        if (setup.job.trains or fault.switch in _IN_INFERENCE_TOO)
         and (setup.partition.ties or not fault.cause.startswith("tie-"))
     ]
 
@@ -177,6 +175,6 @@ def applicable(setup: Setup) -> list[Fault]:
 def planted(setup: Setup, fault: Fault) -> Setup:
     """The same layout with this one fault, whichever others its runtime had."""
     right = {each.switch: Runtime.model_fields[each.switch].default for each in FAULTS}
-    scenario = setup.scenario.updated(runtime=right | {fault.switch: fault.value})
-    layout = replace(setup.layout, scenario=scenario)
+    job = setup.job.changed(runtime=right | {fault.switch: fault.value})
+    layout = replace(setup.layout, job=job)
     return replace(setup, layout=layout, program=layout.program_for(setup.schedule))

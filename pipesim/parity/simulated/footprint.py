@@ -35,10 +35,10 @@ def tables(graph: Graph) -> list[str]:
 
 
 def footprint(setup: Setup) -> Footprint:
-    scenario, graph, training = setup.scenario, setup.graph, setup.scenario.training
+    job, graph, training = setup.job, setup.graph, setup.job.training
     assert graph
     flops, activation_bytes = _one_micro_batch(graph, keeps_all=training is not None)
-    micro_batches = scenario.micro_batches * scenario.replicas
+    micro_batches = job.micro_batches * job.replicas
     passes = 3 * training.steps if training else 1
     # The batch, a second one that probes it, and what it takes to draw them.
     activation_bytes += 4 * sum(each.spec.size_bytes for each in graph.inputs.values())
@@ -69,7 +69,7 @@ def _one_micro_batch(graph: Graph, keeps_all: bool) -> tuple[float, int]:
 
 
 def _weight_bytes(setup: Setup, graph: Graph) -> int:
-    training, replicas = setup.scenario.training, setup.scenario.replicas
+    training, replicas = setup.job.training, setup.job.replicas
     keeps_state = training is not None and training.optimizer == "adamw"
     updated_in_place = tables(graph) if training and updates_only_touched_rows(training) else []
     total_bytes = 0

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pipesim.job import Job
 from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed
 from pipesim.numerics.reference import run_reference
@@ -12,21 +13,20 @@ from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.measures import relative_error
 from pipesim.parity.simulated.footprint import has_room
-from pipesim.scenario import Scenario
 
 
-def error_against_fp32(scenario: Scenario, outputs: Mapping[str, Array]) -> float | None:
+def error_against_fp32(job: Job, outputs: Mapping[str, Array]) -> float | None:
     """The outputs' relative distance from those of the same model, unsplit and unquantized.
 
     None unless that model can be had: a file of 8-bit rows does not hold it.
     """
-    model = scenario.model
+    model = job.model
     assert model.recsys
     if model.recsys.quantize == "none" or model.weights not in (None, "random"):
         return None
     unquantized = model.recsys.model_copy(update={"quantize": "none"})
-    wide = scenario.updated(model={"recsys": unquantized, "dtype": "fp32"})
-    graph, precision = build_graph(wide), np.dtype(np.float32)
+    wide = job.changed(model={"recsys": unquantized, "dtype": "fp32"})
+    graph, precision = build_graph(wide.scenario), np.dtype(np.float32)
     if not has_room(graph.parameters * precision.itemsize):
         return None
     weights = initial_weights(graph, wide.seed, precision)

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed
 from pipesim.parity.simulated.footprint import Footprint, available_bytes, footprint, has_room
 from pipesim.partition.stages import cut
-from pipesim.scenario import Scenario
 from pipesim.scenario.transformer import Transformer
 from pipesim.scenario.units import format_bytes
 from pipesim.simulation.setup import Setup
@@ -29,6 +29,8 @@ _NARROW = 32
 """Explicit sizes up to this stay as they are."""
 _PADDING, _PADDING_DRAWS = 0.5, 64
 """Even with one target in each of two micro-batches, half of all draws are uneven."""
+_ALL = math.nextafter(1, 0)
+"""The largest share of padding."""
 _FP32 = np.dtype(np.float32)
 
 
@@ -43,7 +45,7 @@ def runnable(setup: Setup, shrink: bool = False) -> Setup:
     if not fits:
         assert setup.graph
         way_out = "Use a smaller batch, fewer micro-batches or SGD"
-        if setup.graph.stored and not setup.scenario.model.onnx:
+        if setup.graph.stored and not setup.job.model.onnx:
             way_out = "Set `model.weights: random` to verify a miniature, use a smaller batch"
         raise ScenarioError(
             f"verifying it takes about {format_bytes(need.memory_bytes)} of memory, but only "
@@ -58,10 +60,10 @@ def describe(original: Setup, small: Setup) -> str:
     assert original.graph
     assert small.graph
     sizes = f"{small.graph.parameters:,} parameters for {original.graph.parameters:,}"
-    if original.scenario.replicas > small.scenario.replicas:
-        sizes += f", {small.scenario.replicas} replicas for {original.scenario.replicas}"
+    if original.job.replicas > small.job.replicas:
+        sizes += f", {small.job.replicas} replicas for {original.job.replicas}"
     data = "random data"
-    if padding := small.scenario.batch.padding:
+    if padding := small.job.batch.padding:
         data += f" with {padding:.0%} padding"
     return (
         f"Verified on a miniature ({sizes}, {data}) with the same stages, placement, "
@@ -78,12 +80,12 @@ def _shrunk(setup: Setup) -> Setup | None:
     assert graph
     if graph.stored:
         return None
-    scenario = _small_scenario(setup.scenario, graph, len(partition.stages))
+    job = _small_job(setup.job, graph, len(partition.stages))
     try:
-        small = build_graph(scenario)
+        small = build_graph(job.scenario)
     except ScenarioError:  # explicit sizes that depend on each other, as in a concatenation
         return None
-    scenario = _padded_like(Feed(setup.scenario, graph, _FP32), scenario, small)
+    job = _padded_like(Feed(setup.job, graph, _FP32), job, small)
     groups = [stage.layers for stage in partition.stages]
     if graph.transformer:
         groups = [_telling_layers(graph, group) for group in groups]
@@ -91,38 +93,36 @@ def _shrunk(setup: Setup) -> Setup | None:
     by_name = {layer.name: layer for layer in small.layers}
     small_groups = [[by_name[layer.name] for layer in group] for group in groups]
     small_partition = cut(small, small_groups, partition.placement)
-    return replace(
-        setup, layout=replace(setup.layout, scenario=scenario, partition=small_partition)
-    )
+    return replace(setup, layout=replace(setup.layout, job=job, partition=small_partition))
 
 
-def _small_scenario(scenario: Scenario, graph: Graph, stages: int) -> Scenario:
-    is_long = stages * scenario.micro_batches > _MANY_PASSES
-    size = min(scenario.batch.micro_batch_size, 2 if graph.transformer else 4)
+def _small_job(job: Job, graph: Graph, stages: int) -> Job:
+    is_long = stages * job.micro_batches > _MANY_PASSES
+    size = min(job.batch.micro_batch_size, 2 if graph.transformer else 4)
     batch: dict[str, Any] = {"micro_batch_size": size, "global_size": None, "data": None}
     model: dict[str, Any] = {}
     if graph.transformer:
-        batch["seq"] = seq = min(scenario.batch.seq or 1, 4 if is_long else 8)
+        batch["seq"] = seq = min(job.batch.seq or 1, 4 if is_long else 8)
         batch["micro_batch_size"] = 1 if is_long else size
         sizes = _small_transformer(graph.transformer, seq, head_width=2 if is_long else 4)
         model = {"transformer": sizes, "huggingface": None, "dtype": graph.dtype}
-    elif scenario.model.recsys:
-        model = {"recsys": scenario.model.recsys.shrunk()}
-    elif scenario.model.layers:
-        model = _small_layers(scenario)
-    parallel = {"data": min(scenario.replicas, 2), "tensor": 1, "sequence": False}
-    return scenario.updated(model=model, batch=batch, parallel=parallel)
+    elif job.model.recsys:
+        model = {"recsys": job.model.recsys.shrunk()}
+    elif job.model.layers:
+        model = _small_layers(job)
+    parallel = {"data": min(job.replicas, 2), "tensor": 1, "sequence": False}
+    return job.changed(model=model, batch=batch, parallel=parallel, hardware={"count": None})
 
 
-def _padded_like(original: Feed, scenario: Scenario, graph: Graph) -> Scenario:
+def _padded_like(original: Feed, job: Job, graph: Graph) -> Job:
     """Its micro-batches differ in their counts of targets if, and only if, the original's do.
 
     The original's share of padding would not do that: 1% of a few tokens is mostly none.
     """
     if original.is_all_masked or not original.is_ever_uneven:
-        return scenario.updated(batch={"padding": float(original.is_all_masked)})
-    for seed in range(scenario.seed, scenario.seed + _PADDING_DRAWS):
-        padded = scenario.updated(batch={"padding": _PADDING}).model_copy(update={"seed": seed})
+        return job.changed(batch={"padding": _ALL * original.is_all_masked})
+    for seed in range(job.seed, job.seed + _PADDING_DRAWS):
+        padded = job.changed(batch={"padding": _PADDING}, seed=seed)
         feed = Feed(padded, graph, _FP32)
         if feed.is_uneven(feed.batch(0)):
             break
@@ -144,9 +144,9 @@ def _small_transformer(sizes: Transformer, seq: int, head_width: int) -> Transfo
     )
 
 
-def _small_layers(scenario: Scenario) -> dict[str, Any]:
+def _small_layers(job: Job) -> dict[str, Any]:
     """Equal sizes stay equal and larger ones larger, so that shapes and ties still agree."""
-    layers, inputs = scenario.model.layers or [], scenario.model.inputs or {}
+    layers, inputs = job.model.layers or [], job.model.inputs or {}
     stated = {size for each in layers for size in (each.width, each.vocab)}
     stated |= {size for each in inputs.values() for size in (*each.shape, each.high)}
     step = 2 * math.lcm(*(each.heads or 1 for each in layers))

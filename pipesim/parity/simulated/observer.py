@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.job import Job
 from pipesim.numerics.gradients import Accumulator, norm
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.watcher import Address, Place, Watcher
@@ -15,15 +16,14 @@ from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.measures import fit, ratio, relative_error
 from pipesim.parity.diagnosis.precision import TOLERANCES
 from pipesim.partition.stages import Partition
-from pipesim.scenario import Scenario
 
 _FLOOR_SHARE = 0.1
 
 
-def part_of(whole: Array, scenario: Scenario, place: Place) -> Array:
+def part_of(whole: Array, job: Job, place: Place) -> Array:
     """One micro-batch's rows of a tensor that covers the whole batch."""
-    rows = len(whole) // (scenario.replicas * scenario.micro_batches)
-    first = rows * (place.replica * scenario.micro_batches + place.micro_batch)
+    rows = len(whole) // (job.replicas * job.micro_batches)
+    first = rows * (place.replica * job.micro_batches + place.micro_batch)
     return whole[first : first + rows]
 
 
@@ -40,13 +40,13 @@ def shared_on_a_device(partition: Partition) -> set[str]:
 class Observer(Watcher):
     def __init__(self, run: PipelinedRun, wanted: Mapping[str, Array], table: ErrorTable):
         assert run.setup.graph
-        self._scenario, self._partition = run.setup.scenario, run.setup.partition
+        self._job, self._partition = run.setup.job, run.setup.partition
         self._outputs, self._wanted, self._table = run.setup.graph.outputs, wanted, table
         self._at_start = [[dict(device.weights) for device in each] for each in run.devices]
         self._sent: dict[tuple[int, Address], Mapping[str, Any]] = {}
         self._scores: dict[str, list[tuple[int, float]]] = {}
         # A micro-batch that is nearly all zero is judged against the size of a typical one.
-        parts = self._scenario.replicas * self._scenario.micro_batches
+        parts = self._job.replicas * self._job.micro_batches
         self._floors = {
             name: _FLOOR_SHARE * norm(each) / math.sqrt(parts) for name, each in wanted.items()
         }
@@ -71,7 +71,7 @@ class Observer(Watcher):
                 return
         for name, found_part in leaving.items():
             if name in self._wanted and not self.in_forward:
-                wanted = part_of(self._wanted[name], self._scenario, place)
+                wanted = part_of(self._wanted[name], self._job, place)
                 phase = "outputs" if name in self._outputs else "activations"
                 error = _error(found_part, wanted, self._floors[name])
                 if divergence := self._table.record(phase, name, place.device, error):
@@ -79,10 +79,10 @@ class Observer(Watcher):
 
     def _why_wrong(self, place: Place, name: str, found: Array) -> Diagnosis:
         subject = f"For micro-batch {place.micro_batch}, stage {place.stage} gives"
-        parts = np.split(self._wanted[name], self._scenario.replicas * self._scenario.micro_batches)
+        parts = np.split(self._wanted[name], self._job.replicas * self._job.micro_batches)
         for index, part in enumerate(parts):
             if _error(found, part) <= self._table.tolerance:
-                other = index % self._scenario.micro_batches
+                other = index % self._job.micro_batches
                 evidence = f"{subject} the reference's {name} for micro-batch {other}."
                 return Diagnosis(Cause.MICRO_BATCHES_SWAPPED, evidence)
         return Diagnosis(Cause.UNKNOWN, f"{subject} a wrong {name}. All before it was right.")
@@ -115,7 +115,7 @@ class Observer(Watcher):
                 if is_other and _starts_alike(came, sent):
                     evidence = f"{subject} {_describe(other_name, other)}."
                     return Diagnosis(Cause.MESSAGES_MISMATCHED, evidence)
-        count, sent = self._scenario.micro_batches, self._sent[place.replica, address][name]
+        count, sent = self._job.micro_batches, self._sent[place.replica, address][name]
         if address.is_gradient and fit(came, sent, 0).error(1 / count) <= self._table.tolerance:
             evidence = f"{subject} 1/{count} of it, and there are {count} micro-batches."
             return Diagnosis(Cause.LOSS_SCALED_PER_STAGE, evidence)

@@ -20,7 +20,7 @@ from pipesim.simulation.setup import Setup
 
 def split_decision(setup: Setup, weights: Mapping[str, Array]) -> Finding | None:
     """Ends one more step, in which a single gradient is infinite."""
-    graph, training = setup.graph, setup.scenario.training
+    graph, training = setup.graph, setup.job.training
     assert graph
     assert training
     trained = [graph.needs_gradient.intersection(held) for held in setup.partition.weights_on]

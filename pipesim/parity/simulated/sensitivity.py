@@ -39,10 +39,10 @@ def why_vacuous(
     tolerance: float,
 ) -> str | None:
     """None if a fault could have shown."""
-    scenario, graph = setup.scenario, setup.graph
+    job, graph = setup.job, setup.graph
     assert graph
-    size = scenario.batch.micro_batch_size
-    prober = _Prober(graph, weights, batch, Context(scenario.trains, scenario.seed), tolerance)
+    size = job.batch.micro_batch_size
+    prober = _Prober(graph, weights, batch, Context(job.trains, job.seed), tolerance)
     constant = _constant_output(graph, reference)
     for probe in _probes(graph, weights, feed, batch, reference):
         # One micro-batch is nearly always enough to see a response.

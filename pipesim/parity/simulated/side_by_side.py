@@ -32,12 +32,12 @@ from pipesim.simulation.setup import Setup
 class SideBySide:
     def __init__(self, setup: Setup, precision: np.dtype[Any]):
         assert setup.graph
-        self.setup, self.scenario, self.graph = setup, setup.scenario, setup.graph
+        self.setup, self.job, self.graph = setup, setup.job, setup.graph
         self.table = ErrorTable(Precision(f"fp{8 * precision.itemsize}"))
-        self.feed = Feed(self.scenario, self.graph, precision)
-        self._weights = initial_weights(self.graph, self.scenario.seed, precision)
+        self.feed = Feed(self.job, self.graph, precision)
+        self._weights = initial_weights(self.graph, self.job.seed, precision)
         self.run = PipelinedRun(setup, self._weights, Arithmetic(precision))
-        self._reference_graph = by_micro_batch(self.graph, self.scenario)
+        self._reference_graph = by_micro_batch(self.graph, self.job)
         self._updates = (
             UpdateChecks(self.run, self._weights, self.table) if self.run.ranks else None
         )
@@ -51,7 +51,7 @@ class SideBySide:
 
     def go(self, progress: Progress) -> None:
         """After a divergence the pipeline goes on alone, for its losses and final weights."""
-        steps = self.scenario.training.steps if self.scenario.training else 1
+        steps = self.job.training.steps if self.job.training else 1
         self.finding = next(iter([*self._on_initial_weights()]), None)
         self.run.report_progress(progress, "verifying", steps)
         can_compare = True
@@ -69,14 +69,14 @@ class SideBySide:
                     divergence, Diagnosis(Cause.TENSOR_NOT_SENT, evidence)
                 )
                 return
-            if self.scenario.training:
+            if self.job.training:
                 self.losses.append(self.run.loss)
             else:
                 self.outputs = {name: self.run.output(name) for name in self.graph.outputs}
 
     def _compared_step(self, step: int, batch: Batch) -> bool:
         """Whether the reference could be compared with."""
-        context = Context(self.scenario.trains, self.scenario.seed, step)
+        context = Context(self.job.trains, self.job.seed, step)
         reference = run_reference(
             self._reference_graph, self._weights, batch, context, self._cuts()
         )
@@ -106,10 +106,10 @@ class SideBySide:
 
     def _cuts(self) -> list[str]:
         """The tensors between stages that have one row for each sample."""
-        if self.scenario.model.onnx:  # any of its axes may be the batch
+        if self.job.model.onnx:  # any of its axes may be the batch
             return []
         crossing = {name for edge in self.setup.partition.edges for name in edge.tensors}
-        size, specs = self.scenario.batch.micro_batch_size, self.graph.specs
+        size, specs = self.job.batch.micro_batch_size, self.graph.specs
         return [n for n in crossing if specs[n].nonzeros is None and specs[n].shape[:1] == (size,)]
 
     def _on_initial_weights(self) -> Iterator[Finding]:

@@ -30,11 +30,11 @@ from pipesim.parity.result import Divergence
 class UpdateChecks:
     def __init__(self, run: PipelinedRun, weights: dict[str, Array], table: ErrorTable):
         """`weights` are the reference's, and are brought up to date after each step."""
-        assert run.setup.scenario.training
-        self._training, self._ranks = run.setup.scenario.training, run.ranks
-        self._micro_batches = run.setup.scenario.micro_batches
+        assert run.setup.job.training
+        self._training, self._ranks = run.setup.job.training, run.ranks
+        self._micro_batches = run.setup.job.micro_batches
         self._weights, self._table = weights, table
-        self._optimizer = make_optimizer(self._training, run.setup.scenario.runtime)
+        self._optimizer = make_optimizer(self._training, run.setup.job.runtime)
         self._errors: dict[str, tuple[Gradient, float]] = {}
         """Of the raw gradients that no reduction will touch, so as not to compare them twice."""
         self._holders: dict[str, list[Rank]] = {}

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.job import Job
 from pipesim.numerics.formats import NARROW_FORMATS
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.causes import Cause
@@ -14,7 +15,6 @@ from pipesim.parity.simulated.batch_norm import inherent_difference
 from pipesim.parity.simulated.footprint import footprint, has_room
 from pipesim.parity.simulated.side_by_side import SideBySide
 from pipesim.progress import Progress, silent
-from pipesim.scenario import Scenario
 from pipesim.simulation.setup import Setup
 
 _FP32, _FP64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -27,11 +27,11 @@ def verify(
     setup: Setup, progress: Progress = silent, *, shrink: bool = False, strength: bool = False
 ) -> Parity:
     """`shrink` asks for a miniature even where the model itself could be run."""
-    scenario, graph = setup.scenario, setup.graph
+    job, graph = setup.job, setup.graph
     if graph is None:
         message = "Profiled costs have no tensors to compare."
-        return Parity(verdict=None, message=message, scenario=scenario)
-    if scenario.training and scenario.training.loss_scale and graph.dtype != "fp16":
+        return Parity(verdict=None, message=message, scenario=job.scenario)
+    if job.training and job.training.loss_scale and graph.dtype != "fp16":
         raise ScenarioError(f"is for fp16, not {graph.dtype}. Remove it.", "training.loss_scale")
     subject = miniature.runnable(setup, shrink)
     # A run that goes wrong may well overflow. That is a finding, and NumPy need not warn of it.
@@ -40,11 +40,11 @@ def verify(
         result.strength = _strength(subject, progress) if strength else None
     if result.verdict == "pass":
         faults.doubt_pass(result, setup)
-    result.scenario, result.miniature = scenario, subject is not setup
+    result.scenario, result.miniature = job.scenario, subject is not setup
     result.warnings[:0] = setup.layout.warnings
-    if scenario.model.recsys and result.outputs and not result.miniature:
-        _add_error_against_fp32(result, scenario)
-    if scenario.parallel.tensor > 1:
+    if job.model.recsys and result.outputs and not result.miniature:
+        _add_error_against_fp32(result, job)
+    if job.parallel.tensor > 1:
         result.notes.insert(0, "Tensor parallelism is verified unsharded.")
     if result.miniature:
         result.notes.insert(0, miniature.describe(setup, subject))
@@ -53,7 +53,7 @@ def verify(
 
 def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
     """`narrow_steps` are run again in the model's own format, if that has 16 bits."""
-    scenario, graph = setup.scenario, setup.graph
+    job, graph = setup.job, setup.graph
     assert graph
     precision = _precision(setup)
     runs = SideBySide(setup, precision)
@@ -68,14 +68,14 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
         message=runs.doubt or "It computes what one device does.",
         checks=runs.table.checks,
         losses=runs.losses,
-        basis="ideal" if scenario.runtime.framework == "generic" else "framework",
+        basis="ideal" if job.runtime.framework == "generic" else "framework",
         unexercised=faults.unexercised(setup, runs.feed),
         notes=[_describe_limits(precision, runs)],
         outputs=_in_own_width(runs.outputs, graph.dtype, precision),
         weights=_in_own_width(runs.run.weights, graph.dtype, precision),
     )
     del runs
-    if graph.dtype == "fp16" and scenario.trains and not finding:
+    if graph.dtype == "fp16" and job.trains and not finding:
         finding = overflow.split_decision(setup, result.weights)
     if narrow_steps and graph.dtype in NARROW_FORMATS and not finding and result.verdict == "pass":
         wide_weights = result.weights if narrow_steps == len(result.losses) else None
@@ -83,15 +83,15 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
         is_fine = result.drift.outputs_within_tolerance or graph.dtype == "bf16"
         (result.notes if is_fine else result.warnings).append(drift.describe(result.drift))
     if finding:
-        finding.write_to(result, scenario.runtime.framework)
+        finding.write_to(result, job.runtime.framework)
     return result
 
 
 def _narrow_steps(setup: Setup, is_miniature: bool) -> int:
     """A miniature's drift says little of the model's, so it is not worth a long wait."""
-    scenario = setup.scenario
+    job = setup.job
     if not is_miniature:
-        return scenario.training.steps if scenario.training else 1
+        return job.training.steps if job.training else 1
     return 0 if footprint(setup).operator_calls > _LONG_CALLS else 1
 
 
@@ -99,7 +99,7 @@ def _precision(setup: Setup) -> np.dtype[Any]:
     graph = setup.graph
     assert graph
     is_small = graph.parameters <= _SMALL_PARAMETERS and footprint(setup).flops <= _SMALL_FLOPS
-    can_widen = not setup.scenario.model.onnx  # an imported graph runs as its runtime would
+    can_widen = not setup.job.model.onnx  # an imported graph runs as its runtime would
     return _FP64 if graph.dtype == "fp64" or (is_small and can_widen) else _FP32
 
 
@@ -121,10 +121,10 @@ def _describe_limits(precision: np.dtype[Any], runs: SideBySide) -> str:
     return f"Compared in fp{bits}, to a relative error of {tolerance:g}.{closeness}"
 
 
-def _add_error_against_fp32(result: Parity, scenario: Scenario) -> None:
+def _add_error_against_fp32(result: Parity, job: Job) -> None:
     from pipesim.parity.simulated.full_precision import error_against_fp32
 
-    result.error_against_fp32 = error = error_against_fp32(scenario, result.outputs)
+    result.error_against_fp32 = error = error_against_fp32(job, result.outputs)
     if error is not None:
         result.notes.append(
             f"Against the same model in fp32 the outputs differ by {error:.2g} (relative). "

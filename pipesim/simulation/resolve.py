@@ -1,11 +1,16 @@
-"""Filling in what a scenario leaves open, and checking that what it states agrees."""
+"""From a scenario to its job: filling in what it leaves open, and checking what it states."""
 
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
+from typing import NamedTuple
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
+from pipesim.hardware.cluster import devices_of
+from pipesim.job import Job, count_micro_batches, count_replicas
+from pipesim.model.graph import Graph
+from pipesim.model.sources import build_graph
 from pipesim.partition.stages import Placement
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import SCHEDULES, Entry
@@ -13,13 +18,54 @@ from pipesim.schedule.written import WrittenSchedule
 from pipesim.simulation.unused_keys import refuse_unused_keys
 
 
+class Resolved(NamedTuple):
+    job: Job
+    placement: Placement
+    graph: Graph | None
+    """None for profiled costs."""
+
+
+def resolve(scenario: Scenario, written: WrittenSchedule | None = None) -> Resolved:
+    refuse_unused_keys(scenario, lambda bare: _resolve(bare, written).job)
+    return _resolve(scenario, written)
+
+
+def _resolve(scenario: Scenario, written: WrittenSchedule | None) -> Resolved:
+    scenario, placement = complete(scenario, written)
+    interleaves = len(placement) > 1 + max(map(max, placement))
+    if scenario.model.costs:
+        if scenario.hardware.device is not None:
+            devices_of(scenario.hardware)  # unused, but a mistake in it is still refused
+        return Resolved(Job(scenario, interleaves, None), placement, None)
+    graph = build_graph(scenario)
+    kind = devices_of(scenario.hardware)[0].kind
+    job = Job(_with_model_defaults(scenario, graph), interleaves, kind)
+    return Resolved(job, placement, graph)
+
+
+def _with_model_defaults(scenario: Scenario, graph: Graph) -> Scenario:
+    model, pipeline = scenario.model, scenario.pipeline
+    if model.recsys and scenario.training:  # its default loss is not the usual one
+        op = graph.losses[0].body.nodes[-1].op.name
+        scenario = scenario.updated(training={"loss": scenario.training.loss.given() | {"op": op}})
+    return scenario.updated(
+        model={
+            "dtype": graph.dtype,
+            "weights": model.weights or ("pretrained" if graph.stored else "random"),
+            "transformer": model.transformer and graph.transformer,
+        },
+        pipeline={"split": pipeline.split or (None if pipeline.stages else "even")},
+    )
+
+
 def complete(scenario: Scenario, written: WrittenSchedule | None) -> tuple[Scenario, Placement]:
     """The scenario with every degree and count stated, and the devices of each stage."""
-    refuse_unused_keys(scenario)
     placement = _placement(scenario, written)
     devices = 1 + max(map(max, placement))
-    replicas = _replicas(scenario, devices)
-    micro_batches = _micro_batches(scenario, replicas, written)
+    replicas = count_replicas(scenario, devices)
+    micro_batches = count_micro_batches(
+        scenario, replicas, written.micro_batches if written else None
+    )
     _check_size(scenario, placement, devices, micro_batches)
     pipeline = {}
     if sum(map(len, placement)) % devices == 0:
@@ -140,40 +186,3 @@ def _device_counts(scenario: Scenario) -> Iterator[tuple[str, int]]:
         yield "parallel.pipeline", scenario.parallel.pipeline
     if isinstance(scenario.hardware.device, list):
         yield "hardware.device", len(scenario.hardware.device)
-
-
-def _replicas(scenario: Scenario, devices: int) -> int:
-    count, tensor, data = scenario.hardware.count, scenario.parallel.tensor, scenario.parallel.data
-    replica = devices * tensor
-    replicas = data or max(1, (count or 0) // replica)
-    if replicas * replica > limits.DEVICES:
-        message = f"makes {replicas * replica:,} devices, past the limit of {limits.DEVICES:,}."
-        raise ScenarioError(f"{message} Use smaller degrees.", "parallel")
-    if count and count != replicas * replica:
-        fitting = sorted({max(1, count // replica) * replica, -(-count // replica) * replica})
-        advice = f"Set parallel.data to {count // replica}"
-        if count % replica:
-            advice = f"The nearest counts that fit: {' or '.join(map(str, fitting))}"
-        raise ScenarioError(
-            f"is {count}, but pipeline {devices} x tensor {tensor} x data {replicas} makes "
-            f"{replicas * replica}. {advice}.",
-            "hardware.count",
-        )
-    return replicas
-
-
-def _micro_batches(scenario: Scenario, replicas: int, written: WrittenSchedule | None) -> int:
-    batch = scenario.batch
-    if batch.global_size is None:
-        if count := batch.batches_per_step or (written and written.micro_batches):
-            return count
-        raise ScenarioError("needs `batches_per_step` or `global_size`. Add one.", "batch")
-    each = batch.micro_batch_size * replicas
-    count = batch.batches_per_step or max(1, round(batch.global_size / each))
-    if count * each != batch.global_size:
-        raise ScenarioError(
-            f"is {batch.global_size}, but {count} micro-batches of {batch.micro_batch_size} on "
-            f"{replicas} replicas make {count * each}. Make them agree.",
-            "batch.global_size",
-        )
-    return count

@@ -1,0 +1,185 @@
+"""The job: a scenario with nothing left open. Everything that times or runs a step reads this."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, get_args
+
+from pipesim import limits
+from pipesim.errors import ScenarioError
+from pipesim.scenario import Scenario
+from pipesim.scenario.fields import FloatFormat
+from pipesim.scenario.hardware import Hardware
+from pipesim.scenario.layout import Batch, Parallel, Pipeline, Variation
+from pipesim.scenario.model import Model
+from pipesim.scenario.runtime import PRESETS, Runtime, Traffic
+from pipesim.scenario.training import Training
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Its degrees, counts, number format and switches are final, and agree with each other.
+
+    The framework's defaults are derived, never stored, so they cannot outlive a change.
+    """
+
+    stated: Scenario
+    """What the user wrote, with the degrees, the counts and the model's format filled in."""
+    interleaves: bool
+    """Whether some pipeline rank holds several stages."""
+    device_kind: str | None
+    """Of the first rank. None for profiled costs."""
+
+    def __post_init__(self) -> None:
+        count_replicas(self.stated, self.pipeline_ranks)
+        count_micro_batches(self.stated, self.replicas)
+
+    def changed(self, **changes: Any) -> Self:
+        """A copy with the changes that `Scenario.updated` takes, checked as a new job is."""
+        return replace(self, stated=self.stated.updated(**changes))
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        """As results show it. The framework's defaults can be read, but stay unstated."""
+        runtime = self.stated.runtime.with_defaults(dict(self.runtime))
+        return self.stated.model_copy(update={"runtime": runtime, "training": self.training})
+
+    @cached_property
+    def pipeline_ranks(self) -> int:
+        return _final(self.parallel.pipeline, "parallel.pipeline")
+
+    @cached_property
+    def replicas(self) -> int:
+        """The data-parallel degree."""
+        return _final(self.parallel.data, "parallel.data")
+
+    @cached_property
+    def micro_batches(self) -> int:
+        """Through each replica in a step."""
+        return _final(self.batch.batches_per_step, "batch.batches_per_step")
+
+    @property
+    def world_size(self) -> int:
+        return self.pipeline_ranks * self.parallel.tensor * self.replicas
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batch.micro_batch_size * self.micro_batches * self.replicas
+
+    @property
+    def dtype(self) -> FloatFormat:
+        """Profiled costs have no tensors, and count as fp32."""
+        return self.model.dtype or "fp32"
+
+    @cached_property
+    def trains(self) -> bool:
+        return self.stated.trains
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        runtime, kind = self.stated.runtime, self.device_kind
+        if runtime.framework == "paddle" and kind == "ipu":  # Paddle hands its graph to PopART
+            runtime = runtime.model_copy(update={"framework": "popart"})
+        framework = runtime.framework
+        defaults: dict[str, Any] = dict(PRESETS[framework])
+        is_wide = self.model.dtype in ("fp32", "fp64")
+        if framework == "deepspeed" and is_wide and self.parallel.zero == 0:
+            # Its plain clip_grad_norm_ counts only the parameters of model-parallel rank 0.
+            defaults["clip_norm"] = "first-stage"
+        if kind in ("tpu", "ipu") or (kind, framework) == ("cpu", "generic"):
+            # A compiled graph has its loss fused.
+            defaults["cross_entropy"] = "fused"
+        runtime = runtime.with_defaults(defaults)
+        if framework != "megatron" or self.interleaves or not runtime.overlaps("pipeline"):
+            return runtime
+        # Megatron turns `overlap_p2p_comm` off under plain 1F1B, whatever it is asked.
+        rest = [each for each in get_args(Traffic) if each != "pipeline" and runtime.overlaps(each)]
+        return (
+            runtime.model_copy(update={"overlap": rest or False})
+            if runtime.states("overlap")
+            else runtime.with_defaults(defaults | {"overlap": rest or False})
+        )
+
+    @cached_property
+    def training(self) -> Training | None:
+        framework, training = self.runtime.framework, self.stated.training
+        is_megatron_fp16 = framework == "megatron" and self.dtype == "fp16"
+        return training and training.with_defaults(
+            {
+                # Plain PyTorch updates the weights in the format that they are stored in.
+                "master_weights": framework != "pytorch",
+                "loss_scale": 2.0**32 if is_megatron_fp16 else None,
+            }
+        )
+
+    @property
+    def seed(self) -> int:
+        return self.stated.seed
+
+    @property
+    def model(self) -> Model:
+        return self.stated.model
+
+    @property
+    def batch(self) -> Batch:
+        return self.stated.batch
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.stated.hardware
+
+    @property
+    def parallel(self) -> Parallel:
+        return self.stated.parallel
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.stated.pipeline
+
+    @property
+    def variation(self) -> Variation:
+        return self.stated.variation
+
+
+def _final(count: int | None, key: str) -> int:
+    if count is None:
+        raise ScenarioError("is left open, but a job has it settled.", key)
+    return count
+
+
+def count_replicas(scenario: Scenario, devices: int) -> int:
+    """For a pipeline of that many ranks. Refuses degrees that do not make `hardware.count`."""
+    count, tensor, data = scenario.hardware.count, scenario.parallel.tensor, scenario.parallel.data
+    replica = devices * tensor
+    replicas = data or max(1, (count or 0) // replica)
+    if replicas * replica > limits.DEVICES:
+        message = f"makes {replicas * replica:,} devices, past the limit of {limits.DEVICES:,}."
+        raise ScenarioError(f"{message} Use smaller degrees.", "parallel")
+    if count and count != replicas * replica:
+        fitting = sorted({max(1, count // replica) * replica, -(-count // replica) * replica})
+        advice = f"Set parallel.data to {count // replica}"
+        if count % replica:
+            advice = f"The nearest counts that fit: {' or '.join(map(str, fitting))}"
+        raise ScenarioError(
+            f"is {count}, but pipeline {devices} x tensor {tensor} x data {replicas} makes "
+            f"{replicas * replica}. {advice}.",
+            "hardware.count",
+        )
+    return replicas
+
+
+def count_micro_batches(scenario: Scenario, replicas: int, in_rows: int | None = None) -> int:
+    """`in_rows` is the count in a written schedule. Refuses counts that make another batch."""
+    batch = scenario.batch
+    if batch.global_size is None:
+        if count := batch.batches_per_step or in_rows:
+            return count
+        raise ScenarioError("needs `batches_per_step` or `global_size`. Add one.", "batch")
+    each = batch.micro_batch_size * replicas
+    count = batch.batches_per_step or max(1, round(batch.global_size / each))
+    if count * each != batch.global_size:
+        raise ScenarioError(
+            f"is {batch.global_size}, but {count} micro-batches of {batch.micro_batch_size} on "
+            f"{replicas} replicas make {count * each}. Make them agree.",
+            "batch.global_size",
+        )
+    return count
