@@ -15,8 +15,8 @@ import onnxruntime
 from threadpoolctl import threadpool_limits
 
 import pipesim
+from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Feed
-from pipesim.numerics.formats import Arithmetic
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.watcher import Watcher
 from pipesim.numerics.weights import initial_weights

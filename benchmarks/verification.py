@@ -55,8 +55,8 @@ def training_pass(arguments):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     import pipesim
+    from pipesim.numerics.arithmetic import Arithmetic
     from pipesim.numerics.data import Feed
-    from pipesim.numerics.formats import Arithmetic
     from pipesim.numerics.pipelined import PipelinedRun
     from pipesim.numerics.reference import run_reference
     from pipesim.numerics.watcher import Watcher

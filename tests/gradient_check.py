@@ -11,7 +11,9 @@ def check_gradients(op, *operands):
     """Each operand is a shape to fill with random values, or an array to use as it is."""
     generator = np.random.default_rng(0)
     values = [generator.normal(size=each) if isinstance(each, tuple) else each for each in operands]
-    specs = [Spec(each.shape, "fp64" if each.dtype.kind == "f" else "int64") for each in values]
+    specs = [
+        Spec(each.shape, "fp64" if each.dtype.kind == "f" else each.dtype.name) for each in values
+    ]
     context = Context(training=True)
     result, saved = op.forward(context, *values)
     output = op.output(*specs)

@@ -14,15 +14,16 @@ from pipesim.cost import eager
 from pipesim.cost.work import Rule, Site, Work, own_work, sweeps
 from pipesim.errors import ScenarioError, suggest
 from pipesim.files import read_rows
+from pipesim.formats import FLOAT_FORMATS
 from pipesim.ops.activations import Gelu
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Kernel, Op
 from pipesim.ops.combining import Multiply
 from pipesim.ops.embeddings import Embedding
 from pipesim.ops.losses import CrossEntropy
+from pipesim.ops.matmul import Linear
 from pipesim.ops.norms import LayerNorm, RmsNorm
-from pipesim.ops.products import Linear
-from pipesim.ops.tensors import FLOAT_FORMATS, Spec
+from pipesim.ops.tensors import Spec
 
 COLUMNS = ("op", "dtype", "shape", "device_us")
 _TIMES = ("device_us", "eager_us")

@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 
 from pipesim.calibration.measuring import Call
+from pipesim.formats import FLOAT_FORMATS
 
-_FORMATS = {"fp16": torch.half, "bf16": torch.bfloat16, "fp32": torch.float, "fp64": torch.double}
+_FORMATS = {name: getattr(torch, each.numpy_name) for name, each in FLOAT_FORMATS.items()}
 
 
 class TorchBackend:

@@ -1,7 +1,7 @@
 """PyTorch's eager kernels, and the chains of them that Hugging Face's models are written in."""
 
 from pipesim.cost.work import Site, Work, casts, in_fp32, sweeps
-from pipesim.ops.base import Kept
+from pipesim.ops.base import SavedForBackward
 from pipesim.ops.tensors import Spec
 
 
@@ -22,7 +22,7 @@ def cross_entropy(site: Site, own: Work) -> Work:
     return Work(
         forward=sweeps("elementwise", logits, 4) + picking,
         input_grad=picking + sweeps("elementwise", logits, 1, 4),
-        kept=Kept(operands=(1,), extra_bytes=logits.size_bytes),
+        kept=SavedForBackward(operands=(1,), extra_bytes=logits.size_bytes),
         backward_scratch_bytes=logits.size_bytes,
     )
 
@@ -52,7 +52,7 @@ def rms_norm(site: Site, own: Work) -> Work:
         forward=both_ways + sweeps("elementwise", wide, 2),
         input_grad=both_ways + sweeps("elementwise", rows, 3) + of_square,
         weight_grad=sweeps("elementwise", x, 3) + sweeps("reduction", x, 1),
-        kept=Kept(extra_bytes=wide.size_bytes + x.size_bytes + rows.size_bytes),
+        kept=SavedForBackward(extra_bytes=wide.size_bytes + x.size_bytes + rows.size_bytes),
         forward_scratch_bytes=wide.size_bytes,
         backward_scratch_bytes=4 * wide.size_bytes,
     )
@@ -64,7 +64,7 @@ def gelu_tanh(site: Site, own: Work) -> Work:
     return Work(
         forward=sweeps("elementwise", x, 2, 2, 2, 3, 2, 2, 2, 3),
         input_grad=sweeps("elementwise", x, 3, 3, 3, 2, 2, 2, 2, 3, 2, 3, 3),
-        kept=Kept(operands=(0,), extra_bytes=3 * x.size_bytes),
+        kept=SavedForBackward(operands=(0,), extra_bytes=3 * x.size_bytes),
         backward_scratch_bytes=x.size_bytes,
     )
 

@@ -1,14 +1,14 @@
 """Megatron-LM's kernels, and Transformer Engine's."""
 
 from pipesim.cost.work import Site, Work, casts, in_fp32, sweeps
-from pipesim.ops.base import Kept
+from pipesim.ops.base import SavedForBackward
 from pipesim.ops.combining import Add, Multiply
 
 
 def activation(site: Site, own: Work) -> Work:
     """Before a gate's product, it runs inside that product's kernels."""
     if any(isinstance(reader, Multiply) for reader in site.readers):
-        return Work(kept=own.kept if not own.kept.output else Kept(), is_rebuilt=True)
+        return Work(kept=own.kept if not own.kept.output else SavedForBackward(), is_rebuilt=True)
     return own
 
 
@@ -31,7 +31,7 @@ def cross_entropy(site: Site, own: Work) -> Work:
     return Work(
         forward=widen + softmax,
         input_grad=sweeps("strided", wide, 2) + narrow,
-        kept=Kept(operands=(1,), extra_bytes=wide.size_bytes),
+        kept=SavedForBackward(operands=(1,), extra_bytes=wide.size_bytes),
     )
 
 

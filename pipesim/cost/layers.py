@@ -19,7 +19,7 @@ from pipesim.model import transformer
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.objective import loss_of
 from pipesim.ops.losses import CrossEntropy
-from pipesim.ops.products import Linear
+from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
 
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from pipesim.cost.profiles import Profile
 from pipesim.cost.scores import unfused_attention
 from pipesim.cost.work import Site, Work, own_work, sweeps
+from pipesim.formats import ITEM_BYTES
 from pipesim.model.graph import Body, Node
 from pipesim.ops.attention import Attention
-from pipesim.ops.base import Kept, Op
+from pipesim.ops.base import Op, SavedForBackward
 from pipesim.ops.collectives import EnterShards
-from pipesim.ops.products import Linear
-from pipesim.ops.tensors import ITEM_BYTES, Spec
+from pipesim.ops.matmul import Linear
+from pipesim.ops.tensors import Spec
 
 
 class Settings(NamedTuple):
@@ -46,7 +47,7 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
         site = _site(node, body, specs, trained, readers[node.name])
         group = merged.get(node.name, [node])
         if node is not group[0]:
-            work[node.name] = Work(kept=node.op.kept(site.operands, site.output))
+            work[node.name] = Work(kept=node.op.saved_for_backward(site.operands, site.output))
             continue
         if len(group) > 1:
             site = _widened(site, sum(specs[each.name].shape[-1] for each in group))
@@ -58,7 +59,7 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
             gradients_so_far[name] += is_wanted
         work[node.name] = done
     for name in work.keys() - trained:
-        work[name] = work[name]._replace(kept=Kept())
+        work[name] = work[name]._replace(kept=SavedForBackward())
     return Lowered(body, specs, trained, work)
 
 
@@ -97,14 +98,14 @@ def _work_at(site: Site, settings: Settings) -> Work:
     if isinstance(op, Attention) and settings.recomputes_scores:
         work = work._replace(
             input_grad=[*work.forward, *work.input_grad],
-            kept=Kept(work.kept.operands),
+            kept=SavedForBackward(work.kept.operands),
             forward_scratch_bytes=work.forward_scratch_bytes + work.kept.extra_bytes,
             backward_scratch_bytes=work.backward_scratch_bytes + work.kept.extra_bytes,
         )
     if isinstance(op, EnterShards):  # only the shard is kept, and gathered again
         work = work._replace(input_grad=[*work.forward, *work.input_grad], is_rebuilt=True)
     if isinstance(op, Linear) and not site.of_weights[1]:  # only that gradient needs the input
-        work = work._replace(kept=Kept())
+        work = work._replace(kept=SavedForBackward())
     if not any(site.of_inputs):
         work = work._replace(input_grad=())
     if not any(site.of_weights):

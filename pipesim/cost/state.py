@@ -4,11 +4,12 @@ from collections import Counter
 from typing import NamedTuple
 
 from pipesim.cost.profiles import Profile
+from pipesim.formats import ITEM_BYTES
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.model.sparse_gradients import touched_rows
 from pipesim.ops.base import Kernel
-from pipesim.ops.tensors import ITEM_BYTES, Spec
+from pipesim.ops.tensors import Spec
 from pipesim.program.zero import effective_zero_stage, keeps_unsharded
 
 _WIDE = ITEM_BYTES["fp32"]

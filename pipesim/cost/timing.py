@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pipesim.cost.lowering import Lowered
 from pipesim.cost.profiles import Profile
 from pipesim.cost.state import Holding, ModelState
+from pipesim.formats import NARROW_FORMATS
 from pipesim.hardware.cluster import Ring
 from pipesim.hardware.device import Device
 from pipesim.hardware.kernels import TENSOR_KINDS, kernel_s, throttled
@@ -115,7 +116,7 @@ class Rank:
             if kernel.kind in COLLECTIVES:
                 traffic_s += self.tensor.time_s(kernel.kind, kernel.moved_bytes)
                 calls += self.profile.overheads.collective_launches
-            elif kernel.kind in TENSOR_KINDS and kernel.dtype in ("fp16", "bf16"):
+            elif kernel.kind in TENSOR_KINDS and kernel.dtype in NARROW_FORMATS:
                 tensor_s += kernel_s(kernel, self.device)
             else:
                 other_s += kernel_s(kernel, self.device)

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pipesim.ops.base import Kept, Kernel, Op
-from pipesim.ops.products import Linear
-from pipesim.ops.tensors import ITEM_BYTES, Spec
+from pipesim.formats import ITEM_BYTES
+from pipesim.ops.base import Kernel, Op, SavedForBackward
+from pipesim.ops.matmul import Linear
+from pipesim.ops.tensors import Spec
 
 
 class Site(NamedTuple):
@@ -24,7 +25,7 @@ class Work(NamedTuple):
     forward: Sequence[Kernel] = ()
     input_grad: Sequence[Kernel] = ()
     weight_grad: Sequence[Kernel] = ()
-    kept: Kept = Kept()
+    kept: SavedForBackward = SavedForBackward()
     forward_scratch_bytes: int = 0
     backward_scratch_bytes: int = 0
     """Beyond the results of each pass. Negative where a result takes an operand's place."""
@@ -47,7 +48,9 @@ def own_work(site: Site) -> Work:
             each._replace(kind="matmul_transposed") if each.kind == "matmul" else each
             for each in of_weights
         ]
-    return Work(op.kernels(operands, output), of_inputs, of_weights, op.kept(operands, output))
+    return Work(
+        op.kernels(operands, output), of_inputs, of_weights, op.saved_for_backward(operands, output)
+    )
 
 
 def sweeps(kind: str, over: Spec, *passes: float) -> list[Kernel]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.exporting.retargeting import refuse_first
+from pipesim.formats import FORMATS
 from pipesim.job import Job
 from pipesim.model.checkpoint import huggingface_name
 from pipesim.model.graph import Graph, Layer
@@ -83,7 +84,7 @@ def shared_settings(setup: Setup) -> dict[str, Any]:
         "micro_batches": job.micro_batches,
         "micro_batch_size": job.batch.micro_batch_size,
         "seq": job.batch.seq,
-        "dtype": job.model.dtype and _torch_dtype(job.model.dtype),
+        "dtype": job.model.dtype and FORMATS[job.model.dtype].numpy_name,
         "attention": job.runtime.attention,
         **_training(setup.graph, job),
     }
@@ -119,10 +120,6 @@ def _constant(key: str, value: Any) -> str:
     start = f"{key.upper()} = "
     literal = pformat(value, width=100 - len(start), compact=True, sort_dicts=False)
     return comment + start + literal.replace("\n", "\n" + " " * len(start)) + "\n"
-
-
-def _torch_dtype(dtype: str) -> str:
-    return dtype.replace("fp", "float").replace("bf", "bfloat")
 
 
 def _model(graph: Graph, job: Job) -> dict[str, Any]:

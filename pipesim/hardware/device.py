@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pipesim.errors import ScenarioError, suggest
+from pipesim.formats import FORMATS
 from pipesim.hardware.tuning import Amount, Tuning, fitted
 from pipesim.scenario.document import Document
 from pipesim.scenario.fields import (
@@ -74,10 +75,10 @@ class Device(Section):
         return int(self.memory * (1 - self.reserved))
 
     def peak_flops(self, dtype: str) -> float:
-        """One 16-bit format stands in for the other. Any other runs at the lowest rate."""
+        """A format that is not listed runs as its stand-in, else as fp32, else at the lowest."""
         rates: dict[Any, float] = self.flops
-        twin = {"fp16": "bf16", "bf16": "fp16", "uint8": "fp32"}.get(dtype)
-        return rates.get(dtype) or rates.get(twin) or rates.get("fp32") or min(rates.values())
+        stand_in = FORMATS[dtype].runs_as
+        return rates.get(dtype) or rates.get(stand_in) or rates.get("fp32") or min(rates.values())
 
     def tuned(self, constants: dict[str, float]) -> "Device":
         return self.model_copy(update={"tuning": self.tuning.model_copy(update=constants)})

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from math import ceil, gcd, log2
 
+from pipesim.formats import ITEM_BYTES
 from pipesim.hardware.device import Device
 from pipesim.hardware.sparse import SPARSE_KINDS, sparse_s
 from pipesim.ops.base import Kernel
-from pipesim.ops.tensors import ITEM_BYTES
 
 TENSOR_KINDS = frozenset(("matmul", "matmul_transposed", "attention", "attention_backward"))
 
 _TILE = (128, 256)
-"""The share of a product's result that one multiprocessor takes on at a time."""
+"""The share of a matmul's result that one multiprocessor takes on at a time."""
 _FRAGMENT = 32
 """Tensor cores round every size up to about this."""
 _VECTOR_BYTES = 16
@@ -19,12 +19,12 @@ _VECTOR_BYTES = 16
 
 
 def kernel_s(kernel: Kernel, device: Device) -> float:
-    """In a short burst. A kind that has no model of its own gets a roofline."""
-    return device.tuning.kernel_s + _MODELS.get(kernel.kind, _roofline_s)(kernel, device)
+    """In a short burst, before the power limit lowers the clock."""
+    return device.tuning.kernel_s + _MODELS[kernel.kind](kernel, device)
 
 
 def throttled(tensor_share: float, device: Device) -> float:
-    """How many times longer products take in a long run that spends this share of its time on them.
+    """How many times longer matmuls take in a long run that spends this share of its time on them.
 
     They alone draw more than the power limit, and the limit holds on average.
     """
@@ -57,7 +57,7 @@ def _roofline_s(kernel: Kernel, device: Device) -> float:
     )
 
 
-def _sweep(efficiency: str) -> Callable[[Kernel, Device], float]:
+def _memory_bound(efficiency: str) -> Callable[[Kernel, Device], float]:
     return lambda kernel, device: _memory_s(
         kernel.moved_bytes, getattr(device.tuning, efficiency), device
     )
@@ -122,7 +122,7 @@ def _attention_s(kernel: Kernel, device: Device) -> float:
         flops *= 1 + device.multiprocessors / (batch * heads * ceil(seq / _TILE[0]))
     compute_s = _compute_s(flops, kernel.dtype, efficiency, device)
     memory_s = _memory_s(kernel.moved_bytes, tuning.memory_efficiency, device)
-    # The backward has sweeps of its own before and after the products.
+    # The backward has memory-bound kernels before and after its matmuls.
     return max(compute_s, memory_s) if kernel.kind == "attention" else compute_s + memory_s
 
 
@@ -131,9 +131,12 @@ _MODELS: dict[str, Callable[[Kernel, Device], float]] = {
     "matmul_transposed": _matmul_s,
     "attention": _attention_s,
     "attention_backward": _attention_s,
+    **dict.fromkeys(("elementwise", "gather", "accumulate"), _roofline_s),
     "strided": _strided_s,
     **dict.fromkeys(SPARSE_KINDS, sparse_s),
-    "scores": _sweep("scores_efficiency"),
+    "scores": _memory_bound("scores_efficiency"),
     "optimizer": _optimizer_s,
-    **dict.fromkeys(("norm", "softmax", "reduction", "scatter"), _sweep("reduction_efficiency")),
+    **dict.fromkeys(
+        ("norm", "softmax", "reduction", "scatter"), _memory_bound("reduction_efficiency")
+    ),
 }

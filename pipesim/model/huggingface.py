@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipesim.errors import ScenarioError
+from pipesim.formats import FLOATS_BY_NUMPY_NAME
 from pipesim.model import hub
 from pipesim.scenario import Scenario
 from pipesim.scenario.transformer import Transformer
@@ -17,10 +18,7 @@ from pipesim.scenario.validation import validate
 
 Config = dict[str, Any]
 
-_DTYPES = {
-    **{"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"},
-    **{"double": "fp64", "float": "fp32", "half": "fp16"},
-}
+_DTYPES = FLOATS_BY_NUMPY_NAME | {"double": "fp64", "float": "fp32", "half": "fp16"}
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_python": "gelu",

@@ -14,8 +14,8 @@ from pipesim.ops.batch_norm import BatchNorm
 from pipesim.ops.combining import Add, Concatenate, Multiply
 from pipesim.ops.embeddings import Embedding, Positions, Rotary
 from pipesim.ops.lookups import DotInteraction, EmbeddingBag
+from pipesim.ops.matmul import Linear, Matmul
 from pipesim.ops.norms import LayerNorm, RmsNorm
-from pipesim.ops.products import Linear, Matmul
 from pipesim.ops.sparse import (
     CsrTimesDense,
     CsrTimesRowSparse,

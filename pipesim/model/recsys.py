@@ -25,7 +25,7 @@ from pipesim.ops.activations import ACTIVATIONS
 from pipesim.ops.base import Op
 from pipesim.ops.combining import Concatenate
 from pipesim.ops.lookups import DotInteraction, EmbeddingBag, QuantizedEmbeddingBag
-from pipesim.ops.products import Linear
+from pipesim.ops.matmul import Linear
 from pipesim.ops.quantized import FusedRows, QuantizedLinear
 from pipesim.ops.tensors import Array, Spec
 from pipesim.scenario import Scenario

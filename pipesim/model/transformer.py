@@ -12,10 +12,9 @@ from pipesim.ops.activations import ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.collectives import EnterShards, LeaveShards
 from pipesim.ops.combining import Add, Concatenate, Multiply
-from pipesim.ops.embeddings import Embedding, Positions, Rotary
-from pipesim.ops.products import Linear
+from pipesim.ops.embeddings import Embedding, Positions, Rotary, TokenType
+from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
-from pipesim.ops.token_types import TokenType
 from pipesim.scenario import Scenario
 from pipesim.scenario.transformer import Transformer
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from pipesim.job import Job
 from pipesim.model.objective import loss_of
+from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Batch
-from pipesim.numerics.formats import Arithmetic
 from pipesim.numerics.gradients import Accumulator, scaled
 from pipesim.numerics.inference import InferenceRunner
 from pipesim.numerics.passes import LayerPlan, StagePass, Tensors, add_gradient, run_layer

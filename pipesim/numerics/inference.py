@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.formats import ITEM_BYTES
 from pipesim.model.graph import Layer, bindings
 from pipesim.numerics.passes import Tensors
 from pipesim.ops.base import Context
-from pipesim.ops.tensors import ITEM_BYTES, Array, Spec
+from pipesim.ops.tensors import Array, Spec
 from pipesim.partition.arena import ArenaPlan, Slot, plan_stage
 from pipesim.partition.stages import Partition
 

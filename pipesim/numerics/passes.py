@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipesim.model.graph import Graph, Layer, Node, bindings
-from pipesim.numerics.formats import Rounding
+from pipesim.numerics.arithmetic import Rounding
 from pipesim.numerics.gradients import added
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Context

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Batch
 from pipesim.numerics.device import Blueprint, Device
-from pipesim.numerics.formats import Arithmetic
 from pipesim.numerics.gradients import Accumulator, scaled, summed
 from pipesim.numerics.passes import Tensors, plan_layers
 from pipesim.numerics.rank import Rank

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipesim.formats import FORMATS
 from pipesim.numerics.device import Blueprint, Device
 from pipesim.numerics.gradients import joined, norm, rows_of, scaled, summed
 from pipesim.numerics.optimizers import Optimizer, clip_factor, make_optimizer
@@ -39,7 +40,7 @@ class Rank:
         """What each replica's optimizer last gave."""
         self.optimizers = [self._optimizers(writes_tables) for _ in replicas]
         rounding = blueprint.arithmetic.rounding
-        self._scales_loss = rounding is not None and rounding.format == "fp16"
+        self._scales_loss = rounding is not None and FORMATS[rounding.format].needs_loss_scale
         self.loss_scale = (self.training.loss_scale or FIRST_LOSS_SCALE) if self._scales_loss else 1
         self.begin_step()
 

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require, streaming
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    SavedForBackward,
+    Wanted,
+    require,
+    streaming,
+)
 from pipesim.ops.tensors import Array, Spec
 
 
@@ -33,8 +42,8 @@ class Activation(Op):
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
         return [gradient * self.slope(*saved)]
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0,))
 
 
 def _logistic(x: Array) -> Array:
@@ -53,8 +62,8 @@ class Relu(Activation):
     def slope(self, x: Array, term: Array) -> Array:
         return term > 0
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(output=True)
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(output=True)
 
 
 class Sigmoid(Activation):
@@ -66,8 +75,8 @@ class Sigmoid(Activation):
         result: Array = term * (1 - term)
         return result
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(output=True)
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(output=True)
 
 
 class Silu(Activation):
@@ -147,8 +156,8 @@ class Dropout(Op):
     ) -> list[Kernel]:
         return self.kernels(operands, output)
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(extra_bytes=output.elements)
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(extra_bytes=output.elements)
 
 
 ACTIVATIONS: dict[str, Activation] = {

@@ -2,97 +2,158 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require
-from pipesim.ops.tensors import ITEM_BYTES, Array, Spec
+from pipesim.formats import ITEM_BYTES
+from pipesim.ops.base import Context, Gradients, Kernel, Op, SavedForBackward, Wanted, require
+from pipesim.ops.tensors import Array, Spec
+
+
+class AttentionShape(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    qk_width: int
+    """Of one head's queries and keys."""
+    value_width: int
 
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """Operands: queries, keys and values as [batch, seq, width], or one tensor with all three."""
+    """Operands: queries, keys and values as [batch, seq, width], or one tensor with all three.
+
+    A mask may follow the three: bool [batch or 1, queries, keys], true where a query may attend.
+    As in PyTorch, a query that may attend to nothing gives zeros.
+    """
 
     heads: int
     kv_heads: int
     causal: bool = True
     dropout: float = 0.0
+    cache_position: int = 0
+    """How many keys precede the first query's own, as those of a KV cache do."""
+
+    def shape(self, operands: Sequence[Spec]) -> AttentionShape:
+        batch, queries, width = operands[0].shape
+        if len(operands) == 1:
+            head_width = width // (self.heads + 2 * self.kv_heads)
+            return AttentionShape(batch, queries, queries, head_width, head_width)
+        _, keys, values_width = operands[2].shape
+        widths = width // self.heads, values_width // self.kv_heads
+        return AttentionShape(batch, queries, keys, *widths)
 
     def output(self, *operands: Spec) -> Spec:
-        listed = ", ".join(map(str, operands))
+        qkv, listed = operands[:3], ", ".join(map(str, operands))
+        needs = f"it needs [seq, width] values of one length for each sample, but has {listed}"
+        require(all(each.is_float and len(each.shape) == 3 for each in qkv), needs)
+        batch, queries, keys, qk_width, value_width = self.shape(operands)
+        require(all(each.shape[:2] == (batch, keys) for each in qkv[1:]), needs)
+        require(not self.causal or keys == self.cache_position + queries, needs)
+        widths = [self.heads * qk_width, self.kv_heads * qk_width, self.kv_heads * value_width]
         require(
-            all(each.is_float and len(each.shape) == 3 for each in operands)
-            and len({each.shape[:2] for each in operands}) == 1,
-            f"it needs [seq, width] values of one length for each sample, but has {listed}",
-        )
-        widths = [operand.shape[2] for operand in operands]
-        head_width = sum(widths) // (self.heads + 2 * self.kv_heads)
-        expected = [heads * head_width for heads in (self.heads, self.kv_heads, self.kv_heads)]
-        require(
-            self.heads % self.kv_heads == 0 and widths in (expected, [sum(expected)]),
+            self.heads % self.kv_heads == 0
+            and [each.shape[2] for each in qkv] in (widths, [sum(widths)]),
             f"{listed} cannot be cut into {self.heads} heads and {self.kv_heads} kv_heads",
         )
-        return operands[0].reshaped(*operands[0].shape[:2], expected[0])
+        for mask in operands[3:]:
+            require(
+                mask.dtype == "bool" and mask.shape in ((batch, queries, keys), (1, queries, keys)),
+                f"its mask is {mask}, but must be bool{[batch, queries, keys]}",
+            )
+        return operands[0].reshaped(batch, queries, self.heads * value_width)
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
-        head_width = sum(each.shape[-1] for each in operands) // (self.heads + 2 * self.kv_heads)
-        if len(operands) == 1:
-            cuts = [self.heads * head_width, (self.heads + self.kv_heads) * head_width]
-            operands = tuple(np.split(operands[0], cuts, axis=-1))
-        q, k, v = (self._by_head(operand, head_width) for operand in operands)
-        q = q * head_width**-0.5
-        shares = q @ k.mT
+        q, k, v = map(self._by_head, self._unpacked(operands), (self.heads, *[self.kv_heads] * 2))
+        q = q * q.shape[-1] ** -0.5
+        scores = q @ k.mT
         if self.causal:
-            shares += np.triu(np.full(shares.shape[-2:], -np.inf, shares.dtype), 1)
-        shares -= shares.max(axis=-1, keepdims=True)
-        np.exp(shares, out=shares)
-        shares /= shares.sum(axis=-1, keepdims=True)
-        drops = context.training and self.dropout
-        mask = context.keep_mask(shares.shape, self.dropout) if drops else None
-        return _side_by_side(self._dropped(shares, mask) @ v), (q, k, v, shares, mask)
+            scores += _causal_bias(*scores.shape[-2:], scores.dtype)
+        probs = _masked_softmax(scores, operands[3]) if len(operands) > 3 else _softmax(scores)
+        keep = None
+        if context.training and self.dropout:
+            by_head = (len(probs), self.heads, *probs.shape[-2:])
+            keep = context.keep_mask(by_head, self.dropout).reshape(probs.shape)
+        return _merge_heads(self._dropped(probs, keep) @ v), (q, k, v, probs, keep)
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
-        q, k, v, shares, mask = saved
-        gradient = self._by_head(gradient, q.shape[-1])
-        of_v = self._dropped(shares, mask).mT @ gradient
-        of_scores = self._dropped(gradient @ v.mT, mask)
-        of_scores -= np.vecdot(of_scores, shares)[..., None]
-        of_scores *= shares
+        q, k, v, probs, keep = saved
+        gradient = self._by_head(gradient, self.heads)
+        of_v = self._dropped(probs, keep).mT @ gradient
+        of_scores = self._dropped(gradient @ v.mT, keep)
+        of_scores -= np.vecdot(of_scores, probs)[..., None]
+        of_scores *= probs
         of_q = of_scores @ k * q.shape[-1] ** -0.5
-        shared = [each.sum(axis=2, keepdims=True) for each in (of_scores.mT @ q, of_v)]
-        parts = [_side_by_side(each) for each in (of_q, *shared)]
+        of_k = of_scores.mT @ q
+        if self.heads > self.kv_heads:
+            of_k, of_v = of_k.sum(axis=2, keepdims=True), of_v.sum(axis=2, keepdims=True)
+        parts = [_merge_heads(each) for each in (of_q, of_k, of_v)]
         if len(wanted) == 1:
             return [np.concatenate(parts, axis=-1)]
-        return [part if is_wanted else None for part, is_wanted in zip(parts, wanted, strict=True)]
+        return [parts[index] if is_wanted else None for index, is_wanted in enumerate(wanted)]
 
-    def _by_head(self, x: Array, head_width: int) -> Array:
+    def _unpacked(self, operands: Sequence[Array]) -> Sequence[Array]:
+        if len(operands) > 1:
+            return operands[:3]
+        (packed,) = operands
+        head_width = packed.shape[-1] // (self.heads + 2 * self.kv_heads)
+        keys, values = self.heads * head_width, (self.heads + self.kv_heads) * head_width
+        return packed[..., :keys], packed[..., keys:values], packed[..., values:]
+
+    def _by_head(self, x: Array, heads: int) -> Array:
         """As [batch, kv_heads, group, seq, head width], so that keys broadcast over their group."""
-        return x.reshape(*x.shape[:2], self.kv_heads, -1, head_width).transpose(0, 2, 3, 1, 4)
+        grouped = x.reshape(*x.shape[:2], self.kv_heads, heads // self.kv_heads, -1)
+        return grouped.transpose(0, 2, 3, 1, 4)
 
-    def _dropped(self, shares: Array, mask: Array | None) -> Array:
-        return shares if mask is None else shares * mask / (1 - self.dropout)
+    def _dropped(self, probs: Array, keep: Array | None) -> Array:
+        return probs if keep is None else probs * keep / (1 - self.dropout)
 
-    def _kernel(self, kind: str, products: int, operands: Sequence[Spec], output: Spec) -> Kernel:
-        batch, seq, width = output.shape
-        flops = products * batch * seq * seq * width * (1.0 if self.causal else 2.0)
-        moved_bytes = sum(each.size_bytes for each in (*operands, output)) * products // 2
-        shape = (batch, self.heads, seq, width // self.heads)
+    def _kernel(self, kind: str, repeats: int, operands: Sequence[Spec], output: Spec) -> Kernel:
+        """Forward has one matmul for the scores and one for the values. Backward has two each."""
+        batch, queries, keys, qk_width, value_width = self.shape(operands)
+        scores = batch * self.heads * queries * (keys - queries / 2 if self.causal else keys)
+        flops = repeats * 2.0 * scores * (qk_width + value_width)
+        moved_bytes = repeats * sum(each.size_bytes for each in (*operands, output))
+        shape = (batch, self.heads, queries, (qk_width + value_width) // 2)
         return Kernel(kind, flops, moved_bytes, output.dtype, shape)
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
-        return [self._kernel("attention", 2, operands, output)]
+        return [self._kernel("attention", 1, operands, output)]
 
     def gradient_kernels(
         self, operands: Sequence[Spec], output: Spec, wanted: Wanted
     ) -> list[Kernel]:
-        return [self._kernel("attention_backward", 4, operands, output)]
+        return [self._kernel("attention_backward", 2, operands, output)]
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
         log_sums_bytes = output.rows * self.heads * ITEM_BYTES["fp32"]
-        return Kept(tuple(range(len(operands))), output=True, extra_bytes=log_sums_bytes)
+        return SavedForBackward(
+            tuple(range(len(operands))), output=True, extra_bytes=log_sums_bytes
+        )
 
 
-def _side_by_side(x: Array) -> Array:
+@lru_cache(maxsize=2)
+def _causal_bias(queries: int, keys: int, dtype: np.dtype[Any]) -> Array:
+    """The last query sees every key."""
+    return np.triu(np.full((queries, keys), -np.inf, dtype), 1 + keys - queries)
+
+
+def _softmax(scores: Array) -> Array:
+    """In place."""
+    scores -= scores.max(axis=-1, keepdims=True)
+    np.exp(scores, out=scores)
+    scores /= scores.sum(axis=-1, keepdims=True)
+    return scores
+
+
+def _masked_softmax(scores: Array, mask: Array) -> Array:
+    scores = np.where(mask[:, None, None], scores, -np.inf)
+    sees_nothing = np.isneginf(scores).all(axis=-1, keepdims=True)
+    return np.where(sees_nothing, 0, _softmax(np.where(sees_nothing, 0, scores)))
+
+
+def _merge_heads(x: Array) -> Array:
     """From [batch, kv_heads, group, seq, head width] back to [batch, seq, width]."""
     return x.transpose(0, 3, 1, 2, 4).reshape(x.shape[0], x.shape[3], -1)

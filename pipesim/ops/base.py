@@ -37,7 +37,7 @@ class Kernel(NamedTuple):
     """`matmul`: batch, m, n, k. `attention`: batch, heads, seq, head width. Else: rows, width."""
 
 
-class Kept(NamedTuple):
+class SavedForBackward(NamedTuple):
     """What must stay in memory between an operator's forward and its backward."""
 
     operands: tuple[int, ...] = ()
@@ -111,16 +111,16 @@ class Op(ABC):
         self, operands: Sequence[Spec], output: Spec, wanted: Wanted
     ) -> list[Kernel]:
         """The kernels of `backward`. By default, one pass over memory for each wanted operand."""
-        kept = self.kept(operands, output)
-        reread = [operands[index] for index in kept.operands][:1] + [output] * kept.output
+        saved = self.saved_for_backward(operands, output)
+        reread = [operands[index] for index in saved.operands][:1] + [output] * saved.output
         return [
             streaming("elementwise", 2 * output.elements, output, operand, *reread)
             for operand, is_wanted in zip(operands, wanted, strict=True)
             if is_wanted
         ]
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept()
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward()
 
     def sparse_gradient_rows(self, operands: Sequence[Spec]) -> int | None:
         """How many rows of its second operand get a gradient, repeats included. None for all."""

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require
+from pipesim.formats import ITEM_BYTES
+from pipesim.ops.base import Context, Gradients, Kernel, Op, SavedForBackward, Wanted, require
 from pipesim.ops.norms import LayerNorm
-from pipesim.ops.tensors import ITEM_BYTES, Array, Spec
+from pipesim.ops.tensors import Array, Spec
 
 
 @dataclass(frozen=True)
@@ -63,5 +64,7 @@ class BatchNorm(Op):
     ) -> list[Kernel]:
         return LayerNorm().gradient_kernels(operands, output, wanted)
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0,), extra_bytes=2 * operands[1].elements * ITEM_BYTES["fp32"])
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(
+            operands=(0,), extra_bytes=2 * operands[1].elements * ITEM_BYTES["fp32"]
+        )

@@ -10,9 +10,9 @@ import numpy as np
 from pipesim.ops.base import (
     Context,
     Gradients,
-    Kept,
     Kernel,
     Op,
+    SavedForBackward,
     ShapeError,
     Wanted,
     require,
@@ -91,8 +91,8 @@ class Multiply(Op):
             if is_wanted
         ]
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0, 1))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0, 1))
 
 
 @dataclass(frozen=True)

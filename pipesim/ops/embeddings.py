@@ -8,8 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require, streaming
-from pipesim.ops.products import as_matrix
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    SavedForBackward,
+    Wanted,
+    require,
+    streaming,
+)
+from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, RowSparse, Spec
 from pipesim.scenario.transformer import RopeScaling
 
@@ -46,15 +55,19 @@ class Embedding(Op):
     ) -> list[Kernel]:
         return [streaming("scatter", output.elements, output, output, operands[0])]
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0,))
 
     def sparse_gradient_rows(self, operands: Sequence[Spec]) -> int | None:
         return operands[0].elements if self.sparse_gradient else None
 
 
+@dataclass(frozen=True)
 class Positions(Op):
     """Adds a learned vector to each position. Operands: the input and the table."""
+
+    cache_position: int = 0
+    """Of the first token in its sequence."""
 
     def output(self, *operands: Spec) -> Spec:
         x, table = operands
@@ -62,15 +75,16 @@ class Positions(Op):
             x.is_float and len(x.shape) == 3 and x.shape[2] == table.shape[1],
             f"it needs [seq, {table.shape[1]}] values for each sample, but its input is {x}",
         )
-        require(x.shape[1] <= table.shape[0], f"{x} is longer than its {table.shape[0]} positions")
+        end = self.cache_position + x.shape[1]
+        require(end <= table.shape[0], f"{x} is longer than its {table.shape[0]} positions")
         return x
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
         x, table = operands
-        return x + table[: x.shape[1]], table.shape
+        return x + table[self.cache_position :][: x.shape[1]], table.shape
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
-        rows = np.arange(gradient.shape[1])
+        rows = self.cache_position + np.arange(gradient.shape[1])
         return [
             gradient if wanted[0] else None,
             RowSparse(rows, gradient.sum(axis=0), saved) if wanted[1] else None,
@@ -86,13 +100,32 @@ class Positions(Op):
         return [streaming("reduction", output.elements, output, operands[1])] * wanted[1]
 
 
+class TokenType(Op):
+    """BERT's: adds the first segment's vector to every token. Operands: the input and the table."""
+
+    def output(self, *operands: Spec) -> Spec:
+        return operands[0]
+
+    def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
+        x, table = operands
+        return x + table[0], table.shape
+
+    def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
+        of_table = None
+        if wanted[1]:
+            of_table = RowSparse(np.arange(1), as_matrix(gradient).sum(0, keepdims=True), saved)
+        return [gradient if wanted[0] else None, of_table]
+
+
 @dataclass(frozen=True)
 class Rotary(Op):
-    """Turns value i of each head together with value i + width / 2, as Hugging Face does."""
+    """Rotates value i of each head together with value i + width / 2, as Hugging Face does."""
 
     heads: int
     theta: float = 10_000.0
     scaling: RopeScaling | None = None
+    cache_position: int = 0
+    """Of the first token in its sequence."""
 
     def output(self, *operands: Spec) -> Spec:
         (x,) = operands
@@ -103,17 +136,17 @@ class Rotary(Op):
         return x
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
-        return self._turn(operands[0], 1), None
+        return self._rotate(operands[0], 1), None
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
-        return [self._turn(gradient, -1)]
+        return [self._rotate(gradient, -1)]
 
-    def _turn(self, x: Array, direction: int) -> Array:
+    def _rotate(self, x: Array, direction: int) -> Array:
         batch, seq, _ = x.shape
         halves = x.reshape(batch, seq, self.heads, 2, -1)
         cos, sin = _rotation(self, seq, halves.shape[-1], x.dtype.name)
-        turned: Array = halves * cos + halves[..., ::-1, :] * (direction * sin)
-        return turned.reshape(x.shape)
+        rotated: Array = halves * cos + halves[..., ::-1, :] * (direction * sin)
+        return rotated.reshape(x.shape)
 
 
 @lru_cache(maxsize=8)
@@ -127,6 +160,6 @@ def _rotation(op: Rotary, seq: int, pairs: int, dtype: str) -> tuple[Array, Arra
             band = (scaling.low_frequency_factor, scaling.high_frequency_factor)
             unscaled_share = np.interp(turns, band, (0, 1))
         frequencies *= unscaled_share + (1 - unscaled_share) / scaling.factor
-    angles = np.outer(np.arange(seq), frequencies)[:, None, None, :]
+    angles = np.outer(op.cache_position + np.arange(seq), frequencies)[:, None, None, :]
     signs = np.array([[-1], [1]])
     return np.cos(angles).astype(dtype), (np.sin(angles) * signs).astype(dtype)

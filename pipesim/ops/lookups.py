@@ -11,8 +11,17 @@ from typing import Any
 import numpy as np
 
 from pipesim.ops import sparse_algebra as algebra
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require, streaming
-from pipesim.ops.products import matmul_kernel
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    SavedForBackward,
+    Wanted,
+    require,
+    streaming,
+)
+from pipesim.ops.matmul import matmul_kernel
 from pipesim.ops.quantized import FusedRows
 from pipesim.ops.sparse import product_kernel, those_wanted
 from pipesim.ops.tensors import Array, Csr, Spec, csr, map_values
@@ -61,8 +70,8 @@ class EmbeddingBag(Op):
         kernels = [product_kernel(kind, operands[0], operands[1], output.dtype) for kind in kinds]
         return those_wanted(kernels, wanted)
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0,))
 
     def sparse_gradient_rows(self, operands: Sequence[Spec]) -> int | None:
         return operands[0].nonzeros
@@ -130,5 +139,5 @@ class DotInteraction(Op):
         (samples, width), count = operands[0].shape, len(operands)
         return 2 * [matmul_kernel(samples, count, width, count, output.dtype)]
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=tuple(range(len(operands))))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=tuple(range(len(operands))))

@@ -6,8 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require, streaming
-from pipesim.ops.products import as_matrix
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    SavedForBackward,
+    Wanted,
+    require,
+    streaming,
+)
+from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, Spec
 
 IGNORED_TARGET = -100
@@ -21,8 +30,8 @@ class Loss(Op):
     def count(self, target: Array) -> int:
         """How many terms the sum has."""
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0, 1))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0, 1))
 
 
 class CrossEntropy(Loss):

@@ -6,9 +6,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require, streaming
-from pipesim.ops.products import as_matrix
-from pipesim.ops.tensors import ITEM_BYTES, Array, Spec
+from pipesim.formats import ITEM_BYTES
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    SavedForBackward,
+    Wanted,
+    require,
+    streaming,
+)
+from pipesim.ops.matmul import as_matrix
+from pipesim.ops.tensors import Array, Spec
 
 
 def _row_mean_of_product(a: Array, b: Array) -> Array:
@@ -66,9 +76,11 @@ class RmsNorm(Op):
         of_weights = streaming("reduction", 3 * output.elements, output, output)
         return [of_x] * wanted[0] + [of_weights] * any(wanted[1:])
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
         statistics = 2 if self.centres else 1
-        return Kept(operands=(0,), extra_bytes=statistics * output.rows * ITEM_BYTES["fp32"])
+        return SavedForBackward(
+            operands=(0,), extra_bytes=statistics * output.rows * ITEM_BYTES["fp32"]
+        )
 
 
 class LayerNorm(RmsNorm):

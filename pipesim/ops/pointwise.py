@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.formats import FORMATS
 from pipesim.ops.base import Context, Op
 from pipesim.ops.combining import broadcast_shape
 from pipesim.ops.tensors import Array, Spec
@@ -107,8 +108,7 @@ class Pointwise(Op):
 
 def computed_as(dtype: str) -> np.dtype[Any]:
     """The NumPy format that holds a tensor's values. 16-bit floats are computed wide."""
-    wide = {"fp64": "float64", "fp32": "float32", "fp16": "float32", "bf16": "float32"}
-    return np.dtype(wide.get(dtype, dtype))
+    return np.dtype(FORMATS[dtype].computed_in)
 
 
 @dataclass(frozen=True)

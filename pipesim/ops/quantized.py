@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.formats import ITEM_BYTES
 from pipesim.ops.base import Context, Kernel, Op, require
-from pipesim.ops.products import matmul_kernel
-from pipesim.ops.tensors import ITEM_BYTES, Array, Spec
+from pipesim.ops.matmul import matmul_kernel
+from pipesim.ops.tensors import Array, Spec
 
 _FLAT_RANGE = 1e-10
 

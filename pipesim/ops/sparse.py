@@ -8,10 +8,20 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.formats import ITEM_BYTES
 from pipesim.ops import sparse_algebra as algebra
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require, streaming
-from pipesim.ops.products import as_matrix
-from pipesim.ops.tensors import ITEM_BYTES, Array, Csr, RowSparse, Spec, csr, dense
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    SavedForBackward,
+    Wanted,
+    require,
+    streaming,
+)
+from pipesim.ops.matmul import as_matrix
+from pipesim.ops.tensors import Array, Csr, RowSparse, Spec, csr, dense
 
 
 def product_kernel(kind: str, sparse: Spec, table: Spec, dtype: str) -> Kernel:
@@ -127,8 +137,8 @@ class CsrTimesDense(Op):
         ]
         return those_wanted([*kernels, streaming("reduction", output.elements, output)], wanted)
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0,))
 
     def _table(self, weight: Spec) -> Spec:
         return weight.reshaped(*weight.shape[::-1]) if self.transpose else weight
@@ -218,8 +228,8 @@ class DenseTimesCsr(Op):
     ) -> list[Kernel]:
         return those_wanted(2 * self.kernels(operands, output), wanted)
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0,))
 
 
 def _require_indices_below(indices: Array, high: int) -> None:

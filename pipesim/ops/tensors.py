@@ -8,14 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pipesim.formats import FLOAT_FORMATS, ITEM_BYTES
+
 Array = NDArray[Any]
 Csr = Any
 """A `scipy.sparse.csr_array`. A row may hold a column twice, as a bag of lookups does."""
-
-FLOAT_FORMATS = ("fp64", "fp32", "fp16", "bf16")
-ITEM_BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2, "bool": 1} | {
-    f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)
-}
 
 
 @dataclass(frozen=True)

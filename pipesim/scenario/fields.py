@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from pipesim import limits
+from pipesim.formats import FloatName
 from pipesim.scenario import units
 
 
@@ -93,4 +94,4 @@ Bytes = Annotated[float, Field(ge=0), _quantity(units.SIZE)]
 Bandwidth = Annotated[float, Field(ge=1), _quantity(units.BANDWIDTH)]
 ComputeRate = Annotated[float, Field(ge=1), _quantity(units.COMPUTE_RATE)]
 LocalPath = Annotated[Path, AfterValidator(local_path)]
-FloatFormat = Choice[Literal["fp64", "fp32", "fp16", "bf16"]]
+FloatFormat = Choice[FloatName]

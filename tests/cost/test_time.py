@@ -9,7 +9,7 @@ from pipesim.hardware.cluster import Cluster, Ring
 from pipesim.hardware.device import PRESETS, find_device
 from pipesim.hardware.kernels import kernel_s
 from pipesim.ops.base import Kernel
-from pipesim.ops.products import matmul_kernel
+from pipesim.ops.matmul import matmul_kernel
 from pipesim.program.costs import Phase
 from pipesim.simulation.resolve import resolve
 

@@ -9,10 +9,11 @@ from pipesim.ops.attention import Attention
 from pipesim.ops.combining import Add, Concatenate, Multiply
 from pipesim.ops.embeddings import Embedding, Positions, Rotary
 from pipesim.ops.losses import IGNORED_TARGET, CrossEntropy, SquaredError
+from pipesim.ops.matmul import Linear, Matmul
 from pipesim.ops.norms import LayerNorm, RmsNorm
-from pipesim.ops.products import Linear, Matmul
 
 X = (2, 3, 8)
+MASK = np.array([[[1, 0, 1, 1], [0, 0, 0, 0], [0, 1, 0, 0]]], bool)
 CASES = [
     *((op, [X]) for op in ACTIVATIONS.values()),
     (Dropout(0.3), [X]),
@@ -26,6 +27,11 @@ CASES = [
     (Attention(2, 2), [X, X, X]),
     (Attention(4, 2, causal=False), [X, (2, 3, 4), (2, 3, 4)]),
     (Attention(2, 1, dropout=0.3), [(2, 3, 16)]),
+    (Attention(4, 2), [X, (2, 3, 4), (2, 3, 10)]),
+    (Attention(2, 1, cache_position=2), [X, (2, 5, 4), (2, 5, 3)]),
+    (Attention(2, 2, causal=False, dropout=0.3), [X, (2, 4, 8), (2, 4, 6), MASK]),
+    (Rotary(2, cache_position=3), [X]),
+    (Positions(cache_position=2), [X, (5, 8)]),
     (Rotary(2), [X]),
     (Positions(), [X, (5, 8)]),
     (Embedding(), [np.array([[1, 4, 1], [0, 4, 4]]), (6, 8)]),

@@ -7,7 +7,7 @@ from scenario_kit import tiny_lm
 
 import pipesim
 from pipesim.model.checkpoint import huggingface_name
-from pipesim.ops.token_types import TokenType
+from pipesim.ops.embeddings import TokenType
 
 HUB_ID = "google-bert/bert-base-uncased"
 

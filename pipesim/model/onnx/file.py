@@ -15,15 +15,16 @@ from onnx import helper, inliner, numpy_helper
 from pipesim import limits
 from pipesim.errors import ScenarioError
 from pipesim.files import read_bytes
+from pipesim.formats import FLOATS_BY_NUMPY_NAME, ITEM_BYTES
 from pipesim.ops.base import ShapeError
-from pipesim.ops.tensors import ITEM_BYTES, Array
+from pipesim.ops.tensors import Array
 
 KEY = "model.onnx"
 OLDEST_OPSET = 7  # before it, operators did not broadcast as NumPy does
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 _PROTOBUF_LIMIT_BYTES = 2**31
-_FLOAT_NAMES = {"double": "fp64", "float": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_FLOAT_NAMES = FLOATS_BY_NUMPY_NAME | {"double": "fp64", "float": "fp32"}
 
 
 def format_of(element_type: int) -> str:

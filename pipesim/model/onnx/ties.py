@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipesim.formats import FLOAT_FORMATS
 from pipesim.model.onnx.file import OnnxFile, format_of
-from pipesim.ops.tensors import FLOAT_FORMATS, Array
+from pipesim.ops.tensors import Array
 
 _SAMPLED = 16
 _ROWS_AT_ONCE = 1024

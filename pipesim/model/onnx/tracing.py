@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.formats import FLOAT_FORMATS
 from pipesim.model.onnx.call import Call
 from pipesim.model.onnx.file import KEY, STANDARD_DOMAINS, OnnxFile, all_nodes, format_of
 from pipesim.model.onnx.rules import RULES
@@ -18,7 +19,7 @@ from pipesim.model.onnx.values import Value, applied, literal
 from pipesim.ops.base import ShapeError, require
 from pipesim.ops.pointwise import computed_as
 from pipesim.ops.rearranging import Transpose
-from pipesim.ops.tensors import FLOAT_FORMATS, Array, Spec
+from pipesim.ops.tensors import Array, Spec
 
 Trace = dict[str, Value]
 """By the file's names, in its order. A node that does nothing gives its input a second name."""

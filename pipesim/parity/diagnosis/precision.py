@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from pipesim.numerics.formats import NARROW_FORMATS
+from pipesim.formats import FLOAT_FORMATS, NARROW_FORMATS
 
-TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
+TOLERANCES = {name: each.tolerance for name, each in FLOAT_FORMATS.items()}
 """A relative L2 error that is several times what right runs show. It is the whole test in fp32
 and fp64. In 16 bits it only sets the scale: see `agreement`."""
 
-EPSILONS = {"fp64": 2.0**-52, "fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+EPSILONS = {name: each.epsilon for name, each in FLOAT_FORMATS.items()}
 """The gap between 1 and the next value."""
 
 _ONE_PASS_ERROR = 0.008

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipesim import limits
 from pipesim.errors import ScenarioError, suggest
-from pipesim.numerics.formats import NARROW_FORMATS
+from pipesim.formats import NARROW_FORMATS
 from pipesim.parity.diagnosis.agreement import worst_symptom
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.evidence import (

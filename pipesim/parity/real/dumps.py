@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pipesim.errors import ScenarioError
-from pipesim.numerics.formats import NARROW_FORMATS
+from pipesim.formats import NARROW_FORMATS
 from pipesim.numerics.gradients import norm
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array

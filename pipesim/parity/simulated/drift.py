@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pipesim.job import Job
+from pipesim.numerics.arithmetic import Arithmetic, Rounding
 from pipesim.numerics.data import Feed
-from pipesim.numerics.formats import Arithmetic, Rounding
 from pipesim.numerics.gradients import norm, scaled
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.rank import Rank

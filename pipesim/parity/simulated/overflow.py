@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pipesim.numerics.formats import Arithmetic, Rounding
+from pipesim.numerics.arithmetic import Arithmetic, Rounding
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Batch, Feed
 from pipesim.numerics.device import MissingTensorError
-from pipesim.numerics.formats import Arithmetic
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.reference import run_reference
 from pipesim.numerics.watcher import Watcher

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.formats import NARROW_FORMATS
 from pipesim.job import Job
-from pipesim.numerics.formats import NARROW_FORMATS
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.result import Parity, Planted

@@ -11,8 +11,8 @@ from pipesim.model.onnx.values import Value
 from pipesim.ops.base import require
 from pipesim.ops.batch_norm import BatchNorm
 from pipesim.ops.combining import Add, Multiply
+from pipesim.ops.matmul import BroadcastMatmul, Einsum, Linear, Matmul
 from pipesim.ops.norms import LayerNorm, RmsNorm
-from pipesim.ops.products import BroadcastMatmul, Einsum, Linear, Matmul
 from pipesim.ops.rearranging import Transpose
 from pipesim.ops.reductions import Reduce, Standardize
 from pipesim.ops.resampling import ROUNDINGS, Grid, Resize

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplications."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.ops.base import Context, Gradients, Kept, Kernel, Op, Wanted, require, streaming
+from pipesim.formats import ITEM_BYTES
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    SavedForBackward,
+    Wanted,
+    require,
+    streaming,
+)
 from pipesim.ops.combining import broadcast_shape
-from pipesim.ops.tensors import ITEM_BYTES, Array, Spec
+from pipesim.ops.tensors import Array, Spec
 
 
 def matmul_kernel(batch: int, m: int, n: int, k: int, dtype: str) -> Kernel:
-    """`batch` products of an m x k with a k x n matrix."""
+    """`batch` matmuls of an m x k with a k x n matrix."""
     moved_bytes = batch * (m * k + k * n + m * n) * ITEM_BYTES[dtype]
     return Kernel("matmul", 2.0 * batch * m * n * k, moved_bytes, dtype, (batch, m, n, k))
 
@@ -66,8 +76,8 @@ class Linear(Op):
         ]
         return [kernel for kernel, is_wanted in zip(kernels, wanted, strict=False) if is_wanted]
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0,))
 
 
 @dataclass(frozen=True)
@@ -114,8 +124,8 @@ class Matmul(Op):
         sizes = zip([(m, k, n), (k, n, m)], wanted, strict=True)
         return [matmul_kernel(batch, *size, output.dtype) for size, is_wanted in sizes if is_wanted]
 
-    def kept(self, operands: Sequence[Spec], output: Spec) -> Kept:
-        return Kept(operands=(0, 1))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+        return SavedForBackward(operands=(0, 1))
 
 
 class BroadcastMatmul(Op):
@@ -139,7 +149,7 @@ class BroadcastMatmul(Op):
 
 @dataclass(frozen=True)
 class Einsum(Op):
-    """Forward-only, and costed as one product."""
+    """Forward-only, and costed as one matmul."""
 
     terms: tuple[str, ...]
     """A letter for each axis of each operand."""

@@ -1,13 +1,13 @@
-"""Number formats. 16-bit ones are computed in fp32 and then rounded, as accelerators do."""
+"""Emulated arithmetic. 16-bit formats are computed in fp32 and then rounded, as accelerators do."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipesim.formats import FORMATS
 from pipesim.ops.tensors import Array, map_values
-
-NARROW_FORMATS = ("fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,16 @@ class Rounding:
     def _rounded(self, values: Array) -> Array:
         if values.dtype.kind != "f":
             return values
-        if self.format == "fp16":
-            return values.astype(np.float16).astype(values.dtype)
-        from ml_dtypes import bfloat16
+        return values.astype(self._numpy_type).astype(values.dtype)
 
-        return values.astype(bfloat16).astype(values.dtype)
+    @cached_property
+    def _numpy_type(self) -> Any:
+        name = FORMATS[self.format].numpy_name
+        if hasattr(np, name):
+            return np.dtype(getattr(np, name))
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
 
 
 class Arithmetic(NamedTuple):
