@@ -17,8 +17,8 @@ from threadpoolctl import threadpool_limits
 import pipesim
 from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Feed
+from pipesim.numerics.hooks import Hooks
 from pipesim.numerics.pipelined import PipelinedRun
-from pipesim.numerics.watcher import Watcher
 from pipesim.numerics.weights import initial_weights
 
 FP32 = np.dtype(np.float32)
@@ -40,7 +40,7 @@ def compare(path: Path, samples: int) -> None:
     session = onnxruntime.InferenceSession(path, options)
     ours_s, theirs_s = (
         min(timeit.repeat(one_pass, number=1, repeat=REPEATS))
-        for one_pass in (lambda: run.step(0, batch, Watcher()), lambda: session.run(None, batch))
+        for one_pass in (lambda: run.step(0, batch, Hooks()), lambda: session.run(None, batch))
     )
     print(
         f"batch {samples}: pipesim {1e3 * ours_s:.0f} ms, onnxruntime {1e3 * theirs_s:.0f} ms, "

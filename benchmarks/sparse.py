@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from pipesim.model.sparsity import Bags, Pattern, Uniform
+from pipesim.model.sparse.sparsity import Bags, Pattern, Uniform
 from pipesim.ops import sparse_algebra as algebra
 from pipesim.ops.base import Context
 from pipesim.ops.lookups import EmbeddingBag, QuantizedEmbeddingBag

@@ -57,9 +57,9 @@ def training_pass(arguments):
     import pipesim
     from pipesim.numerics.arithmetic import Arithmetic
     from pipesim.numerics.data import Feed
+    from pipesim.numerics.hooks import Hooks
     from pipesim.numerics.pipelined import PipelinedRun
     from pipesim.numerics.reference import run_reference
-    from pipesim.numerics.watcher import Watcher
     from pipesim.numerics.weights import initial_weights
     from pipesim.ops.base import Context
     from pipesim.simulation.setup import prepare
@@ -87,7 +87,7 @@ def training_pass(arguments):
             lambda: run_reference(setup.graph, weights, batch, Context(training=True)),
             lambda: in_torch(1),
         ),
-        "four micro-batches and the update": (lambda: run.step(0, batch, Watcher()), step_in_torch),
+        "four micro-batches and the update": (lambda: run.step(0, batch, Hooks()), step_in_torch),
     }
     for label, pair in pairs.items():
         ours_s, theirs_s = (min(repeat(each, number=1, repeat=arguments.repeats)) for each in pair)

@@ -1,4 +1,4 @@
-"""Holding results against a scenario's `expect` block."""
+"""ParameterState results against a scenario's `expect` block."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

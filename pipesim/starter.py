@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pipesim import api
 from pipesim.errors import ScenarioError
 from pipesim.hardware.device import PRESETS, Device, find_device
-from pipesim.model import huggingface
+from pipesim.model.importers import huggingface
 from pipesim.results import Result
 from pipesim.scenario import Scenario
 from pipesim.scenario.document import Document

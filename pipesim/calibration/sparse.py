@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from pipesim.errors import ScenarioError
-from pipesim.model.sparsity import Uniform
+from pipesim.model.sparse.sparsity import Uniform
 from pipesim.ops import sparse_algebra as algebra
 from pipesim.ops.tensors import Array, dense
 from pipesim.progress import Progress, silent

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pipesim.cost.lowering import Lowered
 
 
-class Footprint(NamedTuple):
+class LayerMemory(NamedTuple):
     inner_bytes: int
     """What it keeps, apart from its inputs and its output, which its neighbours may keep too."""
     keeps_inputs: tuple[bool, ...]
@@ -15,14 +15,14 @@ class Footprint(NamedTuple):
     backward_rise_bytes: int
     """The most that backward holds beyond what was kept."""
 
-    def of_chunk(self, keeps_inputs: bool) -> "Footprint":
+    def of_chunk(self, keeps_inputs: bool) -> "LayerMemory":
         """A chunk's backward follows its forward at once, so what it would keep is temporary."""
         kept = tuple(each and keeps_inputs for each in self.keeps_inputs)
         rise_bytes = self.backward_rise_bytes + self.inner_bytes
-        return Footprint(0, kept, False, self.forward_peak_bytes, rise_bytes)
+        return LayerMemory(0, kept, False, self.forward_peak_bytes, rise_bytes)
 
 
-def footprint(lowered: Lowered, recomputes: bool) -> Footprint:
+def footprint(lowered: Lowered, recomputes: bool) -> LayerMemory:
     body, specs = lowered.body, lowered.specs
     keepers = _first_keepers(lowered)
     inner = keepers.keys() - {*body.inputs, body.output}
@@ -31,10 +31,10 @@ def footprint(lowered: Lowered, recomputes: bool) -> Footprint:
     rise_bytes = _backward_rise(lowered, keepers)
     if recomputes:
         rise_bytes = max(rise_bytes + inner_bytes, _forward_peak(lowered, keepers))
-        return Footprint(0, (True,) * len(body.inputs), False, _forward_peak(lowered), rise_bytes)
+        return LayerMemory(0, (True,) * len(body.inputs), False, _forward_peak(lowered), rise_bytes)
     keeps_inputs = tuple(name in keepers for name in body.inputs)
     peak_bytes = _forward_peak(lowered, keepers)
-    return Footprint(inner_bytes, keeps_inputs, body.output in keepers, peak_bytes, rise_bytes)
+    return LayerMemory(inner_bytes, keeps_inputs, body.output in keepers, peak_bytes, rise_bytes)
 
 
 def _first_keepers(lowered: Lowered) -> dict[str, str]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from pipesim.cost.footprint import Footprint, footprint
+from pipesim.cost.footprint import LayerMemory, footprint
 from pipesim.cost.lowering import Lowered, Settings, lower
 from pipesim.cost.profiles import Profile, profile_for
 from pipesim.cost.state import ModelState
-from pipesim.cost.timing import OpCost, Passes, Rank, summed
+from pipesim.cost.timing import OpCost, Passes, RankTimer, summed
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
 from pipesim.job import Job
@@ -33,7 +33,7 @@ class LayerCost(NamedTuple):
     """Without what another layer might keep too."""
     host_s: Passes
     """How long the host takes to launch each pass."""
-    memory: Footprint
+    memory: LayerMemory
     gradient_bytes: int
     placeholders: frozenset[Spec]
     ops: tuple[OpCost, ...]
@@ -44,7 +44,7 @@ class Memo:
     """Shared by costings of one model whose jobs differ only in layout, batch or recompute."""
 
     shards: dict[object, Graph] = field(default_factory=dict)
-    kernels: dict[object, tuple[Lowered, tuple[OpCost, ...], Footprint]] = field(
+    kernels: dict[object, tuple[Lowered, tuple[OpCost, ...], LayerMemory]] = field(
         default_factory=dict
     )
 
@@ -82,7 +82,7 @@ class LayerCosts:
         readers = Counter([name for layer in graph.all_layers for name in layer.inputs])
         self._read_once = {name for name, count in readers.items() if count == 1}
         self._chunks = dict.fromkeys(self._chunked_layers(), self.profile.loss_chunks)
-        self._by_name: dict[tuple[str, Rank], LayerCost] = {}
+        self._by_name: dict[tuple[str, RankTimer], LayerCost] = {}
         self._by_body: dict[object, LayerCost] = {}
 
     def of(self, layer: Layer, rank: int) -> LayerCost:
@@ -137,16 +137,16 @@ class LayerCosts:
         backward_s = max(cost.input_grad_s + cost.weight_grad_s, sum(cost.host_s[1:]))
         return max(cost.forward_s, cost.host_s[0]) + backward_s
 
-    def _ranks(self) -> list[Rank]:
-        cluster, known = self.cluster, dict[object, Rank]()
+    def _ranks(self) -> list[RankTimer]:
+        cluster, known = self.cluster, dict[object, RankTimer]()
         ranks = []
         for index, device in enumerate(cluster.devices):
             rings = (cluster.tensor_ring(index), cluster.data_ring(index))
-            fresh = Rank(device, *rings, self.profile, self.job.runtime)
+            fresh = RankTimer(device, *rings, self.profile, self.job.runtime)
             ranks.append(known.setdefault((id(device), rings), fresh))
         return ranks
 
-    def _work_out(self, layer: Layer, rank: Rank, cooling_s: float) -> LayerCost:
+    def _work_out(self, layer: Layer, rank: RankTimer, cooling_s: float) -> LayerCost:
         graph, state = self.shard, self.state
         chunks = self._chunks.get(layer.name, 1)
         specs = _specs_of_chunk(graph, layer, chunks)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pipesim.cost.stages import StageCosts
-from pipesim.cost.state import Holding
+from pipesim.cost.state import ParameterState
 from pipesim.engine.workload import Timeline
 from pipesim.ops.tensors import Array
 from pipesim.program.program import Program
@@ -128,7 +128,7 @@ class _Row:
         self._takes = kind == Kind.F.value
         self._frees = (kind == Kind.B.value) | (kind == Kind.W.value)
 
-    def holdings(self) -> list[Holding]:
+    def holdings(self) -> list[ParameterState]:
         weights = self._costs.partition.weights_of
         return [self._costs.layers.state.holding(weights[stage]) for stage in self.stages]
 

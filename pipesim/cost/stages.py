@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pipesim.cost import closing, transfers
+from pipesim.cost import optimizer_step, transfers
 from pipesim.cost.layers import LayerCosts
 from pipesim.cost.totals import StageTotal, stage_total
 from pipesim.partition.arena import ArenaPlan, plan_arena
@@ -44,9 +44,9 @@ class StageCosts:
         update_s = 0.0
         if self.job.pipeline.schedule == "pipedream":
             held = self.layers.state.holding(self.partition.weights_of[stage])
-            update_s = closing.update_s(self.layers, device, held)
-            update_s += closing.reduction_s(self.layers, device, held)
-            update_s += closing.gathering_s(self.layers, device, held)
+            update_s = optimizer_step.update_s(self.layers, device, held)
+            update_s += optimizer_step.reduction_s(self.layers, device, held)
+            update_s += optimizer_step.gathering_s(self.layers, device, held)
         return StageTimes(forward_s, input_s + weight_s, input_s, weight_s, update_s)
 
     def transfer(self, route: Route) -> Transfer:
@@ -56,15 +56,17 @@ class StageCosts:
         layers, state, device = self.layers, self.layers.state, phase.devices[0]
         held = state.holding(phase.weights or self.partition.weights_on[device])
         if phase.kind == "update":
-            return closing.update_s(layers, device, held)
+            return optimizer_step.update_s(layers, device, held)
         if phase.kind == "gather_weights":
-            return self._exposed_s(closing.gathering_s(layers, device, held), device, _FORWARD)
+            return self._exposed_s(
+                optimizer_step.gathering_s(layers, device, held), device, _FORWARD
+            )
         if phase.kind == "reduce_data":
             busy_s = self.job.micro_batches * sum(self._passes_s(device, _FORWARD + _BACKWARD))
             exposed_s = self._exposed_s(
-                closing.reduction_s(layers, device, held), device, _BACKWARD
+                optimizer_step.reduction_s(layers, device, held), device, _BACKWARD
             )
-            return exposed_s + closing.straggling_s(layers, device, busy_s)
+            return exposed_s + optimizer_step.straggling_s(layers, device, busy_s)
         ring = self.cluster.pipeline_ring(phase.devices)
         if phase.kind == "broadcast":
             return ring.time_s("broadcast", state.static(held).weights)

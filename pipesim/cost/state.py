@@ -7,7 +7,7 @@ from pipesim.cost.profiles import Profile
 from pipesim.formats import ITEM_BYTES
 from pipesim.job import Job
 from pipesim.model.graph import Graph
-from pipesim.model.sparse_gradients import touched_rows
+from pipesim.model.sparse.gradients import touched_rows
 from pipesim.ops.base import Kernel
 from pipesim.ops.tensors import Spec
 from pipesim.program.zero import effective_zero_stage, keeps_unsharded
@@ -15,7 +15,7 @@ from pipesim.program.zero import effective_zero_stage, keeps_unsharded
 _WIDE = ITEM_BYTES["fp32"]
 
 
-class Holding(NamedTuple):
+class ParameterState(NamedTuple):
     """Some weights on one tensor-parallel rank, before ZeRO divides anything. Holdings add up."""
 
     weight_bytes: int = 0
@@ -60,30 +60,30 @@ class ModelState:
         self.reduction = "reduce_scatter" if scatters else "all_reduce"
         """The collective that sums the replicas' gradients."""
         self._touched = touched_rows(graph, job)
-        self._known: dict[tuple[str, ...], Holding] = {}
+        self._known: dict[tuple[str, ...], ParameterState] = {}
 
-    def holding(self, weights: tuple[str, ...]) -> Holding:
+    def holding(self, weights: tuple[str, ...]) -> ParameterState:
         if (known := self._known.get(weights)) is None:
             specs, trained = self._graph.weights, self._graph.needs_gradient
             counts = Counter(
                 [(specs[name].spec, name in trained, self._touched.get(name)) for name in weights]
             )
             parts = ([count * size for size in self._one(*kind)] for kind, count in counts.items())
-            known = self._known[weights] = Holding(*map(sum, zip(*parts, strict=True)))
+            known = self._known[weights] = ParameterState(*map(sum, zip(*parts, strict=True)))
         return known
 
-    def static(self, held: Holding) -> StaticMemory:
+    def static(self, held: ParameterState) -> StaticMemory:
         return StaticMemory(
             int(held.weight_bytes * (1 + self._extra_weight_share)) // self.weight_shards,
             held.gradient_bytes // self.gradient_shards,
             held.optimizer_bytes // self.optimizer_shards,
         )
 
-    def bucket_bytes(self, held: Holding) -> int:
+    def bucket_bytes(self, held: ParameterState) -> int:
         """What the reduction between replicas needs beside the gradients."""
         return int(held.gradient_bytes * self._bucket_share)
 
-    def update_kernels(self, held: Holding) -> list[Kernel]:
+    def update_kernels(self, held: ParameterState) -> list[Kernel]:
         """The optimizer's step over this device's share, and clearing the gradients."""
         profile, shards = self._profile, self.optimizer_shards
         if not held.parameters:
@@ -101,17 +101,17 @@ class ModelState:
             Kernel("elementwise", 0, sweeping / shards + clearing, "fp32"),
         ]
 
-    def _one(self, spec: Spec, trains: bool, rows: int | None) -> Holding:
+    def _one(self, spec: Spec, trains: bool, rows: int | None) -> ParameterState:
         """`rows` are those of a row-sparse gradient."""
         if not trains:
-            return Holding(spec.size_bytes)
+            return ParameterState(spec.size_bytes)
         own = ITEM_BYTES[spec.dtype]
         gradient = ITEM_BYTES[self.gradient_formats.get(spec.dtype, spec.dtype)]
         has_master = self._has_master and own < _WIDE
         optimizer = _WIDE * (1 + self._moments) if has_master else own * self._moments
         widens = has_master and gradient < _WIDE and self._profile.widens_gradients
         sizes = (own, own, gradient, optimizer, _WIDE * widens, 1)
-        whole = Holding(*(spec.elements * size for size in sizes))
+        whole = ParameterState(*(spec.elements * size for size in sizes))
         if rows is None:
             return whole
         share = rows / spec.shape[0]

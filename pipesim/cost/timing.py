@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipesim.cost.lowering import Lowered
 from pipesim.cost.profiles import Profile
-from pipesim.cost.state import Holding, ModelState
+from pipesim.cost.state import ModelState, ParameterState
 from pipesim.formats import NARROW_FORMATS
 from pipesim.hardware.cluster import Ring
 from pipesim.hardware.device import Device
@@ -47,7 +47,7 @@ class _Load(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Rank:
+class RankTimer:
     """What sets the costs on a pipeline rank. Ranks that are alike share one of these."""
 
     device: Device
@@ -92,7 +92,9 @@ class Rank:
             costs.append(OpCost(name, op.name, times_s, host_s, every.flops, every.moved_bytes))
         return costs
 
-    def zero_costs(self, state: ModelState, held: Holding, beside_s: Passes) -> Iterator[OpCost]:
+    def zero_costs(
+        self, state: ModelState, held: ParameterState, beside_s: Passes
+    ) -> Iterator[OpCost]:
         """A sharded weight is gathered for each pass, and a sharded gradient is scattered."""
         gathered_bytes = held.weight_bytes * (state.weight_shards > 1)
         regathered_bytes = gathered_bytes * any(beside_s[1:])

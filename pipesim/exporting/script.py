@@ -15,8 +15,8 @@ from pipesim.errors import ScenarioError
 from pipesim.exporting.retargeting import refuse_first
 from pipesim.formats import FORMATS
 from pipesim.job import Job
-from pipesim.model.checkpoint import huggingface_name
 from pipesim.model.graph import Graph, Layer
+from pipesim.model.importers.checkpoint import huggingface_name
 from pipesim.ops.attention import Attention
 from pipesim.program.frameworks import partition_is_consecutive
 from pipesim.simulation.setup import Setup

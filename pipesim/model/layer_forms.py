@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import BodyBuilder, Initializer, Weight, normal, ones, zeros
-from pipesim.model.sparse_weights import csr_weight, row_sparse_weight
+from pipesim.model.sparse.weights import csr_weight, row_sparse_weight
 from pipesim.ops.activations import ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.model import sparse_inputs
 from pipesim.model.graph import BodyBuilder, Graph, Layer, layer, output_spec
 from pipesim.model.inputs import Indices, Input, Values
 from pipesim.model.layer_forms import FORMS, Draft
 from pipesim.model.objective import with_loss
-from pipesim.model.sparse_weights import STRUCTURE
+from pipesim.model.sparse import inputs as sparse_inputs
+from pipesim.model.sparse.weights import STRUCTURE
 from pipesim.ops.embeddings import Embedding
 from pipesim.ops.tensors import Spec
 from pipesim.scenario import Scenario

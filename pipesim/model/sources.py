@@ -7,15 +7,16 @@ from importlib import import_module
 from pathlib import Path
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.model import families, hub, transformer
+from pipesim.model import families, transformer
 from pipesim.model.graph import Graph
+from pipesim.model.importers import hub
 from pipesim.scenario import Scenario
 
 # Each of these modules has `build(scenario) -> Graph`, and is imported only when it is named.
 _MODULES = {
     "layers": "pipesim.model.layers",
-    "onnx": "pipesim.model.onnx.source",
-    "recsys": "pipesim.model.recsys",
+    "onnx": "pipesim.model.importers.onnx.source",
+    "recsys": "pipesim.model.sparse.recsys",
 }
 
 
@@ -26,7 +27,7 @@ def build_graph(scenario: Scenario) -> Graph:
     else:
         graph = import_module(_MODULES[model.source]).build(scenario)
     if find_files := _weight_files(scenario, graph):
-        from pipesim.model.checkpoint import Checkpoint
+        from pipesim.model.importers.checkpoint import Checkpoint
 
         graph = replace(graph, stored=Checkpoint(graph, find_files))
     if model.frozen:
@@ -40,7 +41,7 @@ def _transformer(scenario: Scenario) -> Graph:
     model, seq = scenario.model, scenario.batch.seq
     sizes, dtype = model.transformer, "fp32"
     if sizes is None:
-        from pipesim.model import huggingface
+        from pipesim.model.importers import huggingface
 
         config = huggingface.read(model.huggingface or "")
         config.check_agrees(scenario)

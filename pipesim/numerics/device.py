@@ -12,10 +12,10 @@ from pipesim.model.objective import loss_of
 from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Batch
 from pipesim.numerics.gradients import Accumulator, scaled
+from pipesim.numerics.hooks import Address, Hooks, Place
 from pipesim.numerics.inference import InferenceRunner
 from pipesim.numerics.passes import LayerPlan, StagePass, Tensors, add_gradient, run_layer
 from pipesim.numerics.scaling import Scaling, loss_share
-from pipesim.numerics.watcher import Address, Place, Watcher
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
 from pipesim.partition.stages import Partition
@@ -50,9 +50,9 @@ class Device:
             None if blueprint.job.trains else InferenceRunner(blueprint.partition, rank)
         )
         self._in_flight: dict[Place, tuple[StagePass, dict[str, Array]]] = {}
-        self.begin_step(0, {}, Watcher())
+        self.begin_step(0, {}, Hooks())
 
-    def begin_step(self, step: int, batch: Batch, watcher: Watcher) -> None:
+    def begin_step(self, step: int, batch: Batch, watcher: Hooks) -> None:
         self._step, self._batch, self._watcher = step, batch, watcher
         self._targets_in_step: dict[str, int] = {}
         self.gradients = Accumulator()

@@ -11,7 +11,7 @@ from pipesim.scenario.runtime import Runtime
 from pipesim.scenario.training import Training
 
 
-class Moments(NamedTuple):
+class AdamState(NamedTuple):
     steps: int
     mean: Array
     square: Array
@@ -32,7 +32,7 @@ class Sgd:
     decay: WeightDecay
     writes_tables: bool = False
     """Whether a row-sparse update changes the table itself, since a copy of one is costly."""
-    state: dict[str, Moments] = field(default_factory=dict)
+    state: dict[str, AdamState] = field(default_factory=dict)
 
     def updated(self, name: str, weight: Array, gradient: Gradient) -> Array:
         if rate := self.decay.rate_for(weight):  # it reaches the rows with no gradient too
@@ -50,7 +50,7 @@ class Sgd:
 class AdamW:
     lr: float
     decay: WeightDecay
-    state: dict[str, Moments] = field(default_factory=dict)
+    state: dict[str, AdamState] = field(default_factory=dict)
 
     BETAS = (0.9, 0.999)
     EPSILON = 1e-8
@@ -65,7 +65,7 @@ class AdamW:
             steps += earlier.steps
             mean += first * earlier.mean
             square += second * earlier.square
-        self.state[name] = Moments(steps, mean, square)
+        self.state[name] = AdamState(steps, mean, square)
         step: Array = np.sqrt(square)
         step /= math.sqrt(1 - second**steps)
         step += self.EPSILON

@@ -11,11 +11,11 @@ from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Batch
 from pipesim.numerics.device import Blueprint, Device
 from pipesim.numerics.gradients import Accumulator, scaled, summed
+from pipesim.numerics.hooks import Address, Hooks
+from pipesim.numerics.p2p_faults import Load, faulty_wires
 from pipesim.numerics.passes import Tensors, plan_layers
 from pipesim.numerics.rank import Rank
-from pipesim.numerics.watcher import Address, Watcher
 from pipesim.numerics.weights import initial_value
-from pipesim.numerics.wires import Load, faulty_wires
 from pipesim.ops.tensors import Array
 from pipesim.program.closing import closing_phases, opening_phases
 from pipesim.program.costs import Phase
@@ -77,7 +77,7 @@ class PipelinedRun:
         self._count_task = lambda: progress(activity, next(done), total)
         self._count_task()
 
-    def step(self, step: int, batch: Batch, watcher: Watcher) -> None:
+    def step(self, step: int, batch: Batch, watcher: Hooks) -> None:
         for replicas in self.devices:
             for device in replicas:
                 device.begin_step(step, batch, watcher)

@@ -18,7 +18,7 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 """The ways to choose the nearest value, under ONNX's names."""
 
 
-class Grid(NamedTuple):
+class SampleGrid(NamedTuple):
     """Along `axis`, value i of the result is taken at place (i + shift) / scale - back."""
 
     axis: int
@@ -30,7 +30,7 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Resize(Op):
-    grids: tuple[Grid, ...]
+    grids: tuple[SampleGrid, ...]
     method: str
     """`linear`, `cubic` or one of the ROUNDINGS."""
     cubic_slope: float = -0.75

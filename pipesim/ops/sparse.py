@@ -41,14 +41,14 @@ def those_wanted(kernels: Sequence[Kernel], wanted: Wanted) -> list[Kernel]:
     return [kernel for kernel, is_wanted in zip(kernels, wanted, strict=False) if is_wanted]
 
 
-class Cast(Op):
+class StorageCast(Op):
     """Changes how a tensor is stored, and none of its values."""
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
         return [gradient]
 
 
-class ToDense(Cast):
+class ToDense(StorageCast):
     def output(self, *operands: Spec) -> Spec:
         (x,) = operands
         require(x.nonzeros is not None, f"its input {x} is dense already")
@@ -59,7 +59,7 @@ class ToDense(Cast):
 
 
 @dataclass(frozen=True)
-class ToCsr(Cast):
+class ToCsr(StorageCast):
     """An input that is CSR already passes through, which lets one stage hand it to another."""
 
     density: float = 1.0
@@ -79,7 +79,7 @@ class ToCsr(Cast):
 
 
 @dataclass(frozen=True)
-class ToRowSparse(Cast):
+class ToRowSparse(StorageCast):
     """Leaves out the samples that are all zero."""
 
     density: float = 1.0

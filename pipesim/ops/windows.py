@@ -15,7 +15,7 @@ from pipesim.ops.reductions import bounds
 from pipesim.ops.tensors import Array, Spec
 
 
-class Sweep(NamedTuple):
+class WindowAxis(NamedTuple):
     """How a window moves along one axis."""
 
     taps: int
@@ -37,17 +37,17 @@ class Sweep(NamedTuple):
         return (stops - 1) * self.stride + self.reach
 
 
-Window = tuple[Sweep, ...]
+Window = tuple[WindowAxis, ...]
 
 
 def _stops(window: Window, shape: tuple[int, ...]) -> tuple[int, ...]:
-    stops = tuple(sweep.stops(size) for sweep, size in zip(window, shape[2:], strict=True))
+    stops = tuple(span.stops(size) for span, size in zip(window, shape[2:], strict=True))
     require(min(stops) > 0, f"its window is larger than its input, {list(shape)}")
     return stops
 
 
 def _padded(x: Array, window: Window, fill: float = 0) -> Array:
-    widths = [(sweep.before, sweep.after + sweep.overhang) for sweep in window]
+    widths = [(span.before, span.after + span.overhang) for span in window]
     return np.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill) if np.any(widths) else x
 
 
@@ -61,7 +61,7 @@ def _taps(padded: Array, window: Window, writeable: bool = False) -> Array:
 
 
 def _each_tap(taps: Array, window: Window) -> Iterator[Array]:
-    for tap in np.ndindex(*(sweep.taps for sweep in window)):
+    for tap in np.ndindex(*(span.taps for span in window)):
         yield taps[(slice(None), slice(None), *tap)]
 
 
@@ -84,7 +84,7 @@ class Convolution(Op):
             x.is_float
             and x.shape[1] == in_channels
             and filters.shape[0] % self.groups == 0
-            and filters.shape[2:] == tuple(sweep.taps for sweep in self.window)
+            and filters.shape[2:] == tuple(span.taps for span in self.window)
             and all(each.shape == (out_channels,) for each in bias),
             f"{', '.join(map(str, operands))} do not go together in {self.groups} group(s)",
         )
@@ -122,7 +122,7 @@ class TransposedConvolution(Convolution):
 
     def _space(self, shape: tuple[int, ...]) -> list[int]:
         pairs = zip(self.window, shape[2:], strict=True)
-        return [sweep.covered(size) - sweep.before - sweep.after for sweep, size in pairs]
+        return [span.covered(size) - span.before - span.after for span, size in pairs]
 
     def output(self, *operands: Spec) -> Spec:
         x, filters = operands[:2]
@@ -134,7 +134,7 @@ class TransposedConvolution(Convolution):
         rows = filters.reshape(self.groups, len(filters) // self.groups, -1)
         parts = rows.mT @ x.reshape(len(x), *rows.shape[:2], -1)
         parts = parts.reshape(len(x), -1, *filters.shape[2:], *x.shape[2:])
-        space = map(Sweep.covered, self.window, x.shape[2:])
+        space = map(WindowAxis.covered, self.window, x.shape[2:])
         result = np.zeros((*parts.shape[:2], *space), parts.dtype)
         targets = _each_tap(_taps(result, self.window, writeable=True), self.window)
         for target, part in zip(targets, _each_tap(parts, self.window), strict=True):
@@ -174,5 +174,5 @@ class Pool(Op):
         return result
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
-        flops = output.elements * math.prod(sweep.taps for sweep in self.window)
+        flops = output.elements * math.prod(span.taps for span in self.window)
         return [streaming("elementwise", flops, output, *operands)]

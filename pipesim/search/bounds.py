@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.cost import closing
+from pipesim.cost import optimizer_step
 from pipesim.engine.workload import Timeline
 from pipesim.ops.tensors import Array
 from pipesim.program.program import Program
@@ -231,7 +231,9 @@ class Bounds:
             # It can hide behind no more than one round of micro-batches.
             rounds = 1 if slots.count == slots.devices else min(slots.devices, batches)
             traffic_s = np.maximum(traffic_s - rounds * passes_s, devices[:, :, UNHIDDEN])
-        shares = [closing.straggling_s(costs, rank, batches) for rank in range(slots.devices)]
+        shares = [
+            optimizer_step.straggling_s(costs, rank, batches) for rank in range(slots.devices)
+        ]
         closing_s = np.concatenate([traffic_s, devices[:, :, UPDATE, None]], axis=2)
         closing_s[:, :, 0] += passes_s.sum(axis=2) * shares
         return closing_s

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from uuid import uuid4
 
 from pipesim.cost.layers import Memo
-from pipesim.cost.state import Holding, ModelState
+from pipesim.cost.state import ModelState, ParameterState
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
 from pipesim.model.graph import Graph
@@ -60,7 +60,7 @@ class Explorer:
         self._rings: dict[object, frozenset[object]] = {}
         self._like: dict[object, Prices] = {}
         self._memo = Memo()
-        self._holdings: dict[int, Holding] = {}
+        self._holdings: dict[int, ParameterState] = {}
         self._too_large: dict[Spread, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.cost import closing
+from pipesim.cost import optimizer_step
 from pipesim.cost.layers import LayerCosts
-from pipesim.cost.state import Holding, ModelState
+from pipesim.cost.state import ModelState, ParameterState
 from pipesim.cost.totals import stage_total
 from pipesim.cost.transfers import transfer
 from pipesim.model.graph import Graph, Layer
@@ -147,9 +147,12 @@ class Prices:
         state_bytes, gradient_bytes, widened_bytes = held_bytes(state, held)
         placeholders = {spec for layer in layers for spec in costs.of(layer, rank).placeholders}
         gradient_bytes += sum(spec.size_bytes for spec in placeholders)
-        traffic_s = [closing.reduction_s(costs, rank, held), closing.gathering_s(costs, rank, held)]
+        traffic_s = [
+            optimizer_step.reduction_s(costs, rank, held),
+            optimizer_step.gathering_s(costs, rank, held),
+        ]
         unhidden_s = [costs.ranks[rank].exposed_s(each_s, inf) for each_s in traffic_s]
-        update_s = closing.update_s(costs, rank, held)
+        update_s = optimizer_step.update_s(costs, rank, held)
         return state_bytes, gradient_bytes, widened_bytes, update_s, *traffic_s, *unhidden_s
 
     def delays_s(self, source: int, target: int) -> Sequence[float]:
@@ -188,11 +191,11 @@ class Prices:
         return np.vstack([np.zeros(KEPT + 1), np.cumsum(table[stand_ins], axis=0)])
 
 
-def holding(state: ModelState, layers: Sequence[Layer]) -> Holding:
+def holding(state: ModelState, layers: Sequence[Layer]) -> ParameterState:
     return state.holding(tuple(dict.fromkeys([name for each in layers for name in each.weights])))
 
 
-def held_bytes(state: ModelState, held: Holding) -> tuple[int, int, int]:
+def held_bytes(state: ModelState, held: ParameterState) -> tuple[int, int, int]:
     """What a device holds throughout, its gradients, and what it adds to those in the update."""
     static = state.static(held)
     state_bytes = static.weights + static.optimizer_state + state.bucket_bytes(held)

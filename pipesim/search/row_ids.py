@@ -16,7 +16,7 @@ from typing import Any
 
 from pipesim.errors import ScenarioError, require_extra
 from pipesim.hardware.device import find_device
-from pipesim.model import hub, huggingface
+from pipesim.model.importers import hub, huggingface
 from pipesim.model.sources import checkpoint_files
 from pipesim.results import plain
 from pipesim.scenario.hardware import Hardware
@@ -136,7 +136,7 @@ class _Resolver:
 
     def _onnx_digests(self, path: Path) -> list[Any]:
         require_extra("onnx", "onnx", "`model.onnx`")
-        from pipesim.model.onnx.file import OnnxFile
+        from pipesim.model.importers.onnx.file import OnnxFile
 
         return self._files([path, *OnnxFile(path).external_files()])
 

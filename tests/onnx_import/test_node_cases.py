@@ -11,10 +11,10 @@ from onnx import helper, numpy_helper
 from onnx_kit import verify_on
 
 from pipesim import ScenarioError
-from pipesim.model.onnx.file import OnnxFile, all_nodes, format_of
-from pipesim.model.onnx.rules import RULES
-from pipesim.model.onnx.tracing import Tracer
-from pipesim.model.onnx.values import evaluate
+from pipesim.model.importers.onnx.file import OnnxFile, all_nodes, format_of
+from pipesim.model.importers.onnx.rules import RULES
+from pipesim.model.importers.onnx.tracing import Tracer
+from pipesim.model.importers.onnx.values import evaluate
 from pipesim.ops.base import ShapeError
 from pipesim.ops.pointwise import computed_as
 from pipesim.ops.tensors import Spec

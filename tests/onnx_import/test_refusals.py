@@ -9,7 +9,7 @@ import pytest
 from onnx_kit import random, scenario_for, verify_on, write_model
 
 import pipesim
-from pipesim.model.onnx.rules import RULES
+from pipesim.model.importers.onnx.rules import RULES
 
 MLP = "(float[N, 4] x) => (float[N, 4] y) { a = MatMul(x, w)  y = Tanh(a) }"
 LOOKUP = "(int64[N, S] ids) => (float[N, S] y) { a = Gather(w, ids)  y = Tanh(a) }"

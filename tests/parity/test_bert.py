@@ -6,7 +6,7 @@ from gradient_check import check_gradients
 from scenario_kit import tiny_lm
 
 import pipesim
-from pipesim.model.checkpoint import huggingface_name
+from pipesim.model.importers.checkpoint import huggingface_name
 from pipesim.ops.embeddings import TokenType
 
 HUB_ID = "google-bert/bert-base-uncased"

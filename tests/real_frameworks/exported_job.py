@@ -8,7 +8,7 @@ import transformers
 from real_frameworks.oracle import STEPS, distance_and_size
 from torch import nn
 
-from pipesim.model.checkpoint import huggingface_name, is_stored_transposed
+from pipesim.model.importers.checkpoint import huggingface_name, is_stored_transposed
 
 
 def train_in_torch(case):

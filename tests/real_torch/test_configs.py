@@ -15,8 +15,8 @@ import pytest
 from scenario_kit import tiny_lm
 
 import pipesim
-from pipesim.model.checkpoint import huggingface_name
-from pipesim.model.huggingface import CONFIG_CLASSES
+from pipesim.model.importers.checkpoint import huggingface_name
+from pipesim.model.importers.huggingface import CONFIG_CLASSES
 
 pytestmark = pytest.mark.torch
 

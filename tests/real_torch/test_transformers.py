@@ -7,7 +7,7 @@ import pytest
 from scenario_kit import tiny_lm, with_keys
 
 import pipesim
-from pipesim.model.checkpoint import huggingface_name, is_stored_transposed
+from pipesim.model.importers.checkpoint import huggingface_name, is_stored_transposed
 
 pytestmark = pytest.mark.torch
 STEPS = 3

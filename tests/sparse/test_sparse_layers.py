@@ -11,7 +11,7 @@ from scipy import sparse
 
 import pipesim
 from pipesim import ScenarioError
-from pipesim.model.sparsity import PowerLaw, Uniform
+from pipesim.model.sparse.sparsity import PowerLaw, Uniform
 from pipesim.numerics.data import Feed
 from pipesim.schedule.actions import Kind
 

@@ -11,10 +11,10 @@ from pipesim.job import Job
 from pipesim.numerics.arithmetic import Arithmetic, Rounding
 from pipesim.numerics.data import Feed
 from pipesim.numerics.gradients import norm, scaled
+from pipesim.numerics.hooks import Hooks, Place
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.rank import Rank
 from pipesim.numerics.reference import run_reference
-from pipesim.numerics.watcher import Place, Watcher
 from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array, Gradient, stored_values
@@ -34,7 +34,7 @@ _LEAST_LOSS_SCALE = 1.0
 """Megatron's and DeepSpeed's. What overflows there is not the scale's doing."""
 
 
-class _OutputDrift(Watcher):
+class _OutputDrift(Hooks):
     def __init__(self, job: Job, wanted: Mapping[str, Array], format_name: str):
         self._job, self._wanted, self._limits = job, wanted, _OUTPUT_LIMITS[format_name]
         self._square = 0.0
@@ -117,7 +117,7 @@ class _NarrowRuns:
         run.report_progress(self._progress, f"running in {dtype}", self._steps)
         for step in range(self._steps):
             batch = {name: rounding(rows) for name, rows in self._feed.batch(step).items()}
-            run.step(step, batch, Watcher() if step else outputs)
+            run.step(step, batch, Hooks() if step else outputs)
             losses += [run.loss] if run.ranks else []
             skipped += any(rank.overflowed for rank in run.ranks)
             if run.ranks and not step and not skipped:

@@ -8,8 +8,8 @@ import numpy as np
 
 from pipesim.job import Job
 from pipesim.numerics.gradients import Accumulator, norm
+from pipesim.numerics.hooks import Address, Hooks, Place
 from pipesim.numerics.pipelined import PipelinedRun
-from pipesim.numerics.watcher import Address, Place, Watcher
 from pipesim.ops.tensors import Array, Gradient, stored_values
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
@@ -37,7 +37,7 @@ def shared_on_a_device(partition: Partition) -> set[str]:
     return shared
 
 
-class Observer(Watcher):
+class Observer(Hooks):
     def __init__(self, run: PipelinedRun, wanted: Mapping[str, Array], table: ErrorTable):
         assert run.setup.graph
         self._job, self._partition = run.setup.job, run.setup.partition

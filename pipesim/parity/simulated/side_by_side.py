@@ -11,9 +11,9 @@ import numpy as np
 from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Batch, Feed
 from pipesim.numerics.device import MissingTensorError
+from pipesim.numerics.hooks import Hooks
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.reference import run_reference
-from pipesim.numerics.watcher import Watcher
 from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
@@ -61,7 +61,7 @@ class SideBySide:
                 if can_compare and not self.finding:
                     can_compare = self._compared_step(step, batch)
                 else:
-                    self.run.step(step, batch, Watcher())
+                    self.run.step(step, batch, Hooks())
             except MissingTensorError as missing:
                 divergence = self.table.reject("activations", missing.tensor, missing.device, 1.0)
                 evidence = f"Device {missing.device} reads {missing.tensor}, but never received it."
@@ -82,7 +82,7 @@ class SideBySide:
         )
         if doubt := not_finite(reference, step):
             self.doubt = doubt
-            self.run.step(step, batch, Watcher())
+            self.run.step(step, batch, Hooks())
             return False
         if step == 0:
             self.doubt = why_vacuous(

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from pipesim.model.onnx.call import Call, Rule
-from pipesim.model.onnx.file import element_type_of
-from pipesim.model.onnx.values import Value
+from pipesim.model.importers.onnx.call import Call, Rule
+from pipesim.model.importers.onnx.file import element_type_of
+from pipesim.model.importers.onnx.values import Value
 
 _SPELLED_OUT = (
     "Attention MeanVarianceNormalization ReduceLogSum RotaryEmbedding Shrink ThresholdedRelu"

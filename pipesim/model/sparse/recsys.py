@@ -16,11 +16,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipesim.errors import ScenarioError
-from pipesim.model import sparse_inputs
 from pipesim.model.graph import BodyBuilder, Graph, Initializer, Layer, Weight, layer
 from pipesim.model.inputs import Input, Values
 from pipesim.model.objective import with_loss
-from pipesim.model.sparsity import Bags
+from pipesim.model.sparse import inputs as sparse_inputs
+from pipesim.model.sparse.sparsity import Bags
 from pipesim.ops.activations import ACTIVATIONS
 from pipesim.ops.base import Op
 from pipesim.ops.combining import Concatenate

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipesim.model.graph import BodyBuilder, Initializer, Weight
-from pipesim.model.sparsity import Uniform, distinct, nonzeros, row_starts
+from pipesim.model.sparse.sparsity import Uniform, distinct, nonzeros, row_starts
 from pipesim.ops.tensors import Array, Spec
 
 STRUCTURE = ("indices", "indptr")

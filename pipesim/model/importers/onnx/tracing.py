@@ -10,12 +10,12 @@ import numpy as np
 
 from pipesim.errors import ScenarioError
 from pipesim.formats import FLOAT_FORMATS
-from pipesim.model.onnx.call import Call
-from pipesim.model.onnx.file import KEY, STANDARD_DOMAINS, OnnxFile, all_nodes, format_of
-from pipesim.model.onnx.rules import RULES
-from pipesim.model.onnx.rules.arithmetic import COMMUTATIVE
-from pipesim.model.onnx.ties import find_copies
-from pipesim.model.onnx.values import Value, applied, literal
+from pipesim.model.importers.onnx.call import Call
+from pipesim.model.importers.onnx.file import KEY, STANDARD_DOMAINS, OnnxFile, all_nodes, format_of
+from pipesim.model.importers.onnx.rules import RULES
+from pipesim.model.importers.onnx.rules.arithmetic import COMMUTATIVE
+from pipesim.model.importers.onnx.ties import find_copies
+from pipesim.model.importers.onnx.values import Value, applied, literal
 from pipesim.ops.base import ShapeError, require
 from pipesim.ops.pointwise import computed_as
 from pipesim.ops.rearranging import Transpose

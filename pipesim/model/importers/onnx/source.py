@@ -17,6 +17,6 @@ def build(scenario: Scenario) -> Graph:
         if value:
             raise ScenarioError("an ONNX model is for inference only. Remove this key.", key)
 
-    from pipesim.model.onnx.importing import import_graph
+    from pipesim.model.importers.onnx.importing import import_graph
 
     return import_graph(scenario)

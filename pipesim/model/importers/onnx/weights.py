@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pipesim.model.graph import Initializer, Weight, normal, ones
-from pipesim.model.onnx.values import Value, ancestry
+from pipesim.model.importers.onnx.values import Value, ancestry
 from pipesim.ops.batch_norm import BatchNorm
 from pipesim.ops.combining import Multiply
 from pipesim.ops.norms import RmsNorm

@@ -22,7 +22,7 @@ class Address(NamedTuple):
     micro_batch: int
 
 
-class Watcher:
+class Hooks:
     """Is shown tensors, and must not write to them. This one looks away."""
 
     def computed(

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pipesim import limits
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph
-from pipesim.model.onnx import inputs
-from pipesim.model.onnx.assembly import Assembler, Needed
-from pipesim.model.onnx.file import KEY, OnnxFile
-from pipesim.model.onnx.tracing import Tracer
-from pipesim.model.onnx.values import Value, evaluate
+from pipesim.model.importers.onnx import inputs
+from pipesim.model.importers.onnx.assembly import Assembler, Needed
+from pipesim.model.importers.onnx.file import KEY, OnnxFile
+from pipesim.model.importers.onnx.tracing import Tracer
+from pipesim.model.importers.onnx.values import Value, evaluate
 from pipesim.ops.base import ShapeError
 from pipesim.ops.tensors import Spec
 from pipesim.scenario import Scenario

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim.formats import FLOAT_FORMATS
-from pipesim.model.onnx.file import OnnxFile, format_of
+from pipesim.model.importers.onnx.file import OnnxFile, format_of
 from pipesim.ops.tensors import Array
 
 _SAMPLED = 16

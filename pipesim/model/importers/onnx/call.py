@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from pipesim.model.onnx.values import Value, applied, evaluate, literal
+from pipesim.model.importers.onnx.values import Value, applied, evaluate, literal
 from pipesim.ops.base import Op, require
 from pipesim.ops.pointwise import Pointwise
 from pipesim.ops.views import Reshape

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.model.importers.onnx.file import KEY
+from pipesim.model.importers.onnx.values import Value, ancestry
 from pipesim.model.inputs import Indices, Input, Values
-from pipesim.model.onnx.file import KEY
-from pipesim.model.onnx.values import Value, ancestry
 from pipesim.ops.pointwise import Cast, computed_as
 from pipesim.ops.rearranging import CoordinateLookup, Copy, Lookup
 from pipesim.ops.tensor_files import TensorFile

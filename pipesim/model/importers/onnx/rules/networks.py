@@ -6,8 +6,8 @@ import string
 from functools import partial
 from typing import Any, Literal
 
-from pipesim.model.onnx.call import Call, Rule, positive_axes
-from pipesim.model.onnx.values import Value
+from pipesim.model.importers.onnx.call import Call, Rule, positive_axes
+from pipesim.model.importers.onnx.values import Value
 from pipesim.ops.base import require
 from pipesim.ops.batch_norm import BatchNorm
 from pipesim.ops.combining import Add, Multiply
@@ -15,8 +15,8 @@ from pipesim.ops.matmul import BroadcastMatmul, Einsum, Linear, Matmul
 from pipesim.ops.norms import LayerNorm, RmsNorm
 from pipesim.ops.rearranging import Transpose
 from pipesim.ops.reductions import Reduce, Standardize
-from pipesim.ops.resampling import ROUNDINGS, Grid, Resize
-from pipesim.ops.windows import Convolution, Pool, Sweep, TransposedConvolution
+from pipesim.ops.resampling import ROUNDINGS, Resize, SampleGrid
+from pipesim.ops.windows import Convolution, Pool, TransposedConvolution, WindowAxis
 
 _FLIP = Transpose((1, 0))
 
@@ -66,34 +66,34 @@ def _einsum(call: Call, *operands: Value) -> Value:
     return call.apply(Einsum(tuple(terms), result), *operands)
 
 
-def _sweeps(call: Call, taps: list[int]) -> list[Sweep]:
+def _window_axes(call: Call, taps: list[int]) -> list[WindowAxis]:
     axes = len(taps)
     strides, dilations = (call.setting(name) or [1] * axes for name in ("strides", "dilations"))
     pads = call.setting("pads") or [0] * 2 * axes
     require(min(taps + strides + dilations) > 0 <= min(pads), "its window has a size below one")
     rows = zip(taps, strides, dilations, pads[:axes], pads[axes:], strict=True)
-    return [Sweep(*row) for row in rows]
+    return [WindowAxis(*row) for row in rows]
 
 
 def _auto_pad(call: Call) -> str:
     return str(call.only("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
 
 
-def _shared_out(sweep: Sweep, padding: int, auto_pad: str) -> Sweep:
+def _shared_out(span: WindowAxis, padding: int, auto_pad: str) -> WindowAxis:
     before = padding // 2 if auto_pad == "SAME_UPPER" else padding - padding // 2
-    return sweep._replace(before=before, after=padding - before)
+    return span._replace(before=before, after=padding - before)
 
 
-def _window(call: Call, x: Value, taps: list[int]) -> tuple[Sweep, ...]:
+def _window(call: Call, x: Value, taps: list[int]) -> tuple[WindowAxis, ...]:
     window, auto_pad = [], _auto_pad(call)
-    for sweep, size in zip(_sweeps(call, taps), x.shape[2:], strict=True):
+    for span, size in zip(_window_axes(call, taps), x.shape[2:], strict=True):
         if auto_pad.startswith("SAME"):
-            padding = sweep.covered(math.ceil(size / sweep.stride)) - size
-            sweep = _shared_out(sweep, max(padding, 0), auto_pad)
-        elif call.setting("ceil_mode") and sweep.stops(size) * sweep.stride < sweep.before + size:
-            spare = sweep.before + size + sweep.after - sweep.reach
-            sweep = sweep._replace(overhang=-spare % sweep.stride)
-        window.append(sweep)
+            padding = span.covered(math.ceil(size / span.stride)) - size
+            span = _shared_out(span, max(padding, 0), auto_pad)
+        elif call.setting("ceil_mode") and span.stops(size) * span.stride < span.before + size:
+            spare = span.before + size + span.after - span.reach
+            span = span._replace(overhang=-spare % span.stride)
+        window.append(span)
     return tuple(window)
 
 
@@ -104,13 +104,13 @@ def _conv(call: Call, x: Value, filters: Value, bias: Value | None = None) -> Va
 
 def _conv_transpose(call: Call, x: Value, filters: Value, bias: Value | None = None) -> Value:
     window, auto_pad, wanted = [], _auto_pad(call), call.setting("output_shape")
-    for axis, sweep in enumerate(_sweeps(call, list(filters.shape[2:]))):
+    for axis, span in enumerate(_window_axes(call, list(filters.shape[2:]))):
         size, extra = x.shape[2 + axis], call.setting("output_padding", [0] * x.rank)[axis]
         if wanted or auto_pad.startswith("SAME"):
-            result_size = wanted[axis] if wanted else size * sweep.stride
-            padding = sweep.covered(size) + extra - result_size
-            sweep = _shared_out(sweep, padding, auto_pad if padding > 0 else "")
-        window.append(sweep._replace(after=sweep.after - extra))
+            result_size = wanted[axis] if wanted else size * span.stride
+            padding = span.covered(size) + extra - result_size
+            span = _shared_out(span, padding, auto_pad if padding > 0 else "")
+        window.append(span._replace(after=span.after - extra))
     return call.apply(TransposedConvolution(tuple(window), call.setting("group")), x, filters, bias)
 
 
@@ -169,7 +169,7 @@ def _response_norm(call: Call, x: Value) -> Value:
     """AlexNet's: each value is damped by the mean square of the channels around it."""
     taps, (batch, channels, *space) = call.setting("size"), x.shape
     squares = call.reshape(call.apply(Multiply(), x, x), (batch, 1, channels, math.prod(space)))
-    window = Sweep(taps, before=(taps - 1) // 2, after=taps // 2), Sweep(1)
+    window = WindowAxis(taps, before=(taps - 1) // 2, after=taps // 2), WindowAxis(1)
     mean = call.reshape(call.apply(Pool("mean", window, counts_padding=True), squares), x.shape)
     alpha, bias, beta = (
         call.literal(call.setting(name), x.spec.dtype) for name in ("alpha", "bias", "beta")
@@ -189,13 +189,13 @@ def _resize(call: Call, x: Value, *_: Any) -> Value:
     else:
         sizes = [int(scale * x.shape[axis]) for scale, axis in zip(scales, axes, strict=True)]
     rows = zip(axes, sizes, scales, strict=True)
-    grids = tuple(_grid(call, x.shape[row[0]], Grid(*row)) for row in rows if row[2] != 1)
+    grids = tuple(_grid(call, x.shape[row[0]], SampleGrid(*row)) for row in rows if row[2] != 1)
     if (method := call.only("mode", "nearest", "linear", "cubic")) == "nearest":
         method = call.only("nearest_mode", *ROUNDINGS)
     return call.apply(Resize(grids, method, call.setting("cubic_coeff_a")), x)
 
 
-def _grid(call: Call, old_size: int, grid: Grid) -> Grid:
+def _grid(call: Call, old_size: int, grid: SampleGrid) -> SampleGrid:
     modes = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
     mode = call.only("coordinate_transformation_mode", *modes)
     if mode == "asymmetric" or (grid.size == 1 and mode != "half_pixel"):

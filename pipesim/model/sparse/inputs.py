@@ -8,8 +8,8 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph
 from pipesim.model.inputs import Indices, Input
-from pipesim.model.sparse_files import read_libsvm, read_named, read_npz
-from pipesim.model.sparsity import DISTRIBUTIONS, Bags, Pattern
+from pipesim.model.sparse.files import read_libsvm, read_named, read_npz
+from pipesim.model.sparse.sparsity import DISTRIBUTIONS, Bags, Pattern
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array, Csr, Spec, map_values
 from pipesim.scenario import Scenario

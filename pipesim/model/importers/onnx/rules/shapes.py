@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.model.onnx.call import Call, Rule, positive_axes
-from pipesim.model.onnx.values import Value
+from pipesim.model.importers.onnx.call import Call, Rule, positive_axes
+from pipesim.model.importers.onnx.values import Value
 from pipesim.ops import rearranging
 from pipesim.ops.base import require
 from pipesim.ops.combining import Add, Concatenate, Multiply

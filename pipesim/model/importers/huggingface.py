@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pipesim.errors import ScenarioError
 from pipesim.formats import FLOATS_BY_NUMPY_NAME
-from pipesim.model import hub
+from pipesim.model.importers import hub
 from pipesim.scenario import Scenario
 from pipesim.scenario.transformer import Transformer
 from pipesim.scenario.validation import validate

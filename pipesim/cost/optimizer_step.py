@@ -3,12 +3,12 @@
 from math import log, sqrt
 
 from pipesim.cost.layers import LayerCosts
-from pipesim.cost.state import Holding
+from pipesim.cost.state import ParameterState
 from pipesim.hardware.kernels import kernel_s
 from pipesim.ops.base import Kernel
 
 
-def update_s(costs: LayerCosts, rank: int, held: Holding) -> float:
+def update_s(costs: LayerCosts, rank: int, held: ParameterState) -> float:
     device = costs.cluster.devices[rank]
     total_s = sum(kernel_s(kernel, device) for kernel in costs.state.update_kernels(held))
     if costs.profile.frees_gradients and costs.cluster.replicas == 1:
@@ -18,14 +18,14 @@ def update_s(costs: LayerCosts, rank: int, held: Holding) -> float:
     return max(0.0, total_s)
 
 
-def reduction_s(costs: LayerCosts, rank: int, held: Holding) -> float:
+def reduction_s(costs: LayerCosts, rank: int, held: ParameterState) -> float:
     """Between replicas, before any of it is hidden."""
     if costs.state.gradient_shards > 1:  # every backward pass has scattered its own
         return 0.0
     return costs.ranks[rank].data.time_s(costs.state.reduction, held.gradient_bytes)
 
 
-def gathering_s(costs: LayerCosts, rank: int, held: Holding) -> float:
+def gathering_s(costs: LayerCosts, rank: int, held: ParameterState) -> float:
     """Of the updated weights under ZeRO 1 and 2, before any of it is hidden."""
     if costs.state.optimizer_shards == costs.state.weight_shards:
         return 0.0

@@ -13,11 +13,11 @@ import numpy as np
 
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import Body, Layer, Node
-from pipesim.model.onnx import batching
-from pipesim.model.onnx.file import KEY
-from pipesim.model.onnx.tracing import Trace
-from pipesim.model.onnx.values import Folded, Value, ancestry
-from pipesim.model.onnx.weights import declared_weights
+from pipesim.model.importers.onnx import batching
+from pipesim.model.importers.onnx.file import KEY
+from pipesim.model.importers.onnx.tracing import Trace
+from pipesim.model.importers.onnx.values import Folded, Value, ancestry
+from pipesim.model.importers.onnx.weights import declared_weights
 from pipesim.ops.base import Op
 from pipesim.ops.tensors import Spec
 from pipesim.ops.views import View

@@ -1,0 +1,1 @@
+"""Sparse inputs, weights and gradients, and the recommendation models that use them."""
