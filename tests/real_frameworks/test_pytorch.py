@@ -47,6 +47,13 @@ CASES = {
         "pipeline__split": [0, 4],
     }
     | CLIPPED,
+    **{
+        f"behind a frozen stage, {schedule}": {
+            "model": {"transformer": LLAMA, "frozen": ["embed", "block.0", "block.1"]},
+            "pipeline__schedule": schedule,
+        }
+        for schedule in ("zb-h1", "zb-v", "interleaved-zb", "dualpipe-v")
+    },
     "AdamW, sparing the norms": ADAMW | {"runtime__decayed_weights": "matrices"},
     "bf16 with master weights": REPLICATED
     | {"model__dtype": "bf16", "training__master_weights": True, "parallel__zero": 1},
