@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
@@ -11,8 +11,11 @@ from pipesim.scenario.fields import FloatFormat
 from pipesim.scenario.hardware import Hardware
 from pipesim.scenario.layout import Batch, Parallel, Pipeline, Variation
 from pipesim.scenario.model import Model
-from pipesim.scenario.runtime import PRESETS, Runtime, Traffic
+from pipesim.scenario.runtime import FRAMEWORKS, Runtime
 from pipesim.scenario.training import Training
+
+if TYPE_CHECKING:
+    from pipesim.frameworks.base import Framework
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,41 +78,35 @@ class Job:
         return self.stated.trains
 
     @cached_property
+    def framework(self) -> "Framework":
+        named: Framework = FRAMEWORKS.table[self.stated.runtime.framework]
+        return named.on(self.device_kind)
+
+    @cached_property
     def runtime(self) -> Runtime:
-        runtime, kind = self.stated.runtime, self.device_kind
-        if runtime.framework == "paddle" and kind == "ipu":  # Paddle hands its graph to PopART
-            runtime = runtime.model_copy(update={"framework": "popart"})
-        framework = runtime.framework
-        defaults: dict[str, Any] = dict(PRESETS[framework])
-        is_wide = self.model.dtype in ("fp32", "fp64")
-        if framework == "deepspeed" and is_wide and self.parallel.zero == 0:
-            # Its plain clip_grad_norm_ counts only the parameters of model-parallel rank 0.
-            defaults["clip_norm"] = "first-stage"
-        if kind in ("tpu", "ipu") or (kind, framework) == ("cpu", "generic"):
-            # A compiled graph has its loss fused.
-            defaults["cross_entropy"] = "fused"
-        runtime = runtime.with_defaults(defaults)
-        if framework != "megatron" or self.interleaves or not runtime.overlaps("pipeline"):
-            return runtime
-        # Megatron turns `overlap_p2p_comm` off under plain 1F1B, whatever it is asked.
-        rest = [each for each in get_args(Traffic) if each != "pipeline" and runtime.overlaps(each)]
-        return (
-            runtime.model_copy(update={"overlap": rest or False})
-            if runtime.states("overlap")
-            else runtime.with_defaults(defaults | {"overlap": rest or False})
-        )
+        stated = self.stated.runtime
+        remedies = stated.remedies.get(stated.framework)
+        defaults = self.framework.runtime_defaults(self) | (remedies.given() if remedies else {})
+        runtime = stated.with_defaults(defaults)
+        if overridden := self.framework.overridden(self, runtime):
+            return runtime.model_construct(runtime.model_fields_set, **dict(runtime) | overridden)
+        return runtime
 
     @cached_property
     def training(self) -> Training | None:
-        framework, training = self.runtime.framework, self.stated.training
-        is_megatron_fp16 = framework == "megatron" and self.dtype == "fp16"
-        return training and training.with_defaults(
-            {
-                # Plain PyTorch updates the weights in the format that they are stored in.
-                "master_weights": framework != "pytorch",
-                "loss_scale": 2.0**32 if is_megatron_fp16 else None,
-            }
-        )
+        training = self.stated.training
+        return training and training.with_defaults(self.framework.training_defaults(self))
+
+    @property
+    def zero_stage(self) -> int:
+        """The one whose memory and traffic a step has, which is not always `parallel.zero`."""
+        return self.framework.zero_stage(self)
+
+    @property
+    def keeps_weights_gathered(self) -> bool:
+        """Only FSDP combines ZeRO 2 or 3 with a pipeline. It then neither reshards nor reduces
+        between micro-batches, so a stage holds whole weights and gradients until it is done."""
+        return self.parallel.zero > 1 and self.pipeline_ranks > 1 and self.trains
 
     @property
     def seed(self) -> int:

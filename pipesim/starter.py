@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pipesim import api
 from pipesim.errors import ScenarioError
+from pipesim.frameworks.generic import usual_framework
 from pipesim.hardware.device import PRESETS, Device, find_device
 from pipesim.model.importers import huggingface
 from pipesim.results import Result
@@ -150,8 +151,7 @@ def _for_transformer(model: str, folder: Path, device_name: str) -> str:
     fixed = {
         "seq": min(sizes.positions or _LONGEST_SEQ, _LONGEST_SEQ),
         "dtype": max(_FORMATS, key=lambda each: device.flops.get(each, 0)),
-        # Megatron runs every layout on the ladder, and gets a tied model right as it comes.
-        "framework": "megatron" if device.kind == "gpu" else "generic",
+        "framework": usual_framework(device, is_transformer=True).name,
     }
     here = {"source": _quoted(source), "device": _quoted(device_name)}
     there = {"source": _quoted(source, folder), "device": _quoted(device_name, folder)}
@@ -193,11 +193,12 @@ def _ladder(sizes: Transformer, device: Device) -> list[_Degrees]:
 def _fits(text: str, degrees: _Degrees) -> bool:
     """A model may refuse a tensor degree. Any other refusal is for the user to see."""
     try:
-        return bool(api.estimate(Document("starter", text.encode()).parse()).fits)
+        estimate = api.estimate(Document("starter", text.encode()).parse())
     except ScenarioError:
         if degrees.tensor == 1:
             raise
         return False
+    return bool(estimate.fits) and not estimate.setup.layout.refusals
 
 
 def _filled(degrees: _Degrees, values: dict[str, Any]) -> str:

@@ -61,7 +61,7 @@ class LayerCosts:
         memo: Memo | None = None,
     ):
         self.job, self.graph, self.cluster = job, graph, cluster
-        self.profile = profile or profile_for(job.runtime, graph, cluster.devices[0])
+        self.profile = profile or profile_for(job, graph, cluster.devices[0])
         self._memo = memo = memo or Memo()
         key = (graph, job.parallel.tensor, job.parallel.sequence)
         if key not in memo.shards:

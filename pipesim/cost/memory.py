@@ -11,6 +11,7 @@ from pipesim.engine.workload import Timeline
 from pipesim.ops.tensors import Array
 from pipesim.program.program import Program
 from pipesim.schedule.actions import Kind
+from pipesim.schedule.catalogue import entry_for
 
 MEMORY_KINDS = (
     "weights",
@@ -74,7 +75,7 @@ def memory_curve(
         arena_bytes = max(costs.arenas[stage].size_bytes for stage in row.stages)
         by_kind["activations"] = arena_bytes
         rise = np.maximum(0, rise - arena_bytes)  # inputs, and the scratch of unfused kernels
-    elif job.pipeline.schedule == "pipedream":
+    elif not entry_for(job.pipeline.schedule).flushes:
         # Each micro-batch in flight but the newest has a version of the weights to itself.
         sizes = [each.trained_bytes // state.weight_shards for each in row.holdings()]
         by_kind["weights"] += np.maximum(0, row.in_flight(sizes) - sum(sizes))

@@ -4,21 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pipesim.cost import eager, fused
+from pipesim.cost import fused
 from pipesim.cost.scores import Softmax
 from pipesim.cost.work import Rule
 from pipesim.hardware.device import Device
 from pipesim.hardware.tuning import fitted
-from pipesim.model.families import FAMILIES, Family
+from pipesim.job import Job
 from pipesim.model.graph import Graph
-from pipesim.ops.activations import ACTIVATIONS, Dropout, GeluTanh
-from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op
-from pipesim.ops.combining import Multiply
-from pipesim.ops.embeddings import Embedding, Rotary
 from pipesim.ops.losses import CrossEntropy
-from pipesim.ops.norms import RmsNorm
-from pipesim.scenario.runtime import Runtime
 
 
 class Overheads(NamedTuple):
@@ -83,83 +77,23 @@ class Profile:
     @property
     def is_eager(self) -> bool:
         """Whether autograd runs it an operator at a time, as opposed to a compiled graph."""
-        return self.name != _COMPILED.name
+        return self.name != COMPILED.name
 
 
-_COMPILED = Profile("compiled")
-_PYTORCH = Profile(
-    "pytorch",
-    {Embedding: eager.embedding, CrossEntropy: eager.cross_entropy},
-    softmax="stepwise",
-    fuses_accumulation=False,
-    frees_gradients=True,
-    buckets_gradients=True,
-    recomputes_by_hooks=True,
-    holds_sent_outputs=True,
-    buffers_every_micro_batch=True,
-)
-_MEGATRON = Profile(
-    "megatron",
-    {
-        **{type(op): fused.activation for op in ACTIVATIONS.values()},
-        Multiply: fused.gate,
-        Dropout: fused.dropout,
-        CrossEntropy: fused.cross_entropy,
-        Embedding: eager.embedding,
-        Rotary: eager.rotary,
-        Attention: eager.packed_attention,
-    },
-    vocab_multiple=128,
-    merges_projections=True,
-    softmax="megatron",
-    fp32_gradients=True,
-    widens_gradients=True,
-    hides_backward_collectives=True,
-    stops_for_loss=True,
-)
-_TRANSFORMER_ENGINE = replace(
-    _MEGATRON,
-    rules={op: rule for op, rule in _MEGATRON.rules.items() if op is not Rotary},
-    placeholder_gradients=True,
-)
-_PADDLE = replace(
-    _MEGATRON,
-    name="paddle",
-    fp32_gradients=False,
-    fuses_accumulation=False,
-    hides_backward_collectives=False,
-)
-_DEEPSPEED = replace(_PADDLE, name="deepspeed", scatters_gradients=False)
-_BY_FRAMEWORK = {
-    "pytorch": _PYTORCH,
-    "megatron": _MEGATRON,
-    "deepspeed": _DEEPSPEED,
-    "paddle": _PADDLE,
-}
+COMPILED = Profile("compiled")
 _LOSS_CHUNKS = 8
 """The default of torchtune's chunked loss."""
 
 
-def profile_for(runtime: Runtime, graph: Graph, device: Device) -> Profile:
-    profile = _BY_FRAMEWORK.get(running_framework(runtime, graph, device), _COMPILED)
-    if profile is _PYTORCH and graph.transformer:
-        profile = _hugging_face(FAMILIES[graph.transformer.family])
-    if profile is _MEGATRON and device.transformer_engine:
-        profile = _TRANSFORMER_ENGINE
+def profile_for(job: Job, graph: Graph, device: Device) -> Profile:
+    """The framework's kernels with their fitted constants. TPUs and IPUs run compiled graphs."""
+    is_compiled = device.kind in ("tpu", "ipu")
+    profile = COMPILED if is_compiled else job.framework.kernels(job, graph, device)
     if profile.is_eager:
         constants = fitted()["constants"]
         overheads = Overheads(**constants["framework"] | constants.get(profile.name, {}))
         profile = replace(profile, overheads=overheads)
-    return _with_loss_kernel(profile, runtime.cross_entropy)
-
-
-def running_framework(runtime: Runtime, graph: Graph, device: Device) -> str:
-    """Whose kernels run. A GPU job that names no framework gets the best one for its model."""
-    if device.kind in ("tpu", "ipu"):
-        return _COMPILED.name
-    if device.kind == "gpu" and runtime.framework not in _BY_FRAMEWORK:
-        return "megatron" if graph.transformer else "pytorch"
-    return runtime.framework
+    return _with_loss_kernel(profile, job.runtime.cross_entropy)
 
 
 def _with_loss_kernel(profile: Profile, cross_entropy: str) -> Profile:
@@ -170,16 +104,3 @@ def _with_loss_kernel(profile: Profile, cross_entropy: str) -> Profile:
         rules[CrossEntropy] = fused.cross_entropy_in_place
     chunks = _LOSS_CHUNKS if cross_entropy == "chunked" else 1
     return replace(profile, rules=rules, loss_chunks=chunks)
-
-
-def _hugging_face(family: Family) -> Profile:
-    rules: dict[type[Op], Rule] = {
-        **_PYTORCH.rules,
-        RmsNorm: eager.rms_norm,
-        GeluTanh: eager.gelu_tanh,
-        Rotary: eager.rotary,
-        Attention: eager.packed_attention,
-        CrossEntropy: eager.cross_entropy if family.is_encoder else eager.widened_cross_entropy,
-    }
-    # The rotary families follow Llama's code.
-    return replace(_PYTORCH, rules=rules, softmax="widened" if family.rotary else "stepwise")

@@ -12,6 +12,7 @@ from pipesim.partition.arena import ArenaPlan, plan_arena
 from pipesim.partition.stages import Partition
 from pipesim.program.costs import Phase, Route, StageTimes, Transfer
 from pipesim.program.messages import find_routes
+from pipesim.schedule.catalogue import entry_for
 
 _FORWARD, _BACKWARD = (0,), (1, 2)
 
@@ -42,7 +43,7 @@ class StageCosts:
             np.array([each[:3] for each in totals]).T if len(totals) > 1 else totals[0][:3]
         )
         update_s = 0.0
-        if self.job.pipeline.schedule == "pipedream":
+        if not entry_for(self.job.pipeline.schedule).flushes:
             held = self.layers.state.holding(self.partition.weights_of[stage])
             update_s = optimizer_step.update_s(self.layers, device, held)
             update_s += optimizer_step.reduction_s(self.layers, device, held)

@@ -10,7 +10,6 @@ from pipesim.model.graph import Graph
 from pipesim.model.sparse.gradients import touched_rows
 from pipesim.ops.base import Kernel
 from pipesim.ops.tensors import Spec
-from pipesim.program.zero import effective_zero_stage, keeps_unsharded
 
 _WIDE = ITEM_BYTES["fp32"]
 
@@ -43,11 +42,11 @@ class ModelState:
         self._graph, self._profile, self._training = graph, profile, job.training
         self._has_master = bool(self._training and self._training.master_weights)
         self._moments = 2 if self._training and self._training.optimizer == "adamw" else 0
-        zero, replicas = effective_zero_stage(job, graph.dtype), job.replicas
+        zero, replicas = job.zero_stage, job.replicas
         self.optimizer_shards, self.gradient_shards, self.weight_shards = (
             replicas if zero >= stage else 1 for stage in (1, 2, 3)
         )
-        under_fsdp = replicas > 1 and keeps_unsharded(job)
+        under_fsdp = replicas > 1 and job.keeps_weights_gathered
         # Without master weights, FSDP's shard of the weights stays beside the gathered ones.
         self._extra_weight_share = 1 / replicas if under_fsdp and not self._has_master else 0
         # With them, it sums micro-batches in the master's format, as torchtitan sets it to.

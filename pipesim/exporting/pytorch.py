@@ -7,31 +7,20 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.exporting import retargeting, script
 from pipesim.exporting.result import Export
+from pipesim.frameworks.base import Ties, tie_remedy
+from pipesim.frameworks.pytorch import FRAMEWORK as PYTORCH
 from pipesim.job import Job
-from pipesim.numerics.rank import FIRST_LOSS_SCALE
-from pipesim.program import frameworks
 from pipesim.scenario.runtime import Runtime
+from pipesim.schedule import ticks
 from pipesim.schedule.actions import Kind, Schedule
-from pipesim.schedule.catalogue import SCHEDULES
+from pipesim.schedule.catalogue import PLAIN, entry_for
 from pipesim.schedule.written import KEY, to_csv
 from pipesim.simulation.setup import Setup
-
-SWITCHES = {
-    **retargeting.SOUND_SWITCHES,
-    "runtime.return_outputs": (False, True),
-    "training.master_weights": (False, True),
-}
-
-_NO_FILE_FORM = {
-    "dualpipe": "holds each stage on two ranks. Use dualpipe-v",
-    "lockstep": "waits at barriers. Use 1f1b",
-    "pipedream": "updates weights within a step. Use 1f1b",
-}
 
 
 def export(source: Setup) -> Export:
     graph = script.runnable_graph(source, "torch")
-    setup, notes = retargeting.retargeted(source, "pytorch", SWITCHES)
+    setup, notes = retargeting.retargeted(source, PYTORCH)
     schedule = _loadable(setup, source)
     if schedule.is_verbatim and setup.job.parallel.zero > 1 and setup.job.replicas > 1:
         message = "under FSDP, PyTorch must place the transfers itself. Leave them out of the rows."
@@ -55,10 +44,10 @@ def export(source: Setup) -> Export:
 
 def export_csv(source: Setup) -> Export:
     """Only the order of work. The loop is the user's: PyTorch's own, but for what they state."""
-    setup = retargeting.under(source, "pytorch", retargeting.chosen(source, SWITCHES))
+    setup = retargeting.under(source, PYTORCH, retargeting.chosen(source))
     schedule, partition = _loadable(setup, source), setup.partition
-    unaided = setup.job.changed(runtime=Runtime.model_validate({"framework": "pytorch"}))
-    _, advice = frameworks.tie_remedy(unaided, frameworks.Ties.of(partition))
+    unaided = setup.job.changed(runtime=Runtime.model_validate({"framework": PYTORCH.name}))
+    _, advice = tie_remedy(unaided, Ties.of(partition))
     warnings = [advice] if advice else []
     if any(edge.target > edge.source + 1 for edge in partition.edges):
         warnings.append("PyTorch sends only to the next stage: pass each skip tensor along.")
@@ -83,7 +72,7 @@ def _update_settings(job: Job) -> dict[str, Any]:
     training, dtype = job.training, job.model.dtype
     if training is None:
         return {}
-    loss_scale = training.loss_scale or FIRST_LOSS_SCALE
+    loss_scale = training.first_loss_scale
     return {
         "optimizer": script.OPTIMIZERS[training.optimizer],
         "clip_grad_norm": training.clip_grad_norm,
@@ -97,17 +86,20 @@ def _update_settings(job: Job) -> dict[str, Any]:
 def _loadable(setup: Setup, source: Setup) -> Schedule:
     """The schedule as PyTorch's loader takes it, once the layout is known to run there."""
     job, schedule = setup.job, setup.schedule
-    name, placement = str(job.pipeline.schedule), setup.partition.placement
-    if name in _NO_FILE_FORM:
-        raise ScenarioError(f"PyTorch cannot load {name}, which {_NO_FILE_FORM[name]}.", KEY)
-    broken = list(frameworks.limits(job, setup.partition))
-    if source.job.runtime.framework != "pytorch":  # a file lifts its classes' own rules
-        lifted = list(frameworks.schedule_limits(job, placement))
+    entry, placement = entry_for(job.pipeline.schedule), setup.partition.placement
+    if not entry.is_portable:
+        habit = "waits at barriers" if entry.has_barriers else "updates weights within a step"
+        habit = "holds each stage on two ranks" if entry.copies > 1 else habit
+        message = f"PyTorch cannot load {entry.name}, which {habit}."
+        raise ScenarioError(f"{message} Use {entry.leaner or PLAIN.name}.", KEY)
+    broken = PYTORCH.limits(job, setup.partition)
+    if source.job.framework is not PYTORCH:  # a file lifts its classes' own rules
+        lifted = list(PYTORCH.schedule_limits(job, placement))
         broken = [each for each in broken if each not in lifted]
-    retargeting.refuse_limits("pytorch", broken)
+    retargeting.refuse_limits(PYTORCH, broken)
     retargeting.refuse_overflow(setup)
     if not job.trains:  # its loader insists on backwards, which schedule.eval() then skips
-        backwards = SCHEDULES["gpipe"].generate(placement, job.micro_batches, True).only(Kind.B)
+        backwards = ticks.gpipe(placement, job.micro_batches).only(Kind.B)
         rows = zip(schedule.only(Kind.F).rows, backwards.rows, strict=True)
         schedule = Schedule.from_rows([forward + backward for forward, backward in rows])
     last = (schedule.stage == len(placement) - 1) & (schedule.kind == Kind.F)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipesim.errors import ScenarioError
+from pipesim.frameworks.base import Framework, Limit, Ties, tie_remedy
 from pipesim.job import Job
-from pipesim.program import frameworks
 from pipesim.scenario.loading import load
-from pipesim.scenario.runtime import PRESETS
 from pipesim.scenario.units import format_bytes
+from pipesim.schedule.catalogue import entry_for
 from pipesim.schedule.written import to_csv
 from pipesim.simulation.estimate import estimate
 from pipesim.simulation.setup import Setup, prepare
@@ -17,7 +17,7 @@ from pipesim.simulation.setup import Setup, prepare
 Switches = Mapping[str, tuple[Any, ...]]
 """By dotted key, the values that an export can run. The first stands in for another's default."""
 
-SOUND_SWITCHES: Switches = {
+_SOUND_SWITCHES: Switches = {
     "runtime.tie_init": ("broadcast",),
     "runtime.tie_gradient": ("sum",),
     "runtime.tie_group": ("all",),
@@ -40,7 +40,7 @@ SOUND_SWITCHES: Switches = {
     "runtime.sends": ("async",),
     "training.master_weights": (True,),
 }
-"""What every target can run. Each adds its own."""
+"""What every target can run. Each adds its `exported_switches`."""
 
 _ONLY_WHERE_TIES_NEED_THEM = ("tie_gradient", "tie_group", "scale_grads")
 
@@ -50,11 +50,14 @@ class Retargeted(NamedTuple):
     notes: list[str]
 
 
-def retargeted(source: Setup, framework: str, switches: Switches) -> Retargeted:
+def retargeted(source: Setup, framework: Framework, besides: Switches | None = None) -> Retargeted:
     """Each switch keeps its value where the target can run that. Elsewhere a stated value is an
-    error, and a default gives way."""
-    job, title = source.job, frameworks.TITLES[framework]
-    remedy, _ = frameworks.tie_remedy(job, frameworks.Ties.of(source.partition))
+    error, and a default gives way. `besides` adds to what the framework lists."""
+    switches = {**_SOUND_SWITCHES, **framework.exported_switches, **(besides or {})}
+    for limit in framework.inexpressible(source.job, source.graph):
+        raise ScenarioError(limit.reason, limit.key)
+    job, title = source.job, framework.title
+    remedy, _ = tie_remedy(job, Ties.of(source.partition))
     values, notes = {}, []
     for key, value in _bearing(source, switches).items():
         choices = switches[key]
@@ -72,9 +75,9 @@ def retargeted(source: Setup, framework: str, switches: Switches) -> Retargeted:
     return Retargeted(setup, notes + list(_unsupplied(job)))
 
 
-def chosen(source: Setup, switches: Switches) -> dict[str, Any]:
-    """The values that the user gave to these switches."""
-    values = _bearing(source, switches)
+def chosen(source: Setup) -> dict[str, Any]:
+    """The values that the user gave to the switches."""
+    values = _bearing(source, _SOUND_SWITCHES)
     return {key: value for key, value in values.items() if _is_chosen(source.job, key)}
 
 
@@ -91,38 +94,39 @@ def _bearing(source: Setup, switches: Switches) -> dict[str, Any]:
     return {key: _value(job, key) for key in switches if bears.get(key, True)}
 
 
-def under(source: Setup, framework: str, values: Mapping[str, Any]) -> Setup:
+def under(source: Setup, framework: Framework, values: Mapping[str, Any]) -> Setup:
     """`values` are the switches to keep. Only those that are not the framework's own are stated."""
     job = source.job
-    bare = load(job.scenario, {"runtime": {"framework": framework}} | _settled_layout(source))
+    bare = load(job.scenario, {"runtime": {"framework": framework.name}} | _settled_layout(source))
     own = replace(job, stated=bare)
     changes = {key: value for key, value in values.items() if value != _value(own, key)}
     overlaps = {
         traffic: job.runtime.overlaps(traffic)
         if job.runtime.overlaps(traffic) in choices or _is_chosen(job, "runtime.overlap")
         else choices[0]
-        for traffic, choices in frameworks.overlap_choices(own, job.interleaves).items()
+        for traffic, choices in framework.overlap_choices(own).items()
     }
     if any(own.runtime.overlaps(traffic) != overlaps[traffic] for traffic in overlaps):
         changes["runtime.overlap"] = [traffic for traffic in overlaps if overlaps[traffic]]
     return prepare(load(bare, changes))
 
 
-def refuse_limits(framework: str, broken: Iterable[frameworks.Limit]) -> None:
+def refuse_limits(framework: Framework, broken: Iterable[Limit]) -> None:
     if found := list(broken):
-        raise ScenarioError(" ".join(each.sentence(framework) for each in found), found[0].key)
+        raise ScenarioError(" ".join(map(framework.refusal, found)), found[0].key)
 
 
 def refuse_overflow(setup: Setup) -> None:
     """Also raises a deadlock, which would be a hang in the framework."""
     if overflow := estimate(setup).overflow:
-        framework, training = setup.job.runtime.framework, setup.job.training
+        framework, training = setup.job.framework, setup.job.training
         has_masters = training and training.states("master_weights") and training.master_weights
         kept_masters = ", with the scenario's master weights," if has_masters else ""
         raise ScenarioError(
-            f"under {frameworks.TITLES[framework]}{kept_masters} this layout does not fit: "
+            f"under {framework.title}{kept_masters} this layout does not fit: "
             f"device {overflow.device} needs {format_bytes(overflow.peak_bytes)} and has "
-            f"{format_bytes(overflow.capacity_bytes)}. Plan with `runtime.framework: {framework}`.",
+            f"{format_bytes(overflow.capacity_bytes)}. "
+            f"Plan with `runtime.framework: {framework.name}`.",
             "hardware.device",
         )
 
@@ -142,8 +146,8 @@ def _value(job: Job, key: str) -> Any:
 def _is_chosen(job: Job, key: str) -> bool:
     """To state what the scenario's own framework does anyway is to choose nothing."""
     section, name = key.split(".")
-    preset = PRESETS[job.runtime.framework]
-    is_stated: bool = getattr(job, section).states(name)
+    preset = job.framework.switches
+    is_stated: bool = getattr(job.stated, section).states(name)
     return is_stated and _value(job, key) != preset.get(name)
 
 
@@ -155,7 +159,7 @@ def _settled_layout(source: Setup) -> dict[str, Any]:
     """Keys that fix what a search chose, since other costs would make it choose anew."""
     pipeline, stages = source.job.pipeline, source.partition.stages
     keys: dict[str, Any] = {}
-    if pipeline.schedule == "auto":
+    if entry_for(pipeline.schedule).is_searched:
         rows = [row.split(",") for row in to_csv(source.schedule).splitlines()]
         keys |= {"pipeline.schedule": rows, "pipeline.max_in_flight": None}
     if pipeline.split in ("balanced", "memory"):

@@ -18,7 +18,6 @@ from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.importers.checkpoint import huggingface_name
 from pipesim.ops.attention import Attention
-from pipesim.program.frameworks import partition_is_consecutive
 from pipesim.simulation.setup import Setup
 
 OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW"}
@@ -62,7 +61,7 @@ def runnable_graph(setup: Setup, to: str) -> Graph:
         "model.transformer.extra_heads": len(graph.losses) > 1 and "more than one loss",
         "training.loss.output": loss_is_early and "a loss before the last layer",
         "training.loss.op": is_sharded_error and "this loss under tensor parallelism",
-        "pipeline.stages": not partition_is_consecutive(setup.partition)
+        "pipeline.stages": not setup.partition.is_consecutive
         and "stages that are not runs of consecutive layers",
     }
     refuse_first(faults, f"`--to {to}` cannot run {{}}.")
@@ -76,7 +75,7 @@ def shared_settings(setup: Setup) -> dict[str, Any]:
     return {
         **_model(setup.graph, job),
         "parts": [0, *accumulate(len(stage.layers) for stage in setup.partition.stages)],
-        "world_size": job.pipeline_ranks * parallel.tensor * job.replicas,
+        "world_size": job.world_size,
         "tensor_parallel": parallel.tensor,
         "sequence_parallel": parallel.sequence and parallel.tensor > 1,
         "replicas": job.replicas,

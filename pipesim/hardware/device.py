@@ -53,6 +53,7 @@ class Device(Section):
         min_length=1, description="Dense peak, by format."
     )
     multiprocessors: Count | None = Field(None, description="Of a GPU, which works in waves.")
+    compute_capability: Amount = Field(0, description="Of an NVIDIA GPU, such as 9.0.")
     workspace: Bytes = Field(0, description="What PyTorch sets aside for cuBLAS, for each thread.")
     transformer_engine: bool = Field(
         False, description="Whether Megatron runs Transformer Engine's kernels on it."

@@ -16,8 +16,6 @@ from pipesim.numerics.gradients import joined, norm, rows_of, scaled, summed
 from pipesim.numerics.optimizers import Optimizer, clip_factor, make_optimizer
 from pipesim.ops.tensors import Array, Gradient
 
-FIRST_LOSS_SCALE = 2.0**16
-
 
 class NormPart(NamedTuple):
     square: float
@@ -41,7 +39,7 @@ class Rank:
         self.optimizers = [self._optimizers(writes_tables) for _ in replicas]
         rounding = blueprint.arithmetic.rounding
         self._scales_loss = rounding is not None and FORMATS[rounding.format].needs_loss_scale
-        self.loss_scale = (self.training.loss_scale or FIRST_LOSS_SCALE) if self._scales_loss else 1
+        self.loss_scale = self.training.first_loss_scale if self._scales_loss else 1
         self.begin_step()
 
     def _optimizers(self, writes_tables: bool) -> dict[str, Optimizer]:

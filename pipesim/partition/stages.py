@@ -53,6 +53,12 @@ class Partition:
     def placement(self) -> Placement:
         return [stage.devices for stage in self.stages]
 
+    @property
+    def is_consecutive(self) -> bool:
+        """Whether the stages, end to end, have the layers in the model's own order."""
+        staged = [layer.name for stage in self.stages for layer in stage.layers]
+        return self.graph is None or staged == [layer.name for layer in self.graph.layers]
+
     @cached_property
     def stages_on(self) -> list[list[int]]:
         """For each device, the stages that it holds."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pipesim.job import Job
 from pipesim.partition.stages import Partition, Tie
 from pipesim.program.costs import Phase, PhaseKind
-from pipesim.program.zero import effective_zero_stage
 from pipesim.scenario.runtime import Runtime
 from pipesim.schedule.actions import Kind, Schedule
 
@@ -31,7 +30,7 @@ def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> Phases
     data = _by_device(partition, on_each("reduce_data") if job.replicas > 1 else [])
     trained = [tie for tie in _copied(partition) if tie.weight in graph.needs_gradient]
     ties = _tie_reductions(runtime, partition, trained)
-    first, second = (ties, data) if runtime.framework == "deepspeed" else (data, ties)
+    first, second = (ties, data) if job.framework.reduces_ties_first else (data, ties)
 
     # The flag that says whether an fp16 gradient has overflowed travels with the norm.
     scopes: list[str] = [runtime.clip_norm] if training.clip_grad_norm else []
@@ -41,7 +40,7 @@ def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> Phases
         is_shared = "global" in scopes or "first-stage" in scopes
         phases += [Phase("norm", tuple(devices))] if is_shared else on_each("norm")
     phases += on_each("update")
-    if job.replicas > 1 and effective_zero_stage(job, graph.dtype) in (1, 2):
+    if job.replicas > 1 and job.zero_stage in (1, 2):
         phases += on_each("gather_weights")
     last = _by_device(partition, phases)
     return [first[device] + second[device] + last[device] for device in devices]

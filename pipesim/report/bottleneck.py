@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from pipesim.frameworks.base import Ties
 from pipesim.report.palette import Activity
 from pipesim.report.spans import Spans
 from pipesim.report.text import one_line
+from pipesim.scenario.runtime import Traffic
 from pipesim.scenario.units import format_seconds
+from pipesim.schedule.catalogue import SCHEDULES, Entry, entry_for, folded
 from pipesim.simulation.estimate import Estimate
+from pipesim.simulation.resolve import framework_allows
 
 _NEGLIGIBLE_SHARE = 0.05
-_SPLIT_BACKWARD = ("zb-h1", "interleaved-zb", "zb-v", "dualpipe", "dualpipe-v", "auto")
 
 
 def bottleneck(spans: Spans) -> str:
@@ -40,13 +44,34 @@ def bottleneck(spans: Spans) -> str:
     return describe(estimate, f"{format_seconds(lost_s)}, {share:.0%} of the step")
 
 
+def _allows(estimate: Estimate, **changes: Any) -> bool:
+    setup = estimate.setup
+    return framework_allows(setup.job, setup.graph, Ties.of(setup.partition), **changes)
+
+
+def _runnable(estimate: Estimate, is_wanted: Callable[[Entry], bool]) -> list[str]:
+    """Of the named schedules, those that the job's framework could run on its devices."""
+    unsplit = {"chunks": None, "placement": None, "stages": None, "split": None}
+    names = [name for name, each in SCHEDULES.items() if each.generate and is_wanted(each)]
+    return [name for name in names if _allows(estimate, pipeline=unsplit | {"schedule": name})]
+
+
+def _could_overlap(estimate: Estimate, traffic: Traffic) -> bool:
+    job = estimate.job
+    choices = job.framework.overlap_choices(job).get(traffic, ())
+    return True in choices and not job.runtime.overlaps(traffic)
+
+
 def _bubble(estimate: Estimate, cost: str) -> str:
     job = estimate.job
     advice = f"Try more micro-batches than {job.micro_batches:,}"
-    if job.pipeline.schedule == "lockstep":
+    schedule = entry_for(job.pipeline.schedule)
+    if schedule.has_barriers:
         advice += ", or stages of more equal length, since each cycle waits for its longest"
-    elif job.trains and job.pipeline.schedule not in _SPLIT_BACKWARD:
-        advice += ", or a schedule that fills the gaps with weight gradients, such as zb-h1 or zb-v"
+    elif job.trains and not schedule.splits_backward:
+        filling = _runnable(estimate, lambda each: each.splits_backward)
+        if names := " or ".join(filling[:2]):
+            advice += f", or a schedule that fills the gaps with weight gradients, such as {names}"
     return f"Devices wait for each other as the pipeline fills and drains: {cost}. {advice}."
 
 
@@ -67,7 +92,7 @@ def _transfers(estimate: Estimate, cost: str) -> str:
         advice = "`runtime.sends: async`"
     elif job.model.costs:
         advice = "fewer stages or a faster link"
-    elif not job.runtime.overlaps("pipeline"):
+    elif _could_overlap(estimate, "pipeline"):
         advice = "running them beside compute (`runtime.overlap`), fewer stages or a faster link"
     else:
         advice = "fewer stages, cuts where tensors are smaller, or a faster link"
@@ -76,15 +101,17 @@ def _transfers(estimate: Estimate, cost: str) -> str:
 
 def _optimizer(estimate: Estimate, cost: str) -> str:
     job = estimate.job
-    shards = job.replicas > 1 and not job.parallel.zero
+    shards = job.replicas > 1 and not job.zero_stage and _allows(estimate, parallel={"zero": 1})
     advice = "sharding it with `parallel.zero: 1`" if shards else "more samples in a step"
     return f"The optimizer takes {cost}. Try {advice}."
 
 
 def _tie_reduction(estimate: Estimate, cost: str) -> str:
-    advice = "a placement that keeps a tie's uses on one device, as zb-v does"
-    if estimate.job.pipeline.schedule == "dualpipe":
-        advice = "dualpipe-v, which holds each stage once"
+    advice, schedule = "more samples in a step", entry_for(estimate.job.pipeline.schedule)
+    if schedule.copies > 1:
+        advice = f"{schedule.leaner}, which holds each stage once"
+    elif in_a_v := _runnable(estimate, lambda each: each.place is folded):
+        advice = f"a placement that keeps a tie's uses on one device, as {in_a_v[0]} does"
     return f"Summing the gradients of tied copies takes {cost}. Try {advice}."
 
 
@@ -93,7 +120,7 @@ def _gradient_reduction(estimate: Estimate, cost: str) -> str:
     advice = "more samples in a step"
     if job.replicas == 1:
         return f"Working out the gradient norm takes {cost}. Try {advice}."
-    if not job.runtime.overlaps("data"):
+    if _could_overlap(estimate, "data"):
         advice = f"running it beside compute (`runtime.overlap`), or {advice}"
     replicas = f"{job.replicas:,} replicas"
     return f"Reducing gradients and gathering weights over {replicas} takes {cost}. Try {advice}."

@@ -11,25 +11,10 @@ from pipesim.report.tables import tabulate
 from pipesim.report.terminal import laid_out, show_facts
 from pipesim.results import Result
 from pipesim.scenario.document import Document
-from pipesim.scenario.layout import SCHEDULE_NAMES
 from pipesim.scenario.loading import bundled_scenarios
+from pipesim.schedule.catalogue import SCHEDULES
 
 Entries = list[dict[str, Any]]
-
-_SCHEDULES = {
-    "gpipe": "Every forward, then every backward. Holds all micro-batches at once.",
-    "1f1b": "After a warm-up, one forward and one backward in turn. GPipe's time in less memory.",
-    "interleaved-1f1b": "1F1B over several stages on each device: less bubble, more transfers.",
-    "looped-bfs": "Several stages on each device, each run for all micro-batches in turn.",
-    "zb-h1": "1F1B with weight gradients put off to fill the bubble.",
-    "interleaved-zb": "Interleaved 1F1B with weight gradients put off.",
-    "zb-v": "Two stages on each device in a V, so the first and the last share a device.",
-    "dualpipe": "Two pipelines in opposite directions. Every weight is held twice.",
-    "dualpipe-v": "DualPipe folded into a V, so every weight is held once.",
-    "lockstep": "Every device computes and then all exchange, cycle by cycle, as IPUs do.",
-    "pipedream": "1F1B with no flush. Weights go stale, so parity fails by design.",
-    "auto": "Built for the actual stage times, within the memory or `max_in_flight`.",
-}
 
 
 @dataclass(kw_only=True)
@@ -72,7 +57,7 @@ def _devices() -> Entries:
 
 
 def _schedules() -> Entries:
-    return [{"name": name, "description": _SCHEDULES.get(name, "")} for name in SCHEDULE_NAMES]
+    return [{"name": name, "description": entry.description} for name, entry in SCHEDULES.items()]
 
 
 def show_listing(console: Console, result: Listing) -> None:

@@ -10,8 +10,8 @@ from pipesim.report.bottleneck import bottleneck
 from pipesim.report.spans import Spans
 from pipesim.report.text import abbreviated, count, listing, one_line, quantity, value_of
 from pipesim.results import Result
-from pipesim.scenario.layout import SCHEDULE_NAMES
 from pipesim.scenario.units import format_bytes, format_seconds
+from pipesim.schedule.catalogue import WRITTEN, entry_for
 from pipesim.simulation.estimate import DeviceEstimate, Estimate
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def layout(estimate: Estimate) -> str:
     """Such as `8 x h100-sxm (pipeline 4 x data 2), 1f1b, training on 8 micro-batches of 2`."""
     job, costs = estimate.job, estimate.setup.layout.costs
     degrees = {"tensor": job.parallel.tensor, "data": job.replicas}
-    devices = job.pipeline_ranks * job.parallel.tensor * job.replicas
+    devices = job.world_size
     hardware = count(devices, "device")
     batches = count(job.micro_batches, "micro-batch", "micro-batches")
     if isinstance(costs, StageCosts):
@@ -130,8 +130,8 @@ def layout(estimate: Estimate) -> str:
 
 
 def schedule_name(estimate: Estimate) -> str:
-    schedule = estimate.job.pipeline.schedule
-    return str(schedule) if schedule in SCHEDULE_NAMES else "a written schedule"
+    entry = entry_for(estimate.job.pipeline.schedule)
+    return "a written schedule" if entry is WRITTEN else entry.name
 
 
 def headline(estimate: Estimate) -> Iterator[Fact]:

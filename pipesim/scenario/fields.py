@@ -1,6 +1,8 @@
 """The kinds of value that scenario keys take, and the base class of every section."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -12,8 +14,10 @@ from pydantic import (
     Field,
     ValidationInfo,
 )
+from pydantic_core import CoreSchema, core_schema
 
 from pipesim import limits
+from pipesim.errors import suggest
 from pipesim.formats import FloatName
 from pipesim.scenario import units
 
@@ -45,6 +49,31 @@ class Section(BaseModel):
         """
         stated = self.given()
         return self.model_construct(set(stated), **{**defaults, **stated})
+
+
+@dataclass(frozen=True)
+class Registered:
+    """Annotates a key whose choices are the names in a table, so that a new entry there needs no
+    change here. The table is imported when a value is checked."""
+
+    module: str
+    attribute: str
+
+    @property
+    def table(self) -> Mapping[str, Any]:
+        table: Mapping[str, Any] = getattr(import_module(self.module), self.attribute)
+        return table
+
+    def _checked(self, text: str) -> str:
+        if (name := text.strip().lower()) not in self.table:
+            raise ValueError(f"found {repr(text)[:80]}. {suggest(name, self.table)}")
+        return name
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self._checked, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: Any) -> dict[str, Any]:
+        return {"enum": list(self.table), "type": "string"}
 
 
 def folder_of(info: ValidationInfo) -> Path:

@@ -1,6 +1,6 @@
 """The `batch`, `parallel`, `pipeline` and `variation` sections: how work is spread out."""
 
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -11,27 +11,14 @@ from pipesim.scenario.fields import (
     Count,
     LocalPath,
     Positive,
+    Registered,
     Section,
     Share,
     Whole,
     local_path,
 )
 
-ScheduleName = Literal[
-    "gpipe",
-    "1f1b",
-    "interleaved-1f1b",
-    "looped-bfs",
-    "zb-h1",
-    "interleaved-zb",
-    "zb-v",
-    "dualpipe",
-    "dualpipe-v",
-    "lockstep",
-    "pipedream",
-    "auto",
-]
-SCHEDULE_NAMES: tuple[str, ...] = get_args(ScheduleName)
+SCHEDULES = Registered("pipesim.schedule.catalogue", "SCHEDULES")
 Rank = Annotated[Whole, Field(lt=limits.PIPELINE_RANKS)]
 
 
@@ -78,7 +65,7 @@ class Stage(Section):
 class Pipeline(Section):
     """Stages, their devices and the order of work."""
 
-    schedule: ScheduleName | str | list[list[str]] = Field(
+    schedule: Annotated[str, SCHEDULES] | str | list[list[str]] = Field(
         "1f1b",
         description="A name, the path of a PyTorch schedule CSV, or rows of actions such as "
         "`[[0F0, 0B0], [1F0, 1B0]]`.",
@@ -104,6 +91,9 @@ class Pipeline(Section):
         """Whether the user has chosen the stages' devices."""
         return bool(self.placement) or any(each.device is not None for each in self.stages or ())
 
+    def _is_searched(self) -> bool:
+        return bool((entry := SCHEDULES.table.get(str(self.schedule))) and entry.is_searched)
+
     @field_validator("schedule", mode="before")
     @classmethod
     def _spell_cells(cls, schedule: object) -> object:
@@ -120,12 +110,12 @@ class Pipeline(Section):
     def _name_or_file(cls, schedule: object, info: ValidationInfo) -> object:
         if not isinstance(schedule, str):
             return schedule
-        if schedule.strip().lower() in SCHEDULE_NAMES:
+        if schedule.strip().lower() in SCHEDULES.table:
             return schedule.strip().lower()
         path = local_path(schedule, info)
         if path.suffix or path.is_file():
             return str(path)
-        hint = suggest(schedule, SCHEDULE_NAMES)
+        hint = suggest(schedule, SCHEDULES.table)
         raise ValueError(f"{schedule!r} is neither a schedule nor a CSV file. {hint}")
 
     @model_validator(mode="after")
@@ -134,7 +124,7 @@ class Pipeline(Section):
             raise ValueError("`stages` replaces `split`. Remove one of them.")
         if self.placement and any(stage.device is not None for stage in self.stages or ()):
             raise ValueError("the stages name their devices already. Remove `placement`.")
-        if self.max_in_flight and self.schedule != "auto":
+        if self.max_in_flight and not self._is_searched():
             raise ValueError("`max_in_flight` steers only `schedule: auto`. Set that or remove it.")
         return self
 

@@ -1,42 +1,36 @@
 """The `runtime` section: how the user's framework behaves."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pipesim.scenario.fields import Choice, Section
+from pipesim.scenario.fields import Choice, Registered, Section
 
-Framework = Literal["generic", "pytorch", "megatron", "deepspeed", "paddle", "poptorch", "popart"]
+FRAMEWORKS = Registered("pipesim.frameworks", "FRAMEWORKS")
+FrameworkName = Annotated[str, FRAMEWORKS]
 Traffic = Literal["tensor", "data", "pipeline"]
 
 _BESIDE_COMPUTE: list[Traffic] = ["data", "pipeline"]
 
-# What each framework does out of the box, where that differs from the defaults below.
-PRESETS: dict[str, dict[str, Any]] = {
-    "generic": {},
-    "pytorch": {
-        "tie_gradient": "none",
-        "loss_scaling": "mean-of-means",
-        "scale_grads": True,
-        "clip_norm": "per-stage",
-        "return_outputs": True,
-    },
-    "megatron": {
-        "loss_scaling": "mean-of-means",
-        "decayed_weights": "matrices",
-        "overlap": ["pipeline"],
-    },
-    "deepspeed": {"loss_scaling": "mean-of-means", "overlap": False},
-    "paddle": {"tie_group": "pairs", "loss_scaling": "mean-of-means", "overlap": False},
-    "poptorch": {"loss_scaling": "mean-of-means", "attention": "unfused"},
-    "popart": {"loss_scaling": "none", "attention": "unfused"},
-}
+
+class Remedies(Section):
+    """What a training loop adds to one framework, as the switches of the same names."""
+
+    tie_gradient: Choice[Literal["sum"]] | None = Field(None, description="Sum tied gradients.")
+    tie_group: Choice[Literal["all"]] | None = Field(None, description="Over all their holders.")
+    scale_grads: Literal[False] | None = Field(None, description="Divide the loss instead.")
+    clip_norm: Choice[Literal["global"]] | None = Field(None, description="Over all ranks.")
 
 
 class Runtime(Section):
     """`framework` sets every switch to that framework's behaviour; a switch beside it wins."""
 
-    framework: Choice[Framework] = Field("generic", description="Whose defaults apply.")
+    framework: FrameworkName = Field("generic", description="Whose defaults apply.")
+    remedies: dict[FrameworkName, Remedies] = Field(
+        {},
+        description="By framework, switches that apply only while that one is named. `plan` writes "
+        "here what it `requires`, so that another framework does not inherit it.",
+    )
     tie_init: Choice[Literal["broadcast", "independent", "unloaded"]] = Field(
         "broadcast",
         description="How the copies of a tied weight start out: as the first holder's, from their "

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, model_serializer, model_validator
 
 from pipesim import limits
 from pipesim.scenario.fields import Choice, Count, Positive, Section
@@ -50,6 +50,15 @@ class Training(Section):
     tokens: Positive | None = Field(
         None, description="A token budget, such as 300e9, for days and cost."
     )
+
+    @model_serializer(mode="wrap")
+    def _without_unstated_lr(self, dump: Any) -> dict[str, Any]:
+        """The default serves only `verify`. Written out, it would pass for the user's own."""
+        return {key: each for key, each in dump(self).items() if key != "lr" or self.states(key)}
+
+    @property
+    def first_loss_scale(self) -> float:
+        return self.loss_scale or 2.0**16
 
     @property
     def decay_rate(self) -> float:

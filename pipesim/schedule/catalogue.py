@@ -1,7 +1,8 @@
-"""The named schedules: where each puts its stages, and what generates it."""
+"""The named schedules: where each puts its stages, what generates it, and its traits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,28 +33,68 @@ def mirrored(devices: int, chunks: int) -> Placement:
     return [(stage, devices - 1 - stage) for stage in range(devices)]
 
 
+Generator = Callable[[Placement, int, bool], Schedule]
+"""From the placement, the number of micro-batches and whether the step trains."""
+
+
 @dataclass(frozen=True)
 class Entry:
-    generate: Callable[[Placement, int, bool], Schedule]
-    """From the placement, the number of micro-batches and whether the step trains."""
+    """All that the rest of pipesim knows of a schedule. Nothing else tests for its name."""
+
+    name: str
+    description: str
+    generate: Generator | None
+    """None where the order is not known from those alone."""
     place: Placer = looped
     chunks: int = 1
-    """Stages on each device, unless the scenario says otherwise."""
+    """Stages on each device, unless the scenario says otherwise. With 1, any placement does."""
     fixed_chunks: bool = False
+    copies: int = 1
+    """How many devices hold each stage."""
+    splits_backward: bool = False
+    """Whether it puts weight gradients off, to fill the gaps."""
+    flushes: bool = True
+    """Whether the weights are updated once, after all micro-batches."""
+    has_barriers: bool = False
+    is_searched: bool = False
+    """Whether it is built for the actual stage times."""
+    differs_in_inference: bool = True
+    """False if its forward passes alone are those of an earlier entry."""
+    leaner: str | None = None
+    """A schedule for the same stages that holds less."""
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether rows of passes say all of it, as in PyTorch's schedule files."""
+        return self.flushes and self.copies == 1 and not self.has_barriers
+
+    def schedule(self, placement: Placement, micro_batches: int, trains: bool) -> Schedule:
+        assert self.generate
+        return self.generate(placement, micro_batches, trains)
 
 
-def _for_any_placement(generate: Callable[[Placement, int], Schedule]) -> Entry:
+def for_any_placement(
+    name: str, description: str, generate: Callable[[Placement, int], Schedule], **traits: Any
+) -> Entry:
     def either(placement: Placement, micro_batches: int, trains: bool) -> Schedule:
         if trains:
             return generate(placement, micro_batches)
         return ticks.gpipe(placement, micro_batches).only(Kind.F)
 
-    return Entry(either)
+    return Entry(name, description, either, **traits)
 
 
-def _for_own_placement(
-    generate: Callable[[int, int, int], Schedule], place: Placer, fixed_chunks: bool = False
+def for_own_placement(
+    name: str,
+    description: str,
+    generate: Callable[[int, int, int], Schedule],
+    place: Placer = looped,
+    **traits: Any,
 ) -> Entry:
+    """`generate` takes the counts of devices, chunks and micro-batches. Only a loop can have any
+    number of chunks."""
+    fixed_chunks = place is not looped
+
     def relabelled(placement: Placement, micro_batches: int, trains: bool) -> Schedule:
         devices = 1 + max(map(max, placement))
         chunks = 2 if fixed_chunks else -(-len(placement) // devices)
@@ -64,7 +105,7 @@ def _for_own_placement(
             schedule = replace(schedule, device=device).select(np.argsort(device, kind="stable"))
         return schedule if trains else schedule.only(Kind.F)
 
-    return Entry(relabelled, place, chunks=2, fixed_chunks=fixed_chunks)
+    return Entry(name, description, relabelled, place, 2, fixed_chunks, **traits)
 
 
 def _labels(own: Placement, placement: Placement) -> Array:
@@ -73,25 +114,104 @@ def _labels(own: Placement, placement: Placement) -> Array:
     if len(own) != len(placement) or [
         tuple(labels[device] for device in devices) for devices in own
     ] != list(placement):
+        flexible = [name for name, entry in SCHEDULES.items() if entry.chunks == 1]
         raise ScenarioError(
             f"this schedule needs its stages on the devices {[each[0] for each in own]}, not "
-            f"{labels}. Leave the devices out, or use gpipe, 1f1b, zb-h1, lockstep or auto, "
-            "which take any placement.",
+            f"{labels}. Leave the devices out, or use one that takes any placement: "
+            f"{', '.join(flexible)}.",
             "pipeline.schedule",
         )
     return np.array(labels, np.int16)
 
 
-SCHEDULES: dict[str, Entry] = {
-    "gpipe": _for_any_placement(ticks.gpipe),
-    "1f1b": _for_any_placement(ticks.one_f_one_b),
-    "zb-h1": _for_any_placement(ticks.zb_h1),
-    "pipedream": _for_any_placement(ticks.pipedream),
-    "lockstep": Entry(ticks.lockstep),
-    "interleaved-1f1b": _for_own_placement(patterns.interleaved_1f1b, looped),
-    "interleaved-zb": _for_own_placement(patterns.interleaved_zb, looped),
-    "looped-bfs": _for_own_placement(patterns.looped_bfs, looped),
-    "zb-v": _for_own_placement(patterns.zb_v, folded, fixed_chunks=True),
-    "dualpipe-v": _for_own_placement(patterns.dualpipe_v, folded, fixed_chunks=True),
-    "dualpipe": _for_own_placement(patterns.dualpipe, mirrored, fixed_chunks=True),
-}
+# Simplest first, since of equally fast plans the earliest wins.
+_ENTRIES = (
+    for_any_placement(
+        "1f1b",
+        "After a warm-up, one forward and one backward in turn. GPipe's time in less memory.",
+        ticks.one_f_one_b,
+    ),
+    for_own_placement(
+        "interleaved-1f1b",
+        "1F1B over several stages on each device: less bubble, more transfers.",
+        patterns.interleaved_1f1b,
+    ),
+    for_any_placement(
+        "zb-h1",
+        "1F1B with weight gradients put off to fill the bubble.",
+        ticks.zb_h1,
+        splits_backward=True,
+        differs_in_inference=False,
+    ),
+    for_own_placement(
+        "interleaved-zb",
+        "Interleaved 1F1B with weight gradients put off.",
+        patterns.interleaved_zb,
+        splits_backward=True,
+        differs_in_inference=False,
+    ),
+    for_own_placement(
+        "zb-v",
+        "Two stages on each device in a V, so the first and the last share a device.",
+        patterns.zb_v,
+        folded,
+        splits_backward=True,
+    ),
+    for_own_placement(
+        "dualpipe-v",
+        "DualPipe folded into a V, so every weight is held once.",
+        patterns.dualpipe_v,
+        folded,
+        splits_backward=True,
+    ),
+    for_any_placement(
+        "gpipe",
+        "Every forward, then every backward. Holds all micro-batches at once.",
+        ticks.gpipe,
+        differs_in_inference=False,
+        leaner="1f1b",
+    ),
+    for_own_placement(
+        "looped-bfs",
+        "Several stages on each device, each run for all micro-batches in turn.",
+        patterns.looped_bfs,
+        leaner="interleaved-1f1b",
+    ),
+    for_own_placement(
+        "dualpipe",
+        "Two pipelines in opposite directions. Every weight is held twice.",
+        patterns.dualpipe,
+        mirrored,
+        copies=2,
+        splits_backward=True,
+        leaner="dualpipe-v",
+    ),
+    Entry(
+        "lockstep",
+        "Every device computes and then all exchange, cycle by cycle, as IPUs do.",
+        ticks.lockstep,
+        has_barriers=True,
+    ),
+    for_any_placement(
+        "pipedream",
+        "1F1B with no flush. Weights go stale, so parity fails by design.",
+        ticks.pipedream,
+        flushes=False,
+    ),
+    Entry(
+        "auto",
+        "Built for the actual stage times, within the memory or `max_in_flight`.",
+        None,
+        splits_backward=True,
+        is_searched=True,
+    ),
+)
+SCHEDULES = {entry.name: entry for entry in _ENTRIES}
+PLAIN = _ENTRIES[0]
+"""The default, and what a plan is compared with."""
+WRITTEN = Entry("written", "The scenario's own rows, or those of a file.", None)
+
+
+def entry_for(schedule: object) -> Entry:
+    """For any value of `pipeline.schedule`."""
+    return SCHEDULES.get(schedule, WRITTEN) if isinstance(schedule, str) else WRITTEN

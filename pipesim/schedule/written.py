@@ -13,8 +13,9 @@ from pipesim import limits
 from pipesim.errors import ScenarioError
 from pipesim.files import read_rows
 from pipesim.partition.stages import Placement
-from pipesim.scenario.layout import SCHEDULE_NAMES, Pipeline
+from pipesim.scenario.layout import Pipeline
 from pipesim.schedule.actions import PASSES, PER_STAGE, TRANSFERS, Action, Kind, Schedule
+from pipesim.schedule.catalogue import SCHEDULES
 
 KEY = "pipeline.schedule"
 
@@ -82,7 +83,7 @@ def written_schedule(pipeline: Pipeline) -> WrittenSchedule | None:
     """None where the scenario names its schedule."""
     if isinstance(pipeline.schedule, list):
         return parse(pipeline.schedule)
-    return None if pipeline.schedule in SCHEDULE_NAMES else read_csv(Path(pipeline.schedule))
+    return None if pipeline.schedule in SCHEDULES else read_csv(Path(pipeline.schedule))
 
 
 def read_csv(path: Path) -> WrittenSchedule:

@@ -55,7 +55,7 @@ class Bounds:
     def __init__(self, prices: Prices, shape: Shape):
         self.prices, self.shape, self.slots = prices, shape, shape.slots
         self._job = prices.costs.job
-        self._closes = self._job.trains and shape.schedule != "pipedream"
+        self._closes = self._job.trains and shape.entry.flushes
         self.least_counts = prices.outline.least_counts(self.slots.stages)
         self.spare_units = prices.outline.units - int(self.least_counts.sum())
 
@@ -218,7 +218,7 @@ class Bounds:
         """For each column of a path: its result's journey, and how long that stalls the sender."""
         delays_s = np.array([self.prices.delays_s(*hop) for hop in self.slots.hops])
         # The other ways of sending wait in their own manner.
-        is_async = self._job.runtime.sends == "async" and self.shape.schedule != "lockstep"
+        is_async = self._job.runtime.sends == "async" and not self.shape.entry.has_barriers
         delays_s[:, 1] *= is_async and self.shape.is_known
         return delays_s[self.slots.hop].T
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pipesim.errors import ScenarioError
 from pipesim.progress import silent
+from pipesim.schedule.catalogue import PLAIN
 from pipesim.search.explorer import Explorer
 from pipesim.search.planner import Planner
 from pipesim.search.results import Gain, Plan
@@ -60,7 +61,7 @@ class Baseline:
     def find(cls, explorer: Explorer, winner: Trial, workers: Workers) -> Self | None:
         """The fastest plain layout that fits or, if none does, the winner's degrees made plain."""
         scenario, spread = explorer.space.scenario, winner.candidate.spread
-        plain: dict[str, Any] = {"schedule": "1f1b", "max_in_flight": None}
+        plain: dict[str, Any] = {"schedule": PLAIN.name, "max_in_flight": None}
         if explorer.space.graph:
             plain |= {"split": "even", "chunks": 1, "placement": None, "stages": None}
         scenario = scenario.updated(pipeline=plain)

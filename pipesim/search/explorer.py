@@ -17,6 +17,7 @@ from pipesim.hardware.cluster import Cluster
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
 from pipesim.scenario import Scenario
+from pipesim.schedule.catalogue import entry_for
 from pipesim.search import splits
 from pipesim.search.bounds import ROUNDING, Bounds
 from pipesim.search.prices import Outline, Prices, held_bytes, holding
@@ -108,7 +109,7 @@ class Explorer:
         if not costs.profile.frees_gradients:
             free_bytes = spare_bytes
         if (
-            spare_bytes < widened_bytes * (job.pipeline.schedule != "pipedream")
+            spare_bytes < widened_bytes * entry_for(job.pipeline.schedule).flushes
             or free_bytes < whole.kept_bytes
         ):
             return Outlook(inf, inf)

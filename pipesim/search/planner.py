@@ -13,6 +13,7 @@ from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.progress import Progress
+from pipesim.schedule.catalogue import entry_for
 from pipesim.search.bounds import ROUNDING
 from pipesim.search.explorer import Explorer, Lead
 from pipesim.search.refinement import Findings
@@ -42,7 +43,7 @@ class Planner:
         self._open: dict[Candidate, float] = {}
         self._simulated: set[Candidate] = set()
         self._simulations = 0
-        is_auto = space.scenario.pipeline.schedule == "auto"
+        is_auto = entry_for(space.scenario.pipeline.schedule).is_searched
         self._most_simulations = _MOST_AUTO_SIMULATIONS if is_auto else _MOST_SIMULATIONS
         self.best: list[Trial] = []
         self.closest: Trial | None = None

@@ -37,6 +37,7 @@ def plan(scenario: Scenario, top: int, workers: Workers, progress: Progress) -> 
         for each, trial in zip(plans, best, strict=True):
             baseline.compare(each, space, trial)
     notes = [*_notes(space), *(idle_device_notes(explorer, plans[0]) if plans else ())]
+    notes += _export_notes(plans[0]) if plans else ()
     shortfall = None if plans else _shortfall(explorer, planner, notes)
     best_s = plans[0].step_time_s if plans else inf
     shown = shortfall.closest if shortfall else plans[0]
@@ -104,6 +105,12 @@ def _shortfall(explorer: Explorer, planner: Planner, notes: list[str]) -> Shortf
         notes.append("More devices do not help. Try a shorter sequence or a smaller micro-batch.")
     leanest = plan_of(explorer.space, closest.candidate, closest.split)
     return Shortfall(closest.excess_bytes, leanest, devices)
+
+
+def _export_notes(best: Plan) -> Iterator[str]:
+    job, graph = best.estimate.job, best.estimate.setup.graph
+    for limit in job.framework.inexpressible(job, graph) if graph else ():
+        yield f"`export` cannot write this plan. {limit.reason}"
 
 
 def _notes(space: Space) -> Iterator[str]:

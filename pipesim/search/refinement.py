@@ -79,7 +79,7 @@ class Refinement:
             listed = splits.every_split(bounds, room) if count else listed[:0]
         listed = self._hopeful(listed)
         is_small = bounds.slots.stages * self._candidate.spread.micro_batches <= _SMALL_STEP
-        patience = inf if is_small and self._candidate.order.schedule != "auto" else _PATIENCE
+        patience = inf if is_small and not self._candidate.order.entry.is_searched else _PATIENCE
         self._found.open_s = self._work_through(listed, bounds.tight_s(listed), patience)
         return self._found
 

@@ -20,10 +20,11 @@ from pipesim.model.importers import hub, huggingface
 from pipesim.model.sources import checkpoint_files
 from pipesim.results import plain
 from pipesim.scenario.hardware import Hardware
-from pipesim.scenario.layout import SCHEDULE_NAMES, Batch, Pipeline
+from pipesim.scenario.layout import Batch, Pipeline
 from pipesim.scenario.model import Model
 from pipesim.scenario.overrides import overridden
 from pipesim.scenario.validation import validate
+from pipesim.schedule.catalogue import SCHEDULES
 from pipesim.search.grid import Grid
 from pipesim.version import __version__
 
@@ -106,7 +107,7 @@ class _Resolver:
                 return [self._device(json.dumps(choice)) for choice in choices]
             case "pipeline":
                 schedule = validate(Pipeline, section or {}, self._folder).schedule
-                if isinstance(schedule, str) and schedule not in SCHEDULE_NAMES:
+                if isinstance(schedule, str) and schedule not in SCHEDULES:
                     return self._file(Path(schedule))
         return None
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from pipesim.ops.tensors import Array
 from pipesim.schedule.actions import Schedule
-from pipesim.schedule.catalogue import SCHEDULES
 from pipesim.search.paths import Slots, of_any_schedule, paths_and_moments
 from pipesim.search.relaxation import Waves
 from pipesim.search.space import Order
@@ -14,9 +13,9 @@ from pipesim.search.space import Order
 
 class Shape:
     def __init__(self, order: Order, micro_batches: int, trains: bool, is_chain: bool):
-        self.schedule, self.slots = order.schedule, Slots(order.placement)
+        self.entry, self.slots = order.entry, Slots(order.placement)
         self._arguments, self._is_chain = (order.placement, micro_batches, trains), is_chain
-        self.is_known = order.schedule in SCHEDULES
+        self.is_known = self.entry.generate is not None
         """The order is the same for every split, and known without reading or searching."""
         if self.is_known:
             self.paths, self.moments = paths_and_moments(self._generate(), self.slots, is_chain)
@@ -35,4 +34,4 @@ class Shape:
         return Waves(self._generate(), self.slots) if self.is_known and self._is_chain else None
 
     def _generate(self) -> Schedule:
-        return SCHEDULES[self.schedule].generate(*self._arguments)
+        return self.entry.schedule(*self._arguments)

@@ -5,6 +5,7 @@ from pipesim.errors import ScenarioError
 from pipesim.progress import silent
 from pipesim.scenario import Scenario
 from pipesim.scenario.layout import Parallel
+from pipesim.schedule.catalogue import PLAIN
 from pipesim.search.explorer import Explorer
 from pipesim.search.planner import Planner
 from pipesim.search.space import Candidate
@@ -64,6 +65,6 @@ def _lean(explorer: Explorer) -> Scenario:
     if scenario.training and not scenario.training.states("recompute"):
         scenario = scenario.updated(training={"recompute": "full"})
     pipelined = (spread for spread in space.spreads if spread.pipeline > 1)
-    if any(order.schedule == "1f1b" for spread in pipelined for order in space.orders(spread)):
-        scenario = scenario.updated(pipeline={"schedule": "1f1b"})
+    if any(order.entry is PLAIN for spread in pipelined for order in space.orders(spread)):
+        scenario = scenario.updated(pipeline={"schedule": PLAIN.name})
     return scenario

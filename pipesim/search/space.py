@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
+from pipesim.frameworks import FRAMEWORKS
+from pipesim.frameworks.base import Framework, Limit, Ties
 from pipesim.hardware.cluster import devices_of
 from pipesim.job import Job
 from pipesim.model.families import divisors
@@ -15,20 +17,11 @@ from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
 from pipesim.model.transformer import Sharding, check_sharding
 from pipesim.partition.split import even_counts, unit_positions
-from pipesim.program import frameworks
 from pipesim.scenario import Scenario
-from pipesim.schedule.catalogue import SCHEDULES, folded
+from pipesim.schedule.catalogue import SCHEDULES, WRITTEN, Entry, entry_for, folded
 from pipesim.schedule.written import WrittenSchedule, written_schedule
 from pipesim.simulation.resolve import complete
 
-# Simplest first, which is who wins a tie. PipeDream trains to other weights than one device does,
-# and `auto` is a search of its own, so those two run only where the scenario names them.
-_SCHEDULES = (
-    *("1f1b", "interleaved-1f1b", "zb-h1", "interleaved-zb", "zb-v", "dualpipe-v"),
-    *("gpipe", "looped-bfs", "dualpipe", "lockstep"),
-)
-_SAME_WITHOUT_BACKWARD = ("gpipe", "zb-h1", "interleaved-zb")
-_INTERLEAVED = ("interleaved-1f1b", "interleaved-zb", "looped-bfs")
 _MOST_UNEVEN_CHUNKS = 8
 """Past this, only chunk counts that divide the blocks evenly are tried."""
 
@@ -54,6 +47,10 @@ class Order(NamedTuple):
     placement: tuple[tuple[int, ...], ...]
     is_custom: bool = False
     """The schedule would not place them so by itself."""
+
+    @property
+    def entry(self) -> Entry:
+        return entry_for(self.schedule)
 
 
 class Candidate(NamedTuple):
@@ -103,11 +100,13 @@ class Space:
 
     def job_of(self, spread: Spread) -> Job:
         """Enough of a job to cost layers with. No schedule has cheaper transfers."""
-        return Job(self._spread_out(spread, self._with_dtype), True, self._device_kind)
+        return Job(self._spread_out(spread, self._for_costing), True, self._device_kind)
 
     @cached_property
-    def _with_dtype(self) -> Scenario:
-        return self.scenario.updated(model={"dtype": self.graph and self.graph.dtype})
+    def _for_costing(self) -> Scenario:
+        """Without the count of devices, since spaces with other counts share their costings."""
+        dtype = self.graph and self.graph.dtype
+        return self.scenario.updated(model={"dtype": dtype}, hardware={"count": None})
 
     @cached_property
     def _device_kind(self) -> str | None:
@@ -248,27 +247,31 @@ class Space:
         pipeline, trains = self.scenario.pipeline, self.scenario.trains
         names: Sequence[Any] = [pipeline.schedule]
         if not pipeline.states("schedule"):
-            names = [name for name in _SCHEDULES if trains or name not in _SAME_WITHOUT_BACKWARD]
+            # One that does not flush trains to other weights than one device does, and one that
+            # is searched is a search of its own, so those run only where they are named.
+            usual = (each for each in SCHEDULES.values() if each.flushes and not each.is_searched)
+            names = [each.name for each in usual if trains or each.differs_in_inference]
         for name in names:
             yield {"schedule": name}
             if pipeline.is_placed or self.written:
                 continue
-            entry = SCHEDULES.get(name, SCHEDULES["1f1b"])
+            entry = SCHEDULES[name]
             if not (pipeline.chunks or entry.fixed_chunks):
-                yield from ({"schedule": name, "chunks": n} for n in self._chunks(name, devices))
+                yield from ({"schedule": name, "chunks": n} for n in self._chunks(entry, devices))
             # Both bring the last stage back to the first device, so that a tie needs no copy.
-            if entry.chunks == 1 and devices > 1 and (self._has_ties or name == "auto"):
+            if entry.chunks == 1 and devices > 1 and (self._has_ties or entry.is_searched):
                 yield {"schedule": name, "placement": [*range(devices), 0]}
                 yield {"schedule": name, "placement": [each for (each,) in folded(devices, 2)]}
 
-    def _chunks(self, schedule: str, devices: int) -> list[int]:
+    def _chunks(self, entry: Entry, devices: int) -> list[int]:
         if self.graph is None:
             return [len(self._as_it_stands) // devices]
-        if schedule not in _INTERLEAVED:
+        if entry.chunks == 1:
             # Whoever names a schedule of one stage on each device means that.
-            return [] if self.scenario.pipeline.states("schedule") and schedule != "auto" else [2]
+            is_named = self.scenario.pipeline.states("schedule")
+            return [] if is_named and not entry.is_searched else [2]
         # Only where a schedule is data is one chunk a way to run it.
-        first = 1 if self.scenario.runtime.framework in ("generic", "pytorch") else 2
+        first = 1 if self._framework.loads_schedules else 2
         return [
             count
             for count in range(first, (self._units + 2) // devices + 1)
@@ -276,18 +279,22 @@ class Space:
         ]
 
     @cached_property
+    def _framework(self) -> Framework:
+        return FRAMEWORKS[self.scenario.runtime.framework].on(self._device_kind)
+
+    @cached_property
     def _has_ties(self) -> bool:
         return bool(self.graph and any(len(users) > 1 for users in self.graph.users.values()))
 
     def _order(self, devices: int, keys: dict[str, Any]) -> Order | None:
-        name = "written" if self.written else keys["schedule"]
+        entry = entry_for(keys["schedule"])
         try:
             if devices > limits.PIPELINE_RANKS:
                 return None
             scenario = self._one_replica(devices).updated(pipeline=keys)
             _, placement = complete(scenario, self.written)
-            if name in SCHEDULES and (scenario.pipeline.placement or scenario.pipeline.stages):
-                SCHEDULES[name].generate(placement, 1, scenario.trains)  # it may need another
+            if entry.generate and (scenario.pipeline.placement or scenario.pipeline.stages):
+                entry.generate(placement, 1, scenario.trains)  # it may need another
         except ScenarioError as error:
             self.objections.append(error)
             return None
@@ -298,8 +305,8 @@ class Space:
             self.objections.append(ScenarioError(message, "parallel.pipeline"))
             return None
         # Left to itself, `auto` might place the stages otherwise than the bounds assume.
-        is_pinned = name == "auto" and not scenario.pipeline.stages
-        return Order(name, tuple(placement), is_pinned or "placement" in keys)
+        is_pinned = entry.is_searched and not scenario.pipeline.stages
+        return Order(entry.name, tuple(placement), is_pinned or "placement" in keys)
 
     def _allows(self, job: Job, order: Order) -> bool:
         if 3 * len(order.placement) * job.micro_batches > limits.ACTIONS:
@@ -310,18 +317,18 @@ class Space:
             message = f"names a device that a pipeline of {job.pipeline_ranks} does not have."
             self.objections.append(ScenarioError(message, "variation.slow_devices"))
             return False
-        if job.runtime.framework == "generic":
+        if job.framework.is_ideal:
             return True
         sizes, placement = self.graph and self.graph.transformer, order.placement
-        ties = frameworks.Ties()  # other models' ties depend on the split, and a trial checks them
+        ties = Ties()  # other models' ties depend on the split, and a trial checks them
         if sizes and sizes.tied and len(placement) > 1:
             meet = placement[0] == placement[-1]
-            ties = frameworks.Ties(most_holders=1 if meet else 2, share_a_device=meet)
+            ties = Ties(most_holders=1 if meet else 2, share_a_device=meet)
         interleaves = len(placement) > job.pipeline_ranks
         job = replace(job.changed(pipeline=_keys_of(order)), interleaves=interleaves)
         broken = chain(
-            frameworks.schedule_limits(job, placement),
-            frameworks.placement_limits(job, placement, ties),
+            job.framework.schedule_limits(job, placement),
+            job.framework.placement_limits(job, placement, ties),
         )
         return self._keeps_to(broken, job)
 
@@ -329,19 +336,19 @@ class Space:
         sizeless = spread._replace(micro_batch_size=1, micro_batches=1)
         if sizeless not in self._runnable:
             job = self.job_of(spread)
-            broken = frameworks.parallelism_limits(job, self.graph)
+            broken = job.framework.parallelism_limits(job, self.graph)
             self._runnable[sizeless] = self._keeps_to(broken, job)
         return self._runnable[sizeless]
 
-    def _keeps_to(self, broken: Iterable[frameworks.Limit], job: Job) -> bool:
+    def _keeps_to(self, broken: Iterable[Limit], job: Job) -> bool:
         if limit := next(iter(broken), None):
-            message = limit.sentence(job.runtime.framework)
+            message = job.framework.refusal(limit)
             self.objections.append(ScenarioError(message, "runtime.framework"))
         return limit is None
 
 
 def _keys_of(order: Order) -> dict[str, Any]:
-    if order.schedule == "written":
+    if order.entry is WRITTEN:
         return {}
     ranks = [devices[0] for devices in order.placement]
     if order.is_custom:
@@ -352,5 +359,5 @@ def _keys_of(order: Order) -> dict[str, Any]:
 
 
 def _simplicity(order: Order) -> tuple[int, int, bool]:
-    rank = _SCHEDULES.index(order.schedule) if order.schedule in _SCHEDULES else 0
+    rank = 0 if order.entry is WRITTEN else list(SCHEDULES).index(order.schedule)
     return rank, len(order.placement), order.is_custom

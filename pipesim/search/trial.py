@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pipesim.errors import ScenarioError
-from pipesim.program.frameworks import Ties, framework_warnings, tie_remedy
+from pipesim.frameworks.base import Ties, tie_remedy
 from pipesim.search.space import Candidate, Space
 from pipesim.simulation.estimate import Estimate, estimate
 from pipesim.simulation.setup import prepare
@@ -32,14 +32,18 @@ def estimate_layout(
     """Also gives what the user must add to the framework. The estimate includes the cost of it."""
     scenario = space.scenario_of(candidate, split)
     setup = prepare(scenario)
-    if reasons := framework_warnings(setup.job, setup.partition):
+    if reasons := setup.layout.refusals:
         raise ScenarioError(reasons[0], "runtime.framework")
-    switches, advice = tie_remedy(setup.job, Ties.of(setup.partition))
+    # What the scenario remedies already is required all the same.
+    runtime = scenario.runtime
+    unaided = setup.job.changed(runtime={"remedies": None}) if runtime.remedies else setup.job
+    switches, advice = tie_remedy(unaided, Ties.of(setup.partition))
     requires = [advice] if advice else []
-    for key in filter(scenario.runtime.states, list(switches)):
+    for key in filter(runtime.states, list(switches)):
         del switches[key]
         requires.append(f"The plan keeps the scenario's `runtime.{key}`, which gets this wrong.")
     if switches:
+        remedies = {"remedies": {**runtime.remedies, runtime.framework: switches}}
         # A failure that the scenario expects belongs to the framework as it was.
-        setup = prepare(scenario.updated(runtime=switches, expect={"parity": None, "cause": None}))
+        setup = prepare(scenario.updated(runtime=remedies, expect={"parity": None, "cause": None}))
     return estimate(setup), requires

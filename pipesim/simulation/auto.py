@@ -12,7 +12,7 @@ from pipesim.cost.stages import StageCosts
 from pipesim.errors import ScenarioError
 from pipesim.program.messages import find_routes
 from pipesim.scenario import Scenario
-from pipesim.schedule import greedy
+from pipesim.schedule import greedy, ticks
 from pipesim.schedule.actions import Kind, Schedule
 from pipesim.schedule.catalogue import SCHEDULES, folded
 from pipesim.simulation.account import peak_in_flight
@@ -20,11 +20,6 @@ from pipesim.simulation.balancing import rebalanced
 from pipesim.simulation.layout import Layout, lay_out
 from pipesim.simulation.variation import varied
 
-# The named schedules whose results equal the reference's and that hold each stage once.
-_RIVALS = (
-    *("1f1b", "zb-h1", "gpipe"),
-    *("interleaved-1f1b", "interleaved-zb", "looped-bfs", "zb-v", "dualpipe-v"),
-)
 _SEARCH_ACTIONS = 90_000
 """Greedy schedules are tried until they add up to about this many actions."""
 
@@ -58,9 +53,10 @@ def best_schedule(layout: Layout) -> tuple[Score, Schedule]:
 
 def _candidates(layout: Layout) -> Iterator[Schedule]:
     job, placement = layout.job, layout.partition.placement
-    for name in _RIVALS:
+    rivals = [each for each in SCHEDULES.values() if each.generate and each.is_portable]
+    for entry in sorted(rivals, key=lambda each: each.chunks):
         with suppress(ScenarioError):  # it needs another placement
-            yield SCHEDULES[name].generate(placement, job.micro_batches, job.trains)
+            yield entry.schedule(placement, job.micro_batches, job.trains)
     if job.trains:
         problem = _problem(layout)
         tries = max(2, _SEARCH_ACTIONS // (3 * len(placement) * job.micro_batches))
@@ -114,7 +110,7 @@ def _sizes_and_room(layout: Layout) -> tuple[list[float], list[float]]:
     sizes = [float(costs.total(stage, device).kept_bytes) for stage, (device,) in places]
     # What else a device holds shows in the leanest step: one micro-batch at a time.
     batches = layout.job.micro_batches
-    lean = SCHEDULES["zb-h1"].generate(partition.placement, batches, True)
+    lean = ticks.zb_h1(partition.placement, batches)
     lean = lean.select(np.lexsort((lean.micro_batch, lean.device)))
     program = layout.program_for(lean)
     timeline = program.run()

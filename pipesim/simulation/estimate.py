@@ -10,16 +10,14 @@ import numpy as np
 from pipesim.cost.breakdown import OpEstimate, by_op, model_flops
 from pipesim.cost.layers import LayerCosts
 from pipesim.cost.memory import MemoryCurve, memory_curve
-from pipesim.cost.profiles import running_framework
 from pipesim.cost.stages import StageCosts
 from pipesim.engine.workload import Timeline
 from pipesim.errors import ScenarioError
+from pipesim.frameworks import FRAMEWORKS
 from pipesim.job import Job
 from pipesim.partition.stages import Tie
 from pipesim.program.costs import Phase
-from pipesim.program.frameworks import TITLES
 from pipesim.program.program import Program
-from pipesim.program.zero import has_bf16_optimizer
 from pipesim.results import PYTHON_ONLY, Result
 from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Kind
@@ -173,7 +171,7 @@ def estimate(setup: Setup) -> Estimate:
         stages=[_stage(setup, index) for index in range(len(setup.partition.stages))],
         step_time_spread=spread(setup.layout.program_for(setup.schedule), job) if jitters else None,
         notes=list(_notes(job, modelled)),
-        warnings=list(setup.layout.warnings),
+        warnings=setup.layout.warnings,
         scenario=job.scenario,
         setup=setup,
         timeline=timeline,
@@ -232,15 +230,10 @@ def _notes(job: Job, costs: StageCosts | None) -> Iterator[str]:
         yield INFERENCE_NOTE
     if costs is None:
         return
-    framework = job.runtime.framework
-    running = running_framework(job.runtime, costs.graph, costs.cluster.devices[0])
-    if running != framework and running in TITLES:
-        yield f"Time and memory are {TITLES[running]}'s. Set `runtime.framework` for another's."
-    if has_bf16_optimizer(job, costs.graph.dtype):
-        yield (
-            "Memory is for `bf16.immediate_grad_update: true`, which `export` sets. Without it, "
-            "DeepSpeed holds each gradient twice."
-        )
+    profile = costs.layers.profile
+    if profile.is_eager and (lender := FRAMEWORKS[profile.name]) is not job.framework:
+        yield f"Time and memory are {lender.title}'s. Set `runtime.framework` for another's."
+    yield from job.framework.notes(job)
 
 
 def _stage(setup: Setup, index: int) -> StageEstimate:

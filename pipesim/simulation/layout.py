@@ -14,7 +14,6 @@ from pipesim.ops.attention import Attention
 from pipesim.partition import split
 from pipesim.partition.stages import Partition, Placement, chain, cut
 from pipesim.program.closing import closing_phases
-from pipesim.program.frameworks import framework_warnings
 from pipesim.program.lowering import lower
 from pipesim.program.program import Program
 from pipesim.scenario import Scenario
@@ -30,7 +29,17 @@ class Layout:
     job: Job
     partition: Partition
     costs: StageCosts | ProfiledCosts
-    warnings: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+
+    @property
+    def refusals(self) -> list[str]:
+        """Why the job's framework would not run it."""
+        framework = self.job.framework
+        return [framework.refusal(each) for each in framework.limits(self.job, self.partition)]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.doubts, *self.refusals]
 
     def program_for(self, schedule: Schedule) -> Program:
         phases = closing_phases(self.job, self.partition, schedule)
@@ -44,11 +53,10 @@ def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layou
     if graph is None:
         assert job.model.costs
         partition = chain(placement, job.trains)
-        warnings += tuple(framework_warnings(job, partition))
         return Layout(job, partition, ProfiledCosts(job.model.costs, len(placement)), warnings)
     layer_costs = cost_layers(job, graph)
     partition = cut(graph, _groups(layer_costs, placement), placement)
-    warnings += (*graph.warnings, *_doubts(layer_costs), *framework_warnings(job, partition))
+    warnings += (*graph.warnings, *_doubts(layer_costs))
     return Layout(job, partition, StageCosts(layer_costs, partition), warnings)
 
 

@@ -15,6 +15,7 @@ from pipesim.job import Job
 from pipesim.results import PYTHON_ONLY
 from pipesim.scenario.loading import load
 from pipesim.scenario.units import format_bytes, format_seconds
+from pipesim.schedule.catalogue import entry_for
 from pipesim.simulation.setup import Setup, prepare
 
 Changes = dict[str, Any]
@@ -52,6 +53,8 @@ class Overflow:
     holders_bytes: dict[str, int]
     """What the peak is made of, largest first."""
     job: Job = field(metadata=PYTHON_ONLY, repr=False)
+    refusals: list[str] = field(metadata=PYTHON_ONLY, repr=False)
+    """What the framework objects to already. A remedy may add nothing to that."""
     tries: int = field(metadata=PYTHON_ONLY, repr=False)
     """How many changes may be simulated."""
 
@@ -86,6 +89,8 @@ class Overflow:
     def _tried(self, changes: Changes) -> Remedy | None:
         with suppress(ScenarioError):  # this model or schedule does not allow the change
             setup = prepare(load(self.job.scenario, changes))
+            if not set(setup.layout.refusals) <= set(self.refusals):
+                return None
             costs, program, timeline = setup.layout.costs, setup.program, setup.program.run()
             assert isinstance(costs, StageCosts)
             peak_bytes = 0
@@ -113,6 +118,7 @@ def overflow_on(setup: Setup, timeline: Timeline, device: int) -> Overflow:
         curve.capacity_bytes,
         {kind: size for kind, size in sorted(holders.items(), key=lambda kv: -kv[1]) if size},
         setup.job,
+        setup.layout.refusals,
         tries=max(1, _SEARCH_TASKS // len(program.tasks)),
     )
 
@@ -124,9 +130,8 @@ def _ideas(job: Job) -> Iterator[list[Changes]]:
         yield [{"runtime.attention": "flash"}]
     if parallel.tensor > 1 and not parallel.sequence:
         yield [{"parallel.sequence": True}]
-    if training and job.pipeline.schedule in ("gpipe", "looped-bfs"):
-        is_looped = job.pipeline.schedule == "looped-bfs"
-        yield [{"pipeline.schedule": "interleaved-1f1b" if is_looped else "1f1b"}]
+    if training and (leaner := entry_for(job.pipeline.schedule).leaner):
+        yield [{"pipeline.schedule": leaner}]
     if training and job.replicas > 1:
         yield [{"parallel.zero": stage} for stage in range(parallel.zero + 1, 4)]
     size, batches = batch.micro_batch_size, job.micro_batches

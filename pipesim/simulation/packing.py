@@ -27,8 +27,9 @@ from pipesim.partition.packing import (
     most_even,
 )
 from pipesim.scenario import Scenario
-from pipesim.scenario.layout import SCHEDULE_NAMES, Stage
+from pipesim.scenario.layout import Stage
 from pipesim.scenario.units import format_bytes
+from pipesim.schedule.catalogue import WRITTEN, entry_for
 from pipesim.simulation.layout import cost_layers
 from pipesim.simulation.resolve import complete, resolve
 
@@ -56,7 +57,7 @@ def packed(scenario: Scenario, prepare: Callable[[Scenario], "Setup"]) -> "Setup
     if fitting:
         advice = f"it takes {fitting.partition.devices} pipeline ranks."
     warning = f"`split: memory` found no way to hold the model on the devices given: {advice}"
-    return replace(setup, layout=replace(setup.layout, warnings=(*setup.layout.warnings, warning)))
+    return replace(setup, layout=replace(setup.layout, doubts=(*setup.layout.doubts, warning)))
 
 
 class _Search:
@@ -74,7 +75,7 @@ class _Search:
         bounds = (parallel.pipeline, hardware.count and hardware.count // self._width, listed)
         self.offered = min(filter(None, (*bounds, limits.PIPELINE_RANKS)))
 
-        step = 2 if pipeline.schedule == "dualpipe" else 1
+        step = entry_for(pipeline.schedule).copies
         smallest, placement, graph = resolve(self._on(step))
         assert graph
         costs = cost_layers(smallest, graph)
@@ -159,7 +160,7 @@ class _Search:
 
 def _check(scenario: Scenario) -> None:
     pipeline = scenario.pipeline
-    if pipeline.placement or pipeline.schedule not in SCHEDULE_NAMES:
+    if pipeline.placement or entry_for(pipeline.schedule) is WRITTEN:
         fixed_by = "`placement`" if pipeline.placement else "a written schedule"
         message = f"`memory` chooses the devices, but {fixed_by} fixes them. Remove one of the two."
         raise ScenarioError(message, _KEY)

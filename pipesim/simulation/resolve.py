@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
+from pipesim.frameworks.base import Limit, Ties
 from pipesim.hardware.cluster import devices_of
 from pipesim.job import Job, count_micro_batches, count_replicas
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
 from pipesim.partition.stages import Placement
 from pipesim.scenario import Scenario
-from pipesim.schedule.catalogue import SCHEDULES, Entry
-from pipesim.schedule.written import WrittenSchedule
+from pipesim.schedule.catalogue import entry_for
+from pipesim.schedule.written import WrittenSchedule, written_schedule
 from pipesim.simulation.unused_keys import refuse_unused_keys
 
 
@@ -32,7 +34,7 @@ def resolve(scenario: Scenario, written: WrittenSchedule | None = None) -> Resol
 
 def _resolve(scenario: Scenario, written: WrittenSchedule | None) -> Resolved:
     scenario, placement = complete(scenario, written)
-    interleaves = len(placement) > 1 + max(map(max, placement))
+    interleaves = _interleaves(placement)
     if scenario.model.costs:
         if scenario.hardware.device is not None:
             devices_of(scenario.hardware)  # unused, but a mistake in it is still refused
@@ -79,16 +81,17 @@ def complete(scenario: Scenario, written: WrittenSchedule | None) -> tuple[Scena
 
 
 def _check_size(scenario: Scenario, placement: Placement, devices: int, micro_batches: int) -> None:
-    stages, chunks, schedule = len(placement), _most_chunks(placement), scenario.pipeline.schedule
+    stages, chunks = len(placement), _most_chunks(placement)
+    schedule = entry_for(scenario.pipeline.schedule)
     actions = 3 * stages * micro_batches
-    if schedule == "lockstep":  # its copies are actions too, as are two barriers in each cycle
+    if schedule.has_barriers:  # its copies are actions too, as are two barriers in each cycle
         actions = 2 * actions + 2 * devices * (micro_batches + 2 * stages)
     elif scenario.runtime.sends == "blocking":  # each rendezvous takes as much room as an action
         actions *= 2
     sizes = [
         (actions, "actions", limits.ACTIONS),
         (3 * chunks * micro_batches, "actions on one device", limits.DEVICE_ACTIONS),
-        (actions * chunks if schedule == "auto" else 0, "choices for `auto`", limits.AUTO_CHOICES),
+        (actions * chunks * schedule.is_searched, "choices for `auto`", limits.AUTO_CHOICES),
     ]
     for count, what, limit in sizes:
         if count > limit:
@@ -145,10 +148,11 @@ def _stated_placement(scenario: Scenario) -> Placement | None:
     if placement and len(placement) < len(named):
         key = f"pipeline.stages.{named.index(None)}"
         raise ScenarioError("has no `device`. Give one to every stage, or to none.", key)
-    if placement and pipeline.schedule == "dualpipe":  # the second copy is the first's mirror image
+    entry = entry_for(pipeline.schedule)
+    if placement and entry.copies > 1:  # the second copy is the first's mirror image
         if sorted(placement) != [(device,) for device in range(len(placement))]:
             message = (
-                "dualpipe needs one stage for each device, and adds the mirrored copies itself."
+                f"{entry.name} needs one stage on each device, and adds their mirror images itself."
             )
             raise ScenarioError(f"{message} Leave the devices out.", "pipeline.schedule")
         return [(device, len(named) - 1 - device) for (device,) in placement]
@@ -157,7 +161,7 @@ def _stated_placement(scenario: Scenario) -> Placement | None:
 
 def _default_placement(scenario: Scenario) -> Placement:
     pipeline = scenario.pipeline
-    entry: Entry = SCHEDULES.get(str(pipeline.schedule), SCHEDULES["1f1b"])
+    entry = entry_for(pipeline.schedule)
     stages = next((count for _, count in _stage_counts(scenario)), None)
     devices = next((count for _, count in _device_counts(scenario)), None)
     chunks = entry.chunks if entry.fixed_chunks else pipeline.chunks
@@ -186,3 +190,22 @@ def _device_counts(scenario: Scenario) -> Iterator[tuple[str, int]]:
         yield "parallel.pipeline", scenario.parallel.pipeline
     if isinstance(scenario.hardware.device, list):
         yield "hardware.device", len(scenario.hardware.device)
+
+
+def framework_allows(job: Job, graph: Graph | None, ties: Ties, **changes: Any) -> bool:
+    """Whether its framework has nothing new against the job with these changes, which are as
+    `Scenario.updated` takes them. For advice, which is not simulated."""
+
+    def limits_of(scenario: Scenario) -> set[Limit]:
+        scenario, placement = complete(scenario, written_schedule(scenario.pipeline))
+        changed = replace(job, stated=scenario, interleaves=_interleaves(placement))
+        return set(job.framework.layout_limits(changed, placement, ties, graph))
+
+    try:
+        return limits_of(job.stated.updated(**changes)) <= limits_of(job.stated)
+    except ScenarioError:  # the other keys rule it out
+        return False
+
+
+def _interleaves(placement: Placement) -> bool:
+    return len(placement) > 1 + max(map(max, placement))

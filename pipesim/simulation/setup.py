@@ -8,7 +8,7 @@ from pipesim.partition.stages import Partition
 from pipesim.program.program import Program
 from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Schedule
-from pipesim.schedule.catalogue import SCHEDULES
+from pipesim.schedule.catalogue import entry_for
 from pipesim.schedule.validate import validated
 from pipesim.schedule.written import written_schedule
 from pipesim.simulation.layout import Layout, lay_out
@@ -47,16 +47,16 @@ def prepare(scenario: Scenario) -> Setup:
     written = written_schedule(scenario.pipeline)
     layout = lay_out(scenario, written)
     partition, micro_batches = layout.partition, layout.job.micro_batches
+    entry = entry_for(scenario.pipeline.schedule)
     if written:
         schedule = validated(written, partition, micro_batches, scenario.trains)
-    elif scenario.pipeline.schedule == "auto":
+    elif entry.is_searched:
         from pipesim.simulation.auto import automatic
 
         layout, schedule = automatic(scenario, layout)
     else:
-        generate = SCHEDULES[str(scenario.pipeline.schedule)].generate
-        schedule = generate(partition.placement, micro_batches, scenario.trains)
-    if scenario.pipeline.split == "balanced" and scenario.pipeline.schedule != "auto":
+        schedule = entry.schedule(partition.placement, micro_batches, scenario.trains)
+    if scenario.pipeline.split == "balanced" and not entry.is_searched:
         from pipesim.simulation.balancing import rebalanced
 
         layout = rebalanced(layout, schedule)

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from pipesim.cost.layers import LayerCosts
-from pipesim.cost.profiles import running_framework
 from pipesim.hardware.device import Device
 from pipesim.hardware.tuning import fitted
+from pipesim.schedule.catalogue import entry_for
 
 _SIZE_MARGIN = 2
 """How many times smaller or larger than any measured run a like scenario may be."""
@@ -32,7 +32,6 @@ def features(costs: LayerCosts) -> Iterator[str]:
     """What sets a job apart. Measurements vouch for it only if they had all of these."""
     job, graph, parallel = costs.job, costs.graph, costs.job.parallel
     runtime, ranks = job.runtime, costs.ranks
-    framework = running_framework(runtime, graph, ranks[0].device)
     applies = {
         "inference": not job.trains,
         "a model that is no transformer": not graph.transformer,
@@ -41,7 +40,7 @@ def features(costs: LayerCosts) -> Iterator[str]:
         "mixed devices": any(each.device != ranks[0].device for each in ranks),
         "frozen weights": graph.frozen,
         "a pipeline": job.pipeline_ranks > 1,
-        "lockstep": job.pipeline.schedule == "lockstep",
+        "lockstep": entry_for(job.pipeline.schedule).has_barriers,
         "blocking sends": runtime.sends == "blocking",
         "replicas": job.replicas > 1,
         f"ZeRO {parallel.zero}": parallel.zero and job.replicas > 1,
@@ -51,7 +50,7 @@ def features(costs: LayerCosts) -> Iterator[str]:
         f"{runtime.attention} attention": graph.transformer,
         "a chunked loss": runtime.cross_entropy == "chunked",
     }
-    yield f"{framework}'s kernels"
+    yield f"{costs.profile.name}'s kernels"
     yield from (feature for feature, holds in applies.items() if holds)
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from pipesim.cost.closing import straggling_s
 from pytest import approx
 from scenario_kit import tiny_lm, unit_costs, with_keys
 
 import pipesim
-from pipesim.cost.closing import straggling_s
 from pipesim.hardware.cluster import Cluster, Ring
 from pipesim.hardware.device import PRESETS, find_device
 from pipesim.hardware.kernels import kernel_s

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from scenario_kit import tiny_lm, with_keys
 
 import pipesim
-from pipesim.exporting.api import TARGETS
+from pipesim.exporting.api import targets
 from pipesim.scenario import Scenario
 
 WITHOUT_BEARING = {
@@ -24,6 +24,7 @@ WITHOUT_BEARING = {
     "the machines, which decide only whether it fits": [
         *("hardware.device", "hardware.devices_per_node", "hardware.link.*", "hardware.network.*"),
     ],
+    "what other frameworks would be given; its own become switches": ["runtime.remedies.*"],
     "profiled times, which only a search reads": ["model.costs.*"],
 }
 # These are written whole or refused whole, which tests of their own show.
@@ -161,7 +162,7 @@ def plain_export(to):
 
 
 KEYS = dict(leaves(Scenario))
-BEARING = [(key, to) for to in TARGETS for key in KEYS if bears(key, to)]
+BEARING = [(key, to) for to in targets() for key in KEYS if bears(key, to)]
 
 
 @pytest.mark.parametrize(("key", "to"), BEARING)

@@ -9,9 +9,10 @@ from parity_kit import huge, random_scenario
 from scenario_kit import tiny_lm, with_keys
 
 import pipesim
+from pipesim.frameworks import FRAMEWORKS
 from pipesim.parity.simulated import verification
 from pipesim.parity.simulated.faults import FAULTS, HANGING_FAULTS
-from pipesim.scenario.runtime import Framework, Runtime
+from pipesim.scenario.runtime import Runtime
 from pipesim.simulation.setup import prepare
 
 WRONG = (*FAULTS, *HANGING_FAULTS)
@@ -138,7 +139,7 @@ def test_one_masked_target_among_very_many_shows_in_fp32(tmp_path, monkeypatch):
     assert pipesim.verify(scenario).cause == "mean-of-means"
 
 
-@pytest.mark.parametrize("framework", sorted({*get_args(Framework)} - {"popart"}))
+@pytest.mark.parametrize("framework", sorted({*FRAMEWORKS} - {"popart"}))
 def test_a_harmless_default_passes_even_when_it_is_written_out(framework):
     first = pipesim.verify(tiny_lm(runtime__framework=framework, training__steps=1, **UNTIED))
     assert first.verdict == "pass"
@@ -175,7 +176,7 @@ def verdict_of(scenario, shrink):
 def test_at_random(seed):
     """Under any framework, a miniature ends as its model does, and a wrong switch does not pass."""
     rng, scenario = random.Random(seed), random_scenario(seed)
-    scenario["runtime"]["framework"] = rng.choice(get_args(Framework))
+    scenario["runtime"]["framework"] = rng.choice(list(FRAMEWORKS))
     scenario["batch"]["padding"] *= rng.choice([0.01, 1])
     if sizes := scenario["model"].get("transformer"):  # or there would be nothing to shrink
         sizes |= {"hidden": 32, "ffn": 64, "vocab": 101}

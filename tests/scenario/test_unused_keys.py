@@ -6,8 +6,9 @@ import pytest
 from scenario_kit import tiny_lm, unit_costs, with_keys
 
 import pipesim
+from pipesim.frameworks import FRAMEWORKS
 from pipesim.scenario.overrides import overridden
-from pipesim.scenario.runtime import PRESETS, Runtime
+from pipesim.scenario.runtime import Runtime
 
 
 def inference(scenario):
@@ -94,6 +95,7 @@ def test_profiled_costs_take_no_switch(name):
     field = Runtime.model_fields[name]
     words = [each for each in get_args(field.annotation) if isinstance(each, str)]
     other = next(each for each in words or (True, False) if each != field.default)
+    other = {"generic": {"clip_norm": "global"}} if name == "remedies" else other
     with pytest.raises(pipesim.ScenarioError, match=f"runtime.{name}: needs a model"):
         pipesim.estimate(unit_costs(2, 4, runtime={name: other}))
 
@@ -122,7 +124,7 @@ def test_an_estimate_names_the_key(scenario, key, value):
     assert caught.value.key == key
 
 
-@pytest.mark.parametrize("framework", PRESETS)
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_scenario_of_a_result_loads_again(kind, framework):
     scenario = with_keys(KINDS[kind], runtime__framework=framework, hardware__device="tpu-v4")

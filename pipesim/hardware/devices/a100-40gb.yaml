@@ -6,6 +6,7 @@ memory_bandwidth: 1555 GB/s
 cache: 40 MiB
 flops: {bf16: 312 TFLOP/s, fp16: 312 TFLOP/s, fp32: 19.5 TFLOP/s, fp64: 19.5 TFLOP/s}
 multiprocessors: 108
+compute_capability: 8.0
 workspace: 8320 KiB
 devices_per_node: 8
 link: {bandwidth: 300 GB/s, latency: 6 us}

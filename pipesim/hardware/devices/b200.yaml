@@ -7,6 +7,7 @@ memory_bandwidth: 8000 GB/s
 cache: 126 MiB
 flops: {bf16: 2250 TFLOP/s, fp16: 2250 TFLOP/s, fp32: 80 TFLOP/s, fp64: 40 TFLOP/s}
 multiprocessors: 148
+compute_capability: 10.0
 workspace: 32 MiB
 devices_per_node: 8
 link: {bandwidth: 900 GB/s, latency: 4 us}

@@ -6,6 +6,7 @@ memory_bandwidth: 4800 GB/s
 cache: 50 MiB
 flops: {bf16: 989 TFLOP/s, fp16: 989 TFLOP/s, fp32: 67 TFLOP/s, fp64: 67 TFLOP/s}
 multiprocessors: 132
+compute_capability: 9.0
 workspace: 32 MiB
 devices_per_node: 8
 link: {bandwidth: 450 GB/s, latency: 4 us}

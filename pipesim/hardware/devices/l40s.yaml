@@ -7,6 +7,7 @@ memory_bandwidth: 864 GB/s
 cache: 96 MiB
 flops: {bf16: 362 TFLOP/s, fp16: 362 TFLOP/s, fp32: 91.6 TFLOP/s, fp64: 1.4 TFLOP/s}
 multiprocessors: 142
+compute_capability: 8.9
 workspace: 8320 KiB
 devices_per_node: 8
 link: {bandwidth: 31.5 GB/s, latency: 5 us}

@@ -7,6 +7,7 @@ memory_bandwidth: 1008 GB/s
 cache: 72 MiB
 flops: {bf16: 165.2 TFLOP/s, fp16: 165.2 TFLOP/s, fp32: 82.6 TFLOP/s, fp64: 1.3 TFLOP/s}
 multiprocessors: 128
+compute_capability: 8.9
 workspace: 8320 KiB
 devices_per_node: 4
 link: {bandwidth: 16 GB/s, latency: 10 us}

@@ -8,6 +8,7 @@ memory_bandwidth: 900 GB/s
 cache: 6 MiB
 flops: {fp16: 125 TFLOP/s, bf16: 15.7 TFLOP/s, fp32: 15.7 TFLOP/s, fp64: 7.8 TFLOP/s}
 multiprocessors: 80
+compute_capability: 7.0
 workspace: 8320 KiB
 devices_per_node: 8
 link: {bandwidth: 37.5 GB/s, latency: 8 us}

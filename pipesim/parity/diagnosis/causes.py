@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from pipesim.frameworks import FRAMEWORKS
+
 
 class Cause(StrEnum):
     TIE_INIT_DIFFERS = "tie-init-differs"
@@ -184,57 +186,6 @@ ADVICE = {
     Cause.UNKNOWN: Advice("It differs from the reference, in no known pattern.", None),
 }
 
-_OWN_TERMS = {
-    "pytorch": {
-        Cause.TIE_INIT_DIFFERS: "After initialising or loading, call dist.broadcast(weight, "
-        "src=first_holder, group=holders) on every holder.",
-        Cause.TIE_NOT_REDUCED: "After schedule.step() and before optimizer.step(), call "
-        "dist.all_reduce(weight.grad, group=holders) on every holder (`tie_gradient: sum`).",
-        Cause.TIE_AVERAGED: "Use ReduceOp.SUM in dist.all_reduce, and do not divide afterwards.",
-        Cause.TIE_SCALED_TWICE: "Build the schedule with scale_grads=False, and divide the loss by "
-        "n_microbatches in loss_fn (`scale_grads: false`).",
-        Cause.MEAN_OF_MEANS: 'Use reduction="sum" in loss_fn, divide by the target count of the '
-        "whole batch, and pass scale_grads=False (`loss_scaling: per-token`).",
-        Cause.LOSS_NOT_SCALED: "Keep scale_grads=True, with a REDUCE_GRAD for each stage in a "
-        "schedule file that lists its transfers; or divide the loss by n_microbatches.",
-        Cause.CLIP_NORM_PER_STAGE: "clip_grad_norm_ sees one rank. All-reduce the square of "
-        "get_total_norm, counting a tie once, then call clip_grads_with_norm_ "
-        "(`clip_norm: global`).",
-        Cause.SAMPLES_REWEIGHTED: "With scale_grads=True, schedule.step() divides all that has "
-        "accumulated. For several calls before one update, pass scale_grads=False and divide the "
-        "loss by the number of micro-batches in all calls.",
-        Cause.RECOMPUTE_RNG_DIFFERS: "Keep preserve_rng_state=True in torch.utils.checkpoint.",
-    },
-    "megatron": {
-        Cause.TIE_NOT_REDUCED: "Set finalize_model_grads_func on the config that the model uses, "
-        "and have get_embedding_ranks list every holder.",
-        Cause.REPLICA_NOT_REDUCED: "Set finalize_model_grads_func on the config that the model "
-        "uses. Under sequence parallelism, set sequence_parallel = True on each replicated weight.",
-        Cause.TIE_TWICE_IN_NORM: "Set shared = True on every copy but the first.",
-        Cause.MEAN_OF_MEANS: "Turn on calculate_per_token_loss (`loss_scaling: per-token`).",
-    },
-    "deepspeed": {
-        Cause.TIE_NOT_REDUCED: "Declare every use as a TiedLayerSpec with one key, and list the "
-        "weight in tied_weight_attr.",
-        Cause.CLIP_NORM_PER_STAGE: "In fp32 under ZeRO 0, gradient_clipping counts only the first "
-        "stage's parameters. Train in bf16 or fp16, use ZeRO stage 1, or set model_parallel = True "
-        "on every parameter not flagged ds_pipe_replicated (`clip_norm: global`).",
-        Cause.TIE_TWICE_IN_NORM: "Leave parameters flagged ds_pipe_replicated out of the norm.",
-        Cause.LOSS_SCALED_PER_STAGE: "Update DeepSpeed: since its pull request 8154, the hook "
-        "that divides by the accumulation steps is on the last stage only.",
-    },
-    "paddle": {
-        Cause.TIE_NOT_REDUCED: "Declare every use as a SharedLayerDesc with one key. Paddle "
-        "reduces in pairs, so with three or more holders all-reduce over all of them yourself "
-        "(`tie_group: all`).",
-        Cause.TIE_TWICE_IN_NORM: "Set is_firstly_shared = False on every copy but the first.",
-    },
-    "popart": {
-        Cause.LOSS_NOT_SCALED: "PopART sums over micro-batches. Set "
-        "accumulationAndReplicationReductionType to Mean (`loss_scaling: mean-of-means`).",
-    },
-}
-
 
 def fix_for(cause: Cause, framework: str) -> str | None:
-    return _OWN_TERMS.get(framework, {}).get(cause, ADVICE[cause].fix)
+    return FRAMEWORKS[framework].fixes.get(cause, ADVICE[cause].fix)

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from pipesim.errors import ScenarioError, suggest
+from pipesim.frameworks import FRAMEWORKS
 from pipesim.parity.diagnosis.precision import TOLERANCES
 from pipesim.parity.real.comparison import AgainstReference, among_ranks
 from pipesim.parity.real.dumps import Dump, rank_numbers
 from pipesim.parity.real.tie_finding import stated_ties
 from pipesim.parity.result import Parity
 from pipesim.progress import Progress, silent
-from pipesim.scenario.runtime import PRESETS
 
 File = str | os.PathLike[str]
 
@@ -38,7 +38,7 @@ def compare(
     _check_arguments(paths, reference, micro_batches)
     for option, value, choices in (
         ("precision", precision, TOLERANCES),
-        ("framework", framework, PRESETS),
+        ("framework", framework, FRAMEWORKS),
     ):
         if value is not None and value not in choices:
             raise ScenarioError(f"{value!r} is not known. {suggest(value, choices)}", f"--{option}")

@@ -118,8 +118,7 @@ def chosen(setup: Setup) -> list[Fault]:
     usual = setup.job.changed(
         runtime=Runtime.model_validate({"framework": runtime.framework})
     ).runtime
-    if runtime.framework == "popart":  # it sums or averages, and averaging is the fix for summing
-        usual = usual.model_copy(update={"loss_scaling": "mean-of-means"})
+    usual = usual.model_copy(update=setup.job.framework.usual_switches)
     return [
         fault
         for fault in (*FAULTS, *HANGING_FAULTS)

@@ -68,7 +68,7 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
         message=runs.doubt or "It computes what one device does.",
         checks=runs.table.checks,
         losses=runs.losses,
-        basis="ideal" if job.runtime.framework == "generic" else "framework",
+        basis="ideal" if job.framework.is_ideal else "framework",
         unexercised=faults.unexercised(setup, runs.feed),
         notes=[_describe_limits(precision, runs)],
         outputs=_in_own_width(runs.outputs, graph.dtype, precision),
@@ -83,7 +83,7 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
         is_fine = result.drift.outputs_within_tolerance or graph.dtype == "bf16"
         (result.notes if is_fine else result.warnings).append(drift.describe(result.drift))
     if finding:
-        finding.write_to(result, job.runtime.framework)
+        finding.write_to(result, job.framework.name)
     return result
 
 

@@ -1,0 +1,237 @@
+"""The questions that a framework answers. The answers here are those of one with no quirks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, get_args
+
+from pipesim.cost.profiles import COMPILED, Profile
+from pipesim.hardware.device import Device
+from pipesim.job import Job
+from pipesim.model.graph import Graph
+from pipesim.partition.stages import Partition, Placement
+from pipesim.scenario.runtime import Runtime, Traffic
+from pipesim.schedule.catalogue import SCHEDULES, Entry, entry_for
+
+if TYPE_CHECKING:
+    from pipesim.frameworks.flags import Flag
+
+ALWAYS, NEVER, EITHER = (True,), (False,), (False, True)
+Overlaps = dict[Traffic, tuple[bool, ...]]
+"""For each kind of traffic, whether it can run beside compute: ALWAYS, NEVER or EITHER."""
+
+
+class Limit(NamedTuple):
+    """One reason why a framework cannot run a job."""
+
+    key: str
+    reason: str
+
+
+class Ties(NamedTuple):
+    """Where the uses of a model's shared weights are."""
+
+    most_holders: int = 1
+    """The largest number of pipeline ranks that hold one weight."""
+    share_a_device: bool = False
+    """Whether two stages of one rank use the same weight."""
+
+    @classmethod
+    def of(cls, partition: Partition) -> Self:
+        share_a_device = any(
+            sum(len(partition.weights_of[stage]) for stage in stages) > len(weights)
+            for stages, weights in zip(partition.stages_on, partition.weights_on, strict=True)
+        )
+        return cls(max((len(tie.devices) for tie in partition.ties), default=1), share_a_device)
+
+
+class Launch(NamedTuple):
+    """A job as a framework's own launcher takes it."""
+
+    text: str
+    settings: dict[str, Any]
+    """The same facts as data."""
+    notes: Sequence[str] = ()
+
+
+class Framework:
+    title: ClassVar[str]
+    switches: ClassVar[Mapping[str, Any]] = {}
+    """Its values for the keys of `runtime`, where they differ from those keys' own defaults."""
+    usual_switches: ClassVar[Mapping[str, Any]] = {}
+    """What its users set as a matter of course. `verify` does not count these as their faults."""
+    schedules: ClassVar[Sequence[str]] = ()
+    """The names of those that it has built in."""
+    loads_schedules: ClassVar[bool] = False
+    """Whether it also runs an order of work that it is given as data."""
+    deals_stages_in_order: ClassVar[bool] = False
+    """Whether stage s is always on rank s mod p, and is a run of consecutive layers."""
+    reduces_ties_first: ClassVar[bool] = False
+    """Whether tied gradients are summed before the replicas' gradients are."""
+    is_ideal: ClassVar[bool] = False
+    """Whether it stands for no real software, and so refuses nothing."""
+    fixes: ClassVar[Mapping[str, str]] = {}
+    """By the code of a diagnosed cause, how to mend it in this framework's own terms."""
+    flags: ClassVar[Sequence["Flag"]] = ()
+    """Its own settings. One table serves for writing them and for reading them."""
+    exported_switches: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """By dotted key, what an export can run where that is not just the sound value."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
+
+    # Defaults. These may not read `job.runtime` or `job.training`, which are made from them.
+
+    def on(self, device_kind: str | None) -> "Framework":
+        """The framework that really runs the job on this kind of device."""
+        return self
+
+    def runtime_defaults(self, job: Job) -> dict[str, Any]:
+        is_compiled = job.device_kind in ("tpu", "ipu")  # a compiler fuses the loss
+        return {**self.switches, **({"cross_entropy": "fused"} if is_compiled else {})}
+
+    def training_defaults(self, job: Job) -> dict[str, Any]:
+        return {"master_weights": True}
+
+    def overridden(self, job: Job, runtime: Runtime) -> dict[str, Any]:
+        """The switches that it sets by itself, whatever it is asked."""
+        return {}
+
+    # Time and memory
+
+    def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
+        return COMPILED
+
+    def zero_stage(self, job: Job) -> int:
+        """The ZeRO stage whose memory and traffic a step has."""
+        return 1 if job.keeps_weights_gathered else job.parallel.zero
+
+    def notes(self, job: Job) -> Iterator[str]:
+        """What an estimate assumes of its settings."""
+        return iter(())
+
+    # Limits. `estimate` warns of them, `plan` and all advice keep to them, and `export` refuses.
+
+    def limits(self, job: Job, partition: Partition) -> list[Limit]:
+        unsplit = self.layout_limits(job, partition.placement, Ties.of(partition), partition.graph)
+        return unsplit if self.is_ideal else [*unsplit, *self.split_limits(job, partition)]
+
+    def layout_limits(
+        self, job: Job, placement: Placement, ties: Ties, graph: Graph | None
+    ) -> list[Limit]:
+        """Those that are known before the layers are split among the stages."""
+        if self.is_ideal:
+            return []
+        return [
+            *self.schedule_limits(job, placement),
+            *self.placement_limits(job, placement, ties),
+            *self.parallelism_limits(job, graph),
+        ]
+
+    def refusal(self, limit: Limit) -> str:
+        return f"{self.title} would refuse this: {limit.reason}."
+
+    def runs(self, schedule: Entry) -> bool:
+        return schedule.name in self.schedules or (self.loads_schedules and schedule.is_portable)
+
+    def schedule_limits(self, job: Job, placement: Placement) -> Iterator[Limit]:
+        schedule, key = entry_for(job.pipeline.schedule), "pipeline.schedule"
+        if len(placement) == 1 and schedule.flushes:  # any other order computes the same
+            return
+        if not self.runs(schedule):
+            own = ", ".join(name for name, each in SCHEDULES.items() if self.runs(each))
+            yield Limit(key, f"it has no {schedule.name} schedule. Use one of: {own}")
+        elif len(placement) > job.pipeline_ranks and self.runs_one_stage_each(schedule):
+            advice = "Give each stage its own device"
+            yield Limit(key, f"its {schedule.name} runs one stage on each rank. {advice}")
+        found = f"{job.micro_batches} micro-batches on {job.pipeline_ranks} ranks"
+        for holds, need in self.micro_batch_rules(job, schedule.name, len(placement)):
+            if not holds:
+                yield Limit("batch.batches_per_step", f"it needs {need}, and this has {found}")
+
+    def runs_one_stage_each(self, schedule: Entry) -> bool:
+        return schedule.name in self.schedules and schedule.chunks == 1 and schedule.is_portable
+
+    def micro_batch_rules(self, job: Job, schedule: str, stages: int) -> Iterator[tuple[bool, str]]:
+        """Each rule on the number of micro-batches: whether it holds, and what it asks for."""
+        return iter(())
+
+    def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Limit]:
+        in_order = [stage % job.pipeline_ranks for stage in range(len(placement))]
+        if self.deals_stages_in_order and [each[0] for each in placement] != in_order:
+            reason = "it deals its stages to the ranks in order. Leave the devices out"
+            yield Limit("pipeline.placement", reason)
+        yield from self._overlap_limits(job, "pipeline")
+
+    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+        """Those that hold whatever the schedule and the split."""
+        return self._overlap_limits(job, "tensor", "data")
+
+    def split_limits(self, job: Job, partition: Partition) -> Iterator[Limit]:
+        if self.deals_stages_in_order and not partition.is_consecutive:
+            reason = "its stages are runs of consecutive layers. Reorder them"
+            yield Limit("pipeline.stages", reason)
+
+    def overlaps(self, job: Job) -> Overlaps:
+        """A kind of traffic that is left out can overlap or not."""
+        return {}
+
+    def overlap_choices(self, job: Job) -> Overlaps:
+        """For each kind of traffic that the job has."""
+        own = self.overlaps(job)
+        kinds = (each for each in get_args(Traffic) if getattr(job.parallel, each) > 1)
+        return {traffic: own.get(traffic, EITHER) for traffic in kinds}
+
+    def _overlap_limits(self, job: Job, *kinds: Traffic) -> Iterator[Limit]:
+        for traffic, choices in self.overlap_choices(job).items():
+            is_asked = traffic in kinds and job.stated.runtime.states("overlap")
+            if is_asked and job.runtime.overlaps(traffic) not in choices:
+                habit = "always overlaps" if choices[0] else "cannot overlap"
+                reason = f"it {habit} this layout's {traffic} traffic. Change `runtime.overlap`"
+                yield Limit("runtime.overlap", reason)
+
+    # Export
+
+    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+        """What it can run, but its flags cannot say. Each reason is a whole sentence."""
+        return iter(())
+
+    def launch(self, job: Job, partition: Partition) -> Launch:
+        """A framework that overrides this is a target of `export`."""
+        raise NotImplementedError
+
+
+def pipelined_zero_limits(job: Job) -> Iterator[Limit]:
+    if (zero := job.parallel.zero) > 1 and job.pipeline_ranks > 1:
+        reason = f"it does not combine ZeRO-{zero} with a pipeline. Use `parallel.zero: 1`"
+        yield Limit("parallel.zero", reason)
+
+
+def key_head_limits(job: Job, graph: Graph | None) -> Iterator[Limit]:
+    """For a framework that cannot give several tensor ranks the same key head."""
+    kv_heads, tensor = (
+        graph and graph.transformer and graph.transformer.kv_heads,
+        job.parallel.tensor,
+    )
+    if kv_heads and kv_heads % tensor:
+        reason = f"it cannot split {kv_heads} key heads {tensor} ways. Use fewer"
+        yield Limit("parallel.tensor", reason)
+
+
+def tie_remedy(job: Job, ties: Ties) -> tuple[dict[str, Any], str]:
+    """The `runtime` switches that put this job's ties and clipping right, and what they mean.
+
+    Both parts are empty if all is well.
+    """
+    runtime, training = job.runtime, job.training
+    needs: dict[tuple[str, Any], str] = {}
+    if training and ties.most_holders > 1 and runtime.tie_gradient != "sum":
+        needs["tie_gradient", "sum"] = "all-reduce (sum) each tied gradient over its holders"
+    if training and ties.most_holders > 2 and runtime.tie_group != "all":
+        needs["tie_group", "all"] = "reduce each tied gradient in one group of all its holders"
+    if training and ties.share_a_device and runtime.scale_grads:
+        needs["scale_grads", False] = "pass scale_grads=False and divide the loss instead"
+    clips = training and training.clip_grad_norm
+    if clips and job.pipeline_ranks > 1 and runtime.clip_norm != "global":
+        needs["clip_norm", "global"] = "clip by the norm over all ranks, counting a tie once"
+    advice = f"Your training loop must {', and '.join(needs.values())}." if needs else ""
+    return dict(needs.keys()), advice
