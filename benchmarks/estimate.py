@@ -1,11 +1,11 @@
 """How long an estimate takes: GPT-3, the slowest measured run, and growing data parallelism."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from timeit import repeat
 
 import pipesim
-from pipesim.calibration.measured import read_runs
 
 
 def least_ms(scenario: pipesim.Scenario, repeats: int = 10) -> float:
@@ -20,6 +20,9 @@ def main() -> None:
     for replicas in (2, 16, 256):
         time_ms = least_ms(pipesim.load(gpt3, {"parallel.data": replicas}))
         print(f"  on {64 * replicas:6,} devices: {time_ms:.1f} ms, {time_ms / alone_ms:.2f} times")
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tools.fitting.measured import read_runs
+
     runs = read_runs(Path(__file__).parent / "measurements")
     time_ms, name = max((least_ms(run.scenario, 2), f"{run.source} {run.name}") for run in runs)
     print(f"slowest of {len(runs)} measured runs, {name}: {time_ms:.0f} ms (goal: 300)")

@@ -62,7 +62,7 @@ def training_pass(arguments):
     from pipesim.numerics.reference import run_reference
     from pipesim.numerics.weights import initial_weights
     from pipesim.ops.base import Context
-    from pipesim.simulation.setup import prepare
+    from pipesim.search.prepare import prepare
 
     setup, fp32 = prepare(pipesim.load("gpt2_pretrained", GPT2)), np.dtype(np.float32)
     weights = initial_weights(setup.graph, 0, fp32)

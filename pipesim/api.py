@@ -7,8 +7,9 @@ from pipesim.progress import Progress, silent
 from pipesim.scenario import Scenario
 from pipesim.scenario.loading import Source
 from pipesim.scenario.loading import load as load
+from pipesim.search.prepare import prepare
+from pipesim.search.remedies import remedies
 from pipesim.simulation import estimate as estimating
-from pipesim.simulation.setup import prepare
 
 if TYPE_CHECKING:
     from pipesim.parity.result import Parity
@@ -18,7 +19,7 @@ def estimate(source: Source) -> estimating.Estimate:
     """How fast is a step, and does it fit? Allocates no tensor."""
     scenario = load(source)
     with scenario.locating_errors():
-        return estimating.estimate(prepare(scenario))
+        return estimating.estimate(prepare(scenario), remedies)
 
 
 def verify(source: Source, *, strength: bool = False, progress: Progress = silent) -> "Parity":
@@ -40,7 +41,7 @@ def run(source: Source, *, progress: Progress = silent) -> Run:
     scenario = load(source)
     with scenario.locating_errors():
         setup = prepare(scenario)
-        estimated = estimating.estimate(setup)
+        estimated = estimating.estimate(setup, remedies)
         parity = verification.verify(setup, progress)
     return Run(
         name=scenario.name,

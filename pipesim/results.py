@@ -55,7 +55,7 @@ class Result:
 
     def save_report(self, path: str | Path, beside: "Sequence[Result]" = ()) -> None:
         """One HTML file that works offline, with other results side by side if any are given."""
-        from pipesim.report.page import save_report
+        from pipesim.report.html.page import save_report
 
         save_report([self, *beside], path)
 
@@ -66,12 +66,12 @@ class Result:
         save_trace([self, *beside], path)
 
     def _repr_html_(self) -> str:
-        from pipesim.report.page import cell_html
+        from pipesim.report.html.page import cell_html
 
         return cell_html(self)
 
     def _ipython_display_(self) -> None:
-        from pipesim.report.page import display
+        from pipesim.report.html.page import display
 
         display(self)
 

@@ -20,6 +20,8 @@ from pipesim.scenario.document import Document
 from pipesim.scenario.fields import FloatFormat
 from pipesim.scenario.loading import bundled_scenarios
 from pipesim.scenario.transformer import Transformer
+from pipesim.search.prepare import prepare
+from pipesim.search.remedies import fit
 
 _DEFAULT_DEVICE = "h100-sxm"
 _FORMATS: tuple[FloatFormat, ...] = ("fp32", "bf16", "fp16")
@@ -193,12 +195,11 @@ def _ladder(sizes: Transformer, device: Device) -> list[_Degrees]:
 def _fits(text: str, degrees: _Degrees) -> bool:
     """A model may refuse a tensor degree. Any other refusal is for the user to see."""
     try:
-        estimate = api.estimate(Document("starter", text.encode()).parse())
+        return bool(fit(prepare(api.load(Document("starter", text.encode()).parse()))))
     except ScenarioError:
         if degrees.tensor == 1:
             raise
         return False
-    return bool(estimate.fits) and not estimate.setup.layout.refusals
 
 
 def _filled(degrees: _Degrees, values: dict[str, Any]) -> str:

@@ -37,7 +37,8 @@ def command(
     TIMINGS has the columns op, dtype, shape, device_us and, optionally, eager_us and warm_up.
     """
     from pipesim.calibration.api import Calibration, calibrate
-    from pipesim.report import costs, sparse_terminal, terminal
+    from pipesim.report import terminal
+    from pipesim.report.terminal import calibration
 
     if not (output or sparse):
         output = _DEFAULT_OUTPUT
@@ -60,7 +61,7 @@ def command(
         return
     console = terminal.make_console()
     if isinstance(result, Calibration):
-        costs.show_calibration(console, result)
+        calibration.show_calibration(console, result)
     else:
-        sparse_terminal.show_sparse_benchmark(console, result)
+        calibration.show_sparse_benchmark(console, result)
     terminal.show_remarks(console, result.warnings)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from pipesim.cli.options import json_option, present, progress_bar
-from pipesim.report.outputs import report_option, save_outputs
+from pipesim.cli.outputs import report_option, save_outputs
 
 
 @click.command("compare")

@@ -8,7 +8,7 @@ import click
 
 import pipesim
 from pipesim.cli.options import json_option, load_scenario, present, set_option
-from pipesim.report.outputs import check_distinct, report_option, save_outputs, trace_option
+from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
 
 
 @click.command("estimate")
@@ -34,8 +34,9 @@ def command(
     expectations = judge(result.scenario.expect, estimate=result)
     status = present(result, "show_estimate", expectations, as_json)
     if by_op and not as_json:  # JSON always has it
-        from pipesim.report import costs, terminal
+        from pipesim.report import terminal
+        from pipesim.report.terminal import details
 
-        costs.show_by_op(terminal.make_console(), result)
+        details.show_by_op(terminal.make_console(), result)
     save_outputs([result], report, trace)
     sys.exit(status)

@@ -10,8 +10,8 @@ from pipesim.cli.options import json_option
 @json_option
 def command(kind: str | None, as_json: bool) -> None:
     """Show the bundled scenarios, devices and schedules."""
-    from pipesim.report.listing import listing, show_listing
     from pipesim.report.terminal import make_console
+    from pipesim.report.terminal.listing import listing, show_listing
 
     if as_json:
         click.echo(listing(kind).to_json())

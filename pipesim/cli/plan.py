@@ -15,7 +15,7 @@ from pipesim.cli.options import (
     set_option,
     workers_option,
 )
-from pipesim.report.outputs import check_distinct, report_option, save_outputs
+from pipesim.cli.outputs import check_distinct, report_option, save_outputs
 
 
 @click.command("plan")
@@ -62,8 +62,8 @@ def command(
     if as_json:
         click.echo(result.to_json())
     else:
-        from pipesim.report.search_terminal import show_plans
         from pipesim.report.terminal import make_console, show_remarks
+        from pipesim.report.terminal.search import show_plans
 
         console = make_console()
         show_plans(console, result)

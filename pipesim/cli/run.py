@@ -9,8 +9,8 @@ import click
 import pipesim
 from pipesim.cli import report_failure
 from pipesim.cli.options import json_option, load_scenario, present, progress_bar, set_option
+from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
 from pipesim.errors import DeadlockError, ScenarioError
-from pipesim.report.outputs import check_distinct, report_option, save_outputs, trace_option
 
 
 @click.command("run")

@@ -15,7 +15,7 @@ from pipesim.cli.options import (
     set_option,
     workers_option,
 )
-from pipesim.report.outputs import check_distinct, report_option, save_outputs
+from pipesim.cli.outputs import check_distinct, report_option, save_outputs
 
 _INTERRUPTED = 130
 
@@ -53,7 +53,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Estimate every point of a grid over any scenario keys, up to 1,000,000 points."""
-    from pipesim.search.grid import parse_axes
+    from pipesim.search.sweep.grid import parse_axes
 
     check_distinct([file], output, report)
     try:
@@ -74,8 +74,8 @@ def command(
     if as_json:
         click.echo(result.to_json())
     else:
-        from pipesim.report.search_terminal import show_sweep
         from pipesim.report.terminal import make_console
+        from pipesim.report.terminal.search import show_sweep
 
         show_sweep(make_console(), result, output)
     save_outputs([result], report)

@@ -8,7 +8,7 @@ import click
 
 import pipesim
 from pipesim.cli.options import json_option, load_scenario, present, progress_bar, set_option
-from pipesim.report.outputs import report_option, save_outputs
+from pipesim.cli.outputs import report_option, save_outputs
 
 
 @click.command("verify")
@@ -30,8 +30,8 @@ def command(
         result = pipesim.verify(scenario, strength=strength, progress=progress)
     status = present(result, "show_parity", judge(scenario.expect, parity=result), as_json)
     if result.strength is not None and not as_json:
-        from pipesim.report.strength import show_strength
         from pipesim.report.terminal import make_console
+        from pipesim.report.terminal.details import show_strength
 
         show_strength(make_console(), result.strength)
     save_outputs([result], report)

@@ -11,7 +11,8 @@ from pipesim.files import write_text
 from pipesim.frameworks import FRAMEWORKS
 from pipesim.frameworks.base import Framework
 from pipesim.scenario.loading import Source, load
-from pipesim.simulation.setup import Setup, prepare
+from pipesim.search.prepare import prepare
+from pipesim.simulation.setup import Setup
 
 _MODULES = {"deepspeed": deepspeed.export, "torch": pytorch.export, "torch-csv": pytorch.export_csv}
 """For the frameworks that have no launcher, and so get code."""

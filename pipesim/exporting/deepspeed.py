@@ -6,7 +6,8 @@ from pipesim.frameworks import flags
 from pipesim.frameworks.deepspeed import FRAMEWORK as DEEPSPEED
 from pipesim.scenario.loading import load
 from pipesim.scenario.overrides import overridden
-from pipesim.simulation.setup import Setup, prepare
+from pipesim.search.prepare import prepare
+from pipesim.simulation.setup import Setup
 
 _FIRST_STAGE_CLIPPING = (
     "In fp32 under ZeRO 0, DeepSpeed clips by the first stage's norm alone. With "

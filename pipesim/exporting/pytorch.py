@@ -14,7 +14,7 @@ from pipesim.scenario.runtime import Runtime
 from pipesim.schedule import ticks
 from pipesim.schedule.actions import Kind, Schedule
 from pipesim.schedule.catalogue import PLAIN, entry_for
-from pipesim.schedule.written import KEY, to_csv
+from pipesim.schedule.csv_format import KEY, to_csv
 from pipesim.simulation.setup import Setup
 
 

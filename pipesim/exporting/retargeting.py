@@ -10,9 +10,10 @@ from pipesim.job import Job
 from pipesim.scenario.loading import load
 from pipesim.scenario.units import format_bytes
 from pipesim.schedule.catalogue import entry_for
-from pipesim.schedule.written import to_csv
+from pipesim.schedule.csv_format import to_csv
+from pipesim.search.prepare import prepare
 from pipesim.simulation.estimate import estimate
-from pipesim.simulation.setup import Setup, prepare
+from pipesim.simulation.setup import Setup
 
 Switches = Mapping[str, tuple[Any, ...]]
 """By dotted key, the values that an export can run. The first stands in for another's default."""

@@ -17,10 +17,10 @@ from pipesim.numerics.passes import Tensors, plan_layers
 from pipesim.numerics.rank import Rank
 from pipesim.numerics.weights import initial_value
 from pipesim.ops.tensors import Array
-from pipesim.program.closing import closing_phases, opening_phases
 from pipesim.program.costs import Phase
 from pipesim.program.lowering import NO_ACTIONS, lower
 from pipesim.program.program import Program
+from pipesim.program.step_end import closing_phases, opening_phases
 from pipesim.progress import Progress
 from pipesim.schedule.actions import Kind
 from pipesim.simulation.setup import Setup

@@ -11,6 +11,7 @@ from pipesim import limits
 from pipesim.errors import ScenarioError, suggest
 from pipesim.model.graph import Graph, Layer
 from pipesim.ops.tensors import Array
+from pipesim.partition.stages import Partition
 from pipesim.scenario import layout
 
 Groups = list[tuple[Layer, ...]]
@@ -84,6 +85,14 @@ def _best_cuts(
         places.append(choice[places[-1]])
     cuts = [int(window[place]) for window, place in zip(windows, places[::-1], strict=True)]
     return float(best[0]), cuts
+
+
+def counts_of(partition: Partition) -> tuple[int, ...]:
+    """The reverse of `by_counts`."""
+    graph = partition.graph
+    assert graph
+    units = {graph.layers[position].name for position in unit_positions(graph)}
+    return tuple(sum(layer.name in units for layer in stage.layers) for stage in partition.stages)
 
 
 def by_counts(graph: Graph, counts: Sequence[int]) -> Groups:

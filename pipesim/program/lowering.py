@@ -8,10 +8,10 @@ from pipesim.engine.workload import Workload
 from pipesim.ops.tensors import Array
 from pipesim.partition.stages import Partition
 from pipesim.program import messages
-from pipesim.program.closing import PhasesByDevice
 from pipesim.program.costs import Costs, Phase, Route, StageTimes
 from pipesim.program.messages import Messages, signals
 from pipesim.program.program import Program
+from pipesim.program.step_end import PhasesByDevice
 from pipesim.schedule.actions import Kind, Schedule
 
 NO_ACTIONS = Schedule.from_rows([])

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipesim.partition.stages import Partition
 from pipesim.report import palette
-from pipesim.report.charts import Chart, as_text, axis, device_axis
+from pipesim.report.html.charts import Chart, as_text, axis, device_axis
 from pipesim.report.text import count, layer_ranges, listing, shortened
 from pipesim.scenario.units import format_seconds
 from pipesim.simulation.estimate import Estimate

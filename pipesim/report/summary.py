@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from pipesim.cost.stages import StageCosts
 from pipesim.outcome import Expectation, Run
 from pipesim.parity.result import Parity
 from pipesim.report.bottleneck import bottleneck
@@ -112,13 +111,12 @@ def diagnosis(parity: Parity) -> Iterator[Fact]:
 
 def layout(estimate: Estimate) -> str:
     """Such as `8 x h100-sxm (pipeline 4 x data 2), 1f1b, training on 8 micro-batches of 2`."""
-    job, costs = estimate.job, estimate.setup.layout.costs
+    job = estimate.job
     degrees = {"tensor": job.parallel.tensor, "data": job.replicas}
     devices = job.world_size
     hardware = count(devices, "device")
     batches = count(job.micro_batches, "micro-batch", "micro-batches")
-    if isinstance(costs, StageCosts):
-        kinds = list(dict.fromkeys(device.name for device in costs.cluster.devices))
+    if kinds := estimate.setup.layout.device_names():
         hardware = f"{devices:,} x {kinds[0]}" if not kinds[1:] else f"{hardware}, {listing(kinds)}"
         batches += f" of {job.batch.micro_batch_size:,}"
         batches += f" x {job.batch.seq:,} tokens" if job.batch.seq else ""

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pipesim.partition.stages import Partition
 from pipesim.schedule.actions import PER_STAGE, TRANSFERS, Action, Kind, Schedule
-from pipesim.schedule.written import Cell, WrittenSchedule
+from pipesim.schedule.csv_format import Cell, WrittenSchedule
 
 _FORWARD_KINDS = (Kind.F, Kind.SEND_F, Kind.RECV_F)
 

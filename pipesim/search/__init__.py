@@ -1,1 +1,1 @@
-"""Trying many scenarios: `plan` finds the best layout, and `sweep` runs a grid."""
+"""Everything that tries more than one layout: `auto` choices, remedies, `plan` and `sweep`."""

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from pipesim.progress import Progress, silent
 from pipesim.scenario.loading import Source, load
-from pipesim.search import planning, sweeping
-from pipesim.search.grid import Axes
+from pipesim.search.plan import planning
 from pipesim.search.results import Plans, Sweep
+from pipesim.search.sweep import sweeping
+from pipesim.search.sweep.grid import Axes
 from pipesim.search.workers import Workers
 
 

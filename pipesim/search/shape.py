@@ -6,9 +6,9 @@ import numpy as np
 
 from pipesim.ops.tensors import Array
 from pipesim.schedule.actions import Schedule
-from pipesim.search.paths import Slots, of_any_schedule, paths_and_moments
-from pipesim.search.relaxation import Waves
-from pipesim.search.space import Order
+from pipesim.search.plan.longest_path import Waves
+from pipesim.search.plan.paths import Slots, of_any_schedule, paths_and_moments
+from pipesim.search.plan.space import Order
 
 
 class Shape:

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from pipesim.errors import ScenarioError
 from pipesim.frameworks.base import Ties, tie_remedy
-from pipesim.search.space import Candidate, Space
+from pipesim.search.plan.space import Candidate, Space
+from pipesim.search.prepare import prepare
+from pipesim.search.remedies import remedies
 from pipesim.simulation.estimate import Estimate, estimate
-from pipesim.simulation.setup import prepare
 
 Split = tuple[int, ...]
 
@@ -43,7 +44,7 @@ def estimate_layout(
         del switches[key]
         requires.append(f"The plan keeps the scenario's `runtime.{key}`, which gets this wrong.")
     if switches:
-        remedies = {"remedies": {**runtime.remedies, runtime.framework: switches}}
+        added = {"remedies": {**runtime.remedies, runtime.framework: switches}}
         # A failure that the scenario expects belongs to the framework as it was.
-        setup = prepare(scenario.updated(runtime=remedies, expect={"parity": None, "cause": None}))
-    return estimate(setup), requires
+        setup = prepare(scenario.updated(runtime=added, expect={"parity": None, "cause": None}))
+    return estimate(setup, remedies), requires

@@ -1,34 +1,61 @@
 """A model cut into stages, laid on devices and costed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from pipesim.cost.breakdown import OpEstimate, by_op, model_flops
 from pipesim.cost.layers import LayerCosts, Memo
+from pipesim.cost.memory import MemoryCurve, memory_curve
 from pipesim.cost.profiled import ProfiledCosts
 from pipesim.cost.stages import StageCosts
+from pipesim.cost.totals import StageTotal
+from pipesim.engine.workload import Timeline
 from pipesim.errors import ScenarioError
+from pipesim.frameworks import FRAMEWORKS
+from pipesim.frameworks.base import Framework, Limit
 from pipesim.hardware.cluster import Cluster
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.ops.attention import Attention
 from pipesim.partition import split
-from pipesim.partition.stages import Partition, Placement, chain, cut
-from pipesim.program.closing import closing_phases
+from pipesim.partition.arena import ArenaPlan
+from pipesim.partition.stages import Partition, Placement, Tie, chain, cut
+from pipesim.program.costs import Costs, Phase
 from pipesim.program.lowering import lower
 from pipesim.program.program import Program
+from pipesim.program.step_end import closing_phases
 from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Schedule
-from pipesim.schedule.written import WrittenSchedule
+from pipesim.schedule.csv_format import WrittenSchedule
 from pipesim.simulation.resolve import resolve
+from pipesim.simulation.validation import Validation, validation
+
+INFERENCE_NOTE = "Inference is one forward pass, with no generation and no KV cache."
+
+
+@dataclass(frozen=True)
+class TieEstimate:
+    weight: str
+    uses: int
+    devices: list[int]
+    layers: list[str]
+    copy_bytes: int
+    broadcast_s: float
+    """Once, before the first step."""
+    reduction_s: float
+    """In each step."""
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A model on its devices, before any order of work is chosen."""
+    """Stages on their devices, before any order of work is chosen.
+
+    This class serves profiled costs, which are only times. `ModelLayout` can answer more.
+    """
 
     job: Job
     partition: Partition
-    costs: StageCosts | ProfiledCosts
+    costs: Costs
     doubts: tuple[str, ...] = ()
 
     @property
@@ -46,6 +73,116 @@ class Layout:
         blocking = self.job.runtime.sends == "blocking"
         return lower(schedule, phases, self.partition, self.costs, blocking)
 
+    def with_partition(self, partition: Partition) -> "Layout":
+        return replace(self, partition=partition)
+
+    def memory_curve(self, program: Program, timeline: Timeline, rank: int) -> MemoryCurve | None:
+        return None
+
+    def memory_curves(self, program: Program, timeline: Timeline) -> Iterator[MemoryCurve]:
+        """One at a time, since those of a large step would fill memory."""
+        curves = (self.memory_curve(program, timeline, rank) for rank in range(program.devices))
+        return filter(None, curves)
+
+    def stage_total(self, stage: int, rank: int) -> StageTotal | None:
+        return None
+
+    def arenas(self, rank: int) -> list[ArenaPlan]:
+        """In inference, for each of the rank's stages."""
+        return []
+
+    def by_op(self) -> list[OpEstimate]:
+        return []
+
+    def mfu(self, step_s: float) -> float | None:
+        return None
+
+    def ties(self, program: Program) -> list[TieEstimate]:
+        return []
+
+    def device_names(self) -> list[str]:
+        return []
+
+    def validations(self) -> list[Validation]:
+        return []
+
+    def notes(self) -> Iterator[str]:
+        """What the figures assume."""
+        if not self.job.trains:
+            yield INFERENCE_NOTE
+
+
+@dataclass(frozen=True, eq=False)
+class ModelLayout(Layout):
+    costs: StageCosts
+
+    def with_partition(self, partition: Partition) -> Layout:
+        return replace(self, partition=partition, costs=StageCosts(self.costs.layers, partition))
+
+    def memory_curve(self, program: Program, timeline: Timeline, rank: int) -> MemoryCurve:
+        return memory_curve(self.costs, program, timeline, rank)
+
+    def stage_total(self, stage: int, rank: int) -> StageTotal:
+        return self.costs.total(stage, rank)
+
+    def arenas(self, rank: int) -> list[ArenaPlan]:
+        stages = [] if self.job.trains else self.partition.stages_on[rank]
+        return [self.costs.arenas[stage] for stage in stages]
+
+    def by_op(self) -> list[OpEstimate]:
+        return by_op(self.costs)
+
+    def mfu(self, step_s: float) -> float:
+        job = self.job
+        flops = model_flops(self.costs.layers) * job.micro_batches * job.replicas
+        peak = sum(device.peak_flops(job.dtype) for device in self.costs.cluster.devices)
+        return flops / (peak * job.world_size / job.pipeline_ranks * step_s) if step_s else 0.0
+
+    def ties(self, program: Program) -> list[TieEstimate]:
+        reduced = {weight for phase in program.phases.values() for weight in phase.weights}
+        return [_tie(self.costs, tie, tie.weight in reduced) for tie in self.partition.ties]
+
+    def device_names(self) -> list[str]:
+        return list(dict.fromkeys(device.name for device in self.costs.cluster.devices))
+
+    def validations(self) -> list[Validation]:
+        kinds = {id(each): each for each in self.costs.cluster.devices}
+        return list(dict.fromkeys(validation(self.costs.layers, each) for each in kinds.values()))
+
+    def notes(self) -> Iterator[str]:
+        yield from super().notes()
+        profile = self.costs.layers.profile
+        if profile.is_eager and (lender := FRAMEWORKS[profile.name]) is not self.job.framework:
+            yield f"Time and memory are {lender.title}'s. Set `runtime.framework` for another's."
+            yield from self.who_could_run_it(lender)
+        yield from self.job.framework.notes(self.job)
+
+    def who_could_run_it(self, lender: Framework) -> Iterator[str]:
+        """A note, if the framework whose kernels are borrowed would refuse the layout."""
+        if broken := self._limits_under(lender):
+            real = (each for each in FRAMEWORKS.values() if not each.is_ideal)
+            able = " or ".join(each.title for each in real if not self._limits_under(each))
+            way_out = f"{able} can run it, at a time and memory of its own."
+            yield f"{lender.refusal(broken[0])} {way_out if able else 'No framework runs it.'}"
+
+    def _limits_under(self, framework: Framework) -> list[Limit]:
+        job = self.job.changed(runtime={"framework": framework.name})
+        return framework.limits(job, self.partition)
+
+
+def _tie(costs: StageCosts, tie: Tie, reduces: bool) -> TieEstimate:
+    weights, is_copied = (tie.weight,), len(tie.devices) > 1
+    broadcasts = is_copied and costs.job.runtime.tie_init == "broadcast"
+    return TieEstimate(
+        tie.weight,
+        len(tie.layers),
+        list(tie.devices),
+        list(tie.layers),
+        costs.size_bytes(weights) if is_copied else 0,
+        costs.phase_s(Phase("broadcast", tie.devices, weights)) if broadcasts else 0.0,
+        costs.phase_s(Phase("reduce_tie", tie.devices, weights)) if reduces else 0.0,
+    )
+
 
 def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layout:
     job, placement, graph = resolve(scenario, written)
@@ -57,7 +194,7 @@ def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layou
     layer_costs = cost_layers(job, graph)
     partition = cut(graph, _groups(layer_costs, placement), placement)
     warnings += (*graph.warnings, *_doubts(layer_costs))
-    return Layout(job, partition, StageCosts(layer_costs, partition), warnings)
+    return ModelLayout(job, partition, StageCosts(layer_costs, partition), warnings)
 
 
 def cost_layers(job: Job, graph: Graph, memo: Memo | None = None) -> LayerCosts:

@@ -16,7 +16,7 @@ from pipesim.model.sources import build_graph
 from pipesim.partition.stages import Placement
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
-from pipesim.schedule.written import WrittenSchedule, written_schedule
+from pipesim.schedule.csv_format import WrittenSchedule, written_schedule
 from pipesim.simulation.unused_keys import refuse_unused_keys
 
 

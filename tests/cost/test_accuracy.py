@@ -7,9 +7,9 @@ import pytest
 from pytest import approx
 
 import pipesim
-from pipesim.calibration import accuracy, bundled, measured
 from pipesim.cost.profiles import Overheads
 from pipesim.hardware.tuning import Tuning, fitted
+from tools.fitting import accuracy, bundled, measured
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "benchmarks" / "measurements"

@@ -10,7 +10,7 @@ from scenario_kit import tiny_lm, with_keys
 import pipesim
 from pipesim.numerics import device, gradients, optimizers, pipelined, rank
 from pipesim.parity.simulated import verification
-from pipesim.simulation.setup import prepare
+from pipesim.search.prepare import prepare
 
 
 def mlp(*layers, **keys):

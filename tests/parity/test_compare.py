@@ -16,7 +16,7 @@ from pipesim.cli import main
 from pipesim.ops.tensors import dense
 from pipesim.parity.simulated.side_by_side import SideBySide
 from pipesim.progress import silent
-from pipesim.simulation.setup import prepare
+from pipesim.search.prepare import prepare
 
 DUMPS = Path(__file__).with_name("dumps")
 EXPECTED = json.loads((DUMPS / "expected.json").read_text())

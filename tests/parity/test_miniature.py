@@ -11,7 +11,7 @@ from scenario_kit import tiny_lm
 
 import pipesim
 from pipesim.parity.simulated import footprint, miniature
-from pipesim.simulation.setup import prepare
+from pipesim.search.prepare import prepare
 
 
 @pytest.mark.parametrize(

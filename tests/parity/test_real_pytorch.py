@@ -13,7 +13,7 @@ import pipesim
 from pipesim.ops.tensors import dense
 from pipesim.parity.simulated.side_by_side import SideBySide
 from pipesim.progress import silent
-from pipesim.simulation.setup import prepare
+from pipesim.search.prepare import prepare
 
 pytestmark = pytest.mark.torch
 

@@ -6,7 +6,7 @@ from scenario_kit import tiny_lm
 
 import pipesim
 from pipesim.numerics.data import Feed
-from pipesim.simulation.setup import prepare
+from pipesim.search.prepare import prepare
 
 THREE_HOLDERS = {
     "model__transformer__extra_heads": 1,

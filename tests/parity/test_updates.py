@@ -6,7 +6,7 @@ from scenario_kit import tiny_lm
 
 import pipesim
 from pipesim.numerics.weights import initial_weights
-from pipesim.simulation.setup import prepare
+from pipesim.search.prepare import prepare
 
 LR = 0.1
 

@@ -13,7 +13,7 @@ from pipesim.frameworks import FRAMEWORKS
 from pipesim.parity.simulated import verification
 from pipesim.parity.simulated.faults import FAULTS, HANGING_FAULTS
 from pipesim.scenario.runtime import Runtime
-from pipesim.simulation.setup import prepare
+from pipesim.search.prepare import prepare
 
 WRONG = (*FAULTS, *HANGING_FAULTS)
 NO_FAULTS = {

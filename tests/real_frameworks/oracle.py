@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from scenario_kit import with_keys
 
 import pipesim
-from pipesim.simulation.setup import prepare
+from pipesim.search.prepare import prepare
 
 STEPS = 2
 FRAMEWORKS = {"megatron": "megatron", "deepspeed": "deepspeed", "torch": "pytorch"}

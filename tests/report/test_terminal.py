@@ -12,7 +12,7 @@ import pipesim
 from pipesim.cli import main
 from pipesim.report.bottleneck import bottleneck
 from pipesim.report.spans import Spans
-from pipesim.report.strip import strip
+from pipesim.report.terminal.strip import strip
 from pipesim.report.text import layer_ranges
 
 

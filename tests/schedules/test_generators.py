@@ -7,8 +7,8 @@ import pytest
 from scenario_kit import tiny_lm, unit_costs
 
 import pipesim
+from pipesim.schedule.csv_format import parse, to_csv
 from pipesim.schedule.validate import validated
-from pipesim.schedule.written import parse, to_csv
 
 CHUNKED = ["interleaved-1f1b", "interleaved-zb", "looped-bfs"]
 SYNCHRONOUS = [

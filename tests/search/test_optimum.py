@@ -9,9 +9,9 @@ from scenario_kit import with_keys
 
 import pipesim
 from pipesim import ScenarioError
-from pipesim.search.explorer import Explorer
-from pipesim.search.space import Candidate
-from pipesim.search.splits import every_split
+from pipesim.search.plan.explorer import Explorer
+from pipesim.search.plan.space import Candidate
+from pipesim.search.plan.splits import every_split
 from pipesim.search.trial import estimate_layout
 
 ANY_PLACEMENT = ["1f1b", "zb-h1", "gpipe", "lockstep"]

@@ -8,7 +8,7 @@ from scenario_kit import tiny_lm, unit_costs, with_keys
 import pipesim
 from pipesim import ScenarioError
 from pipesim.cli import main
-from pipesim.search import refinement
+from pipesim.search.plan import split_search
 
 LLAMA = pipesim.load("plan_llama").stated()
 FOUR_STAGES = with_keys(
@@ -244,9 +244,9 @@ def test_the_local_search_comes_within_a_percent_of_the_optimum(monkeypatch, sch
     keys = {"model__transformer__layers": 20, "runtime": {}, "training__recompute": "none"}
     chunks = 1 if schedule == "1f1b" else 2
     scenario = with_keys(FOUR_STAGES, **keys, pipeline={"schedule": schedule, "chunks": chunks})
-    monkeypatch.setattr(refinement, "_MOST_LISTED", 10**6)
+    monkeypatch.setattr(split_search, "_MOST_LISTED", 10**6)
     exact = pipesim.plan(scenario, top=1, workers=1)
-    monkeypatch.setattr(refinement, "_MOST_LISTED", 0)
+    monkeypatch.setattr(split_search, "_MOST_LISTED", 0)
     local = pipesim.plan(scenario, top=1, workers=1)
     assert exact.optimal
     assert local.lower_bound_s <= exact.plans[0].step_time_s * (1 + 1e-9)

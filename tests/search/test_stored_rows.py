@@ -131,7 +131,7 @@ def test_rows_follow_their_folder(folder):
 def test_no_copy_replaces_another(folder, monkeypatch, output):
     path, stored = folder / output, []
     for version in ("1", "2", "3"):
-        monkeypatch.setattr("pipesim.search.row_ids.__version__", version)
+        monkeypatch.setattr("pipesim.search.sweep.row_ids.__version__", version)
         assert swept(unit_costs(2, 4), output=path).resumed == 0
         stored.append(path.read_bytes())
     assert swept(unit_costs(2, 4), {"seed": [2]}, path).resumed == 1

@@ -13,7 +13,7 @@ from scenario_kit import tiny_lm, unit_costs
 import pipesim
 from pipesim import ScenarioError
 from pipesim.cli import main
-from pipesim.search.grid import parse_axes
+from pipesim.search.sweep.grid import parse_axes
 
 GRID = {"parallel.pipeline": [1, 2, 0], "batch.batches_per_step": [2, 4]}
 

@@ -5,14 +5,14 @@ from statistics import fmean
 import pytest
 
 from pipesim import ScenarioError
-from pipesim.calibration import sparse_fit
 from pipesim.calibration.sparse import ProductTiming, benchmark_sparse, break_even
 from pipesim.hardware.device import find_device
 from pipesim.hardware.kernels import kernel_s
 from pipesim.hardware.sparse import SPARSE_KINDS
 from pipesim.ops import sparse_algebra
-from pipesim.report.sparse_terminal import show_sparse_benchmark
 from pipesim.report.terminal import make_console
+from pipesim.report.terminal.calibration import show_sparse_benchmark
+from tools.fitting import sparse_fit
 
 TINY = {"shapes": [(8, 50, 4)], "densities": [0.1, 0.5]}
 

@@ -1,0 +1,1 @@
+"""The HTML report, and cells of notebooks."""

@@ -1,0 +1,57 @@
+"""What `calibrate` found, as text."""
+
+from rich.console import Console
+
+from pipesim.calibration.api import Calibration
+from pipesim.calibration.sparse import BreakEven, Shape, SparseBenchmark
+from pipesim.report.terminal import table
+from pipesim.report.text import one_line
+from pipesim.scenario.units import format_seconds
+
+
+def show_calibration(console: Console, result: Calibration) -> None:
+    rows = ((op.op, op.timings, f"{op.before:.1%}", f"{op.after:.1%}") for op in result.errors)
+    console.print(table(("operator", "timings", "error before", "error after"), rows))
+    console.print(f"Mean error {result.mean_error:.1%}.")
+    if result.path:
+        path = one_line(result.path)
+        console.print(f"Wrote {path}. Use it with hardware: {{device: {path}}}", soft_wrap=True)
+
+
+def show_sparse_benchmark(console: Console, result: SparseBenchmark) -> None:
+    console.print(
+        "Every cast and product matches the dense one. The sparse matrix is m x k, in fp32."
+    )
+    console.print(f"Threads: {result.threads} for dense products; SciPy's sparse ones use 1.\n")
+    casts = (
+        (
+            _sizes(each.shape),
+            f"{each.density:g}",
+            *map(format_seconds, (each.to_csr_s, each.to_row_sparse_s)),
+        )
+        for each in result.casts
+    )
+    console.print(table(("m, k, n", "density", "to CSR", "to row-sparse"), casts))
+    for series in result.break_even:
+        console.print(f"\n{series.product}, m, k, n = {_sizes(series.shape)}", style="bold")
+        rows = (
+            (
+                f"{each.density:g}",
+                *map(format_seconds, (each.sparse_s, each.dense_s)),
+                f"{each.speedup:.2f}x",
+            )
+            for each in result.products
+            if (each.product, each.shape) == (series.product, series.shape)
+        )
+        console.print(table(("density", "sparse", "dense", "speed-up"), rows))
+        console.print(f"break-even density: {_break_even(series)}")
+
+
+def _sizes(shape: Shape) -> str:
+    return ", ".join(map(str, shape))
+
+
+def _break_even(series: BreakEven) -> str:
+    if series.density is not None:
+        return f"{series.density:.2g}"
+    return f"{'above' if series.always_faster else 'below'} those tried"

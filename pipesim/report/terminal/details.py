@@ -1,0 +1,35 @@
+"""The tables that options ask for: time by operator, and the faults of `verify --strength`."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from pipesim.parity.result import Planted
+from pipesim.report import tables
+from pipesim.report.summary import Fact
+from pipesim.report.terminal import laid_out, show_facts
+from pipesim.scenario.units import format_seconds
+from pipesim.simulation.estimate import Estimate
+
+
+def show_by_op(console: Console, estimate: Estimate) -> None:
+    if not estimate.by_op:
+        console.print("`model.costs` has no operators to list.")
+        return
+    total = format_seconds(sum(each.time_s for each in estimate.by_op))
+    console.print(f"\nOne micro-batch through all stages takes {total}. On each tensor rank:")
+    console.print(laid_out(tables.operators(estimate)))
+
+
+def show_strength(console: Console, planted: Sequence[Planted]) -> None:
+    caught = [each for each in planted if each.caught]
+    missed = [each for each in planted if not each.caught]
+    console.print()
+    summary = f"catches {len(caught)} of {len(planted)} planted faults"
+    show_facts(console, [Fact("Strength", summary)])
+    for heading, rows in (
+        (["caught", "named as"], [[each.switch, each.named or ""] for each in caught]),
+        (["missed", "it would take"], [[each.switch, each.to_catch or ""] for each in missed]),
+    ):
+        if rows:
+            console.print("", laid_out(tables.Table(heading, rows, [False, False])))

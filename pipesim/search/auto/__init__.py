@@ -1,0 +1,1 @@
+"""The searches that one scenario can ask for: its schedule, or its split."""

@@ -1,0 +1,363 @@
+"""What `plan` chooses among: every way to fill in the keys that a scenario leaves open."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, product
+from typing import Any, NamedTuple
+
+from pipesim import limits
+from pipesim.errors import ScenarioError
+from pipesim.frameworks import FRAMEWORKS
+from pipesim.frameworks.base import Framework, Limit, Ties
+from pipesim.hardware.cluster import devices_of
+from pipesim.job import Job
+from pipesim.model.families import divisors
+from pipesim.model.graph import Graph
+from pipesim.model.sources import build_graph
+from pipesim.model.transformer import Sharding, check_sharding
+from pipesim.partition.split import even_counts, unit_positions
+from pipesim.scenario import Scenario
+from pipesim.schedule.catalogue import SCHEDULES, WRITTEN, Entry, entry_for, folded
+from pipesim.schedule.csv_format import WrittenSchedule, written_schedule
+from pipesim.simulation.resolve import complete
+
+_MOST_UNEVEN_CHUNKS = 8
+"""Past this, only chunk counts that divide the blocks evenly are tried."""
+
+
+class Spread(NamedTuple):
+    """The choices that set what a layer costs."""
+
+    pipeline: int
+    tensor: int
+    data: int
+    micro_batch_size: int
+    micro_batches: int
+    zero: int
+    sequence: bool
+    recompute: str
+
+
+class Order(NamedTuple):
+    """Where the stages are, and in what order they work."""
+
+    schedule: str
+    """A name, or `written` for the scenario's own rows."""
+    placement: tuple[tuple[int, ...], ...]
+    is_custom: bool = False
+    """The schedule would not place them so by itself."""
+
+    @property
+    def entry(self) -> Entry:
+        return entry_for(self.schedule)
+
+
+class Candidate(NamedTuple):
+    """A layout but for its split."""
+
+    spread: Spread
+    order: Order
+
+
+class Space:
+    def __init__(self, scenario: Scenario, graph: Graph | None = None):
+        if graph is None and not scenario.model.costs:
+            graph = build_graph(scenario.updated(batch={"batches_per_step": 1}))
+        self.graph = graph
+        """For its structure. None for profiled costs."""
+        self.scenario = scenario.model_copy(update={"sweep": None})
+        self.objections: list[ScenarioError] = []
+        """Why choices were left out, for when none remains."""
+        self._orders: dict[object, list[Order]] = {}
+        self._runnable: dict[Spread, bool] = {}
+        self._possible_orders: dict[int, list[Order]] = {}
+
+    @cached_property
+    def written(self) -> WrittenSchedule | None:
+        return written_schedule(self.scenario.pipeline)
+
+    @cached_property
+    def spreads(self) -> list[Spread]:
+        return [
+            Spread(pipeline, tensor, data, size, count, *options)
+            for pipeline, tensor, data in self._degrees()
+            for size, count in self._batches(data)
+            for options in product(self._zeros(data), self._sequences(tensor), self._recomputes())
+        ]
+
+    def orders(self, spread: Spread) -> list[Order]:
+        """Those that the scenario allows and its framework can run."""
+        if not self._runs(spread):
+            return []
+        key = (spread.pipeline, spread.micro_batches, spread.zero, spread.data > 1)
+        if key not in self._orders:
+            job, possible = self.job_of(spread), self._possible(spread.pipeline)
+            allowed = [order for order in possible if self._allows(job, order)]
+            # On one device, every schedule takes as long as the first, which holds the least.
+            self._orders[key] = allowed[:1] if spread.pipeline == 1 else allowed
+        return self._orders[key]
+
+    def job_of(self, spread: Spread) -> Job:
+        """Enough of a job to cost layers with. No schedule has cheaper transfers."""
+        return Job(self._spread_out(spread, self._for_costing), True, self._device_kind)
+
+    @cached_property
+    def _for_costing(self) -> Scenario:
+        """Without the count of devices, since spaces with other counts share their costings."""
+        dtype = self.graph and self.graph.dtype
+        return self.scenario.updated(model={"dtype": dtype}, hardware={"count": None})
+
+    @cached_property
+    def _device_kind(self) -> str | None:
+        return devices_of(self.scenario.hardware)[0].kind if self.graph else None
+
+    def scenario_of(self, candidate: Candidate, split: Sequence[int] | None) -> Scenario:
+        keys = _keys_of(candidate.order) | ({"split": list(split)} if split else {})
+        return self._spread_out(candidate.spread, self.scenario).updated(pipeline=keys)
+
+    def even_split(self, order: Order) -> tuple[int, ...] | None:
+        return tuple(even_counts(self.graph, len(order.placement))) if self.graph else None
+
+    def _spread_out(self, spread: Spread, scenario: Scenario) -> Scenario:
+        keys = spread._asdict()
+        return scenario.updated(
+            parallel={key: keys[key] for key in ("pipeline", "tensor", "data", "zero", "sequence")},
+            batch={
+                "micro_batch_size": spread.micro_batch_size,
+                "batches_per_step": spread.micro_batches,
+            },
+            **({"training": {"recompute": spread.recompute}} if scenario.training else {}),
+        )
+
+    @cached_property
+    def _units(self) -> int:
+        return len(unit_positions(self.graph)) if self.graph else 0
+
+    @cached_property
+    def _most_stages(self) -> int:
+        """What comes before the blocks, and what comes after, can each have a stage."""
+        layers = self.graph.layers if self.graph else ()
+        if self.scenario.pipeline.stages or self._units == len(layers):
+            return len(layers)
+        return self._units + sum(not layer.is_block for layer in (layers[0], layers[-1]))
+
+    @cached_property
+    def _as_it_stands(self) -> tuple[tuple[int, ...], ...]:
+        """The placement that `estimate` would use."""
+        return tuple(complete(self._one_replica(None), self.written)[1])
+
+    def _one_replica(self, pipeline: int | None) -> Scenario:
+        """The scenario without the keys that do not bear on where its stages are."""
+        return self.scenario.updated(
+            parallel={"pipeline": pipeline or self.scenario.parallel.pipeline, "data": 1},
+            batch={"global_size": None, "batches_per_step": 1},
+            hardware={"count": None},
+        )
+
+    def _degrees(self) -> list[tuple[int, int, int]]:
+        """Pipeline, tensor and data. Without a count of devices, there is nothing to share out."""
+        parallel, count = self.scenario.parallel, self.scenario.hardware.count
+        if count is None:
+            return [(1 + max(map(max, self._as_it_stands)), parallel.tensor, parallel.data or 1)]
+        shards = self.graph and self.graph.transformer and not parallel.states("tensor")
+        pipelines = [parallel.pipeline] if parallel.pipeline else divisors(count)
+        if self.graph is None:
+            pipelines = [1 + max(map(max, self._as_it_stands))]
+        degrees = [
+            (pipeline, tensor, count // (pipeline * tensor))
+            for pipeline in pipelines
+            for tensor in (divisors(count) if shards else [parallel.tensor])
+            if count % (pipeline * tensor) == 0
+            and parallel.data in (None, count // (pipeline * tensor))
+            and self._can_shard(tensor)
+            and self._possible(pipeline)
+        ]
+        if not degrees:
+            message = f"no pipeline x tensor x data that the other keys allow makes {count}."
+            self.objections.append(ScenarioError(message, "hardware.count"))
+        if self.scenario.batch.global_size is None:  # more replicas would make a larger step
+            fewest = min((data for _, _, data in degrees), default=0)
+            return [each for each in degrees if each[2] == fewest]
+        return degrees
+
+    def _can_shard(self, tensor: int, sequence: bool = False) -> bool:
+        try:
+            if self.graph and self.graph.transformer:
+                sharding = Sharding(tensor, sequence)
+                check_sharding(self.graph.transformer, self.scenario.batch.seq or 0, sharding)
+        except ScenarioError as error:
+            if self.scenario.parallel.states("sequence" if sequence else "tensor"):
+                self.objections.append(error)
+            return False
+        return True
+
+    def _batches(self, data: int) -> list[tuple[int, int]]:
+        """Micro-batch sizes and counts. All make a step of the same samples."""
+        batch = self.scenario.batch
+        count = batch.batches_per_step or (self.written and self.written.micro_batches)
+        if batch.global_size is None:
+            if not count:
+                raise ScenarioError("needs `global_size` or `batches_per_step`. Add one.", "batch")
+            return [(batch.micro_batch_size, count)]
+        share, rest = divmod(batch.global_size, data)
+        is_fixed = batch.states("micro_batch_size") or self.graph is None
+        batches = [
+            (size, share // size)
+            for size in ([batch.micro_batch_size] if is_fixed else divisors(share))
+            if not (rest or share % size) and count in (None, share // size)
+        ]
+        if not batches:
+            message = f"does not divide into the stated micro-batches on {data} replicas."
+            self.objections.append(ScenarioError(message, "batch.global_size"))
+        return batches
+
+    def _zeros(self, data: int) -> Sequence[int]:
+        parallel = self.scenario.parallel
+        if parallel.states("zero") or data == 1 or self.graph is None:
+            return [parallel.zero]
+        return (0, 1, 2, 3) if self.scenario.trains else (0, 3)
+
+    def _sequences(self, tensor: int) -> Sequence[bool]:
+        parallel = self.scenario.parallel
+        is_fixed = parallel.states("sequence") or tensor == 1
+        options = [parallel.sequence] if is_fixed else [False, True]
+        return [each for each in options if not each or self._can_shard(tensor, each)]
+
+    def _recomputes(self) -> Sequence[str]:
+        training = self.scenario.training
+        if training is None or self.graph is None:
+            return ["none"]
+        if training.states("recompute"):
+            return [training.recompute]
+        return ("none", "selective", "full")
+
+    def _possible(self, devices: int) -> list[Order]:
+        """The orders that agree with what the scenario states."""
+        if devices not in self._possible_orders:
+            orders = (self._order(devices, keys) for keys in self._choices(devices))
+            unique = {
+                (order.schedule, order.placement): order for order in [*orders][::-1] if order
+            }
+            self._possible_orders[devices] = sorted(unique.values(), key=_simplicity)
+        return self._possible_orders[devices]
+
+    def _choices(self, devices: int) -> Iterator[dict[str, Any]]:
+        """Keys for the `pipeline` section."""
+        pipeline, trains = self.scenario.pipeline, self.scenario.trains
+        names: Sequence[Any] = [pipeline.schedule]
+        if not pipeline.states("schedule"):
+            # One that does not flush trains to other weights than one device does, and one that
+            # is searched is a search of its own, so those run only where they are named.
+            usual = (each for each in SCHEDULES.values() if each.flushes and not each.is_searched)
+            names = [each.name for each in usual if trains or each.differs_in_inference]
+        for name in names:
+            yield {"schedule": name}
+            if pipeline.is_placed or self.written:
+                continue
+            entry = SCHEDULES[name]
+            if not (pipeline.chunks or entry.fixed_chunks):
+                yield from ({"schedule": name, "chunks": n} for n in self._chunks(entry, devices))
+            # Both bring the last stage back to the first device, so that a tie needs no copy.
+            if entry.chunks == 1 and devices > 1 and (self._has_ties or entry.is_searched):
+                yield {"schedule": name, "placement": [*range(devices), 0]}
+                yield {"schedule": name, "placement": [each for (each,) in folded(devices, 2)]}
+
+    def _chunks(self, entry: Entry, devices: int) -> list[int]:
+        if self.graph is None:
+            return [len(self._as_it_stands) // devices]
+        if entry.chunks == 1:
+            # Whoever names a schedule of one stage on each device means that.
+            is_named = self.scenario.pipeline.states("schedule")
+            return [] if is_named and not entry.is_searched else [2]
+        # Only where a schedule is data is one chunk a way to run it.
+        first = 1 if self._framework.loads_schedules else 2
+        return [
+            count
+            for count in range(first, (self._units + 2) // devices + 1)
+            if count <= _MOST_UNEVEN_CHUNKS or self._units % (devices * count) == 0
+        ]
+
+    @cached_property
+    def _framework(self) -> Framework:
+        return FRAMEWORKS[self.scenario.runtime.framework].on(self._device_kind)
+
+    @cached_property
+    def _has_ties(self) -> bool:
+        return bool(self.graph and any(len(users) > 1 for users in self.graph.users.values()))
+
+    def _order(self, devices: int, keys: dict[str, Any]) -> Order | None:
+        entry = entry_for(keys["schedule"])
+        try:
+            if devices > limits.PIPELINE_RANKS:
+                return None
+            scenario = self._one_replica(devices).updated(pipeline=keys)
+            _, placement = complete(scenario, self.written)
+            if entry.generate and (scenario.pipeline.placement or scenario.pipeline.stages):
+                entry.generate(placement, 1, scenario.trains)  # it may need another
+        except ScenarioError as error:
+            self.objections.append(error)
+            return None
+        if self.graph is None and len(placement) != len(self._as_it_stands):
+            return None  # the times are for each stage, so more stages would be another model
+        if self.graph and len(placement) > self._most_stages:
+            message = f"{len(placement)} stages are more than the model's layers can fill."
+            self.objections.append(ScenarioError(message, "parallel.pipeline"))
+            return None
+        # Left to itself, `auto` might place the stages otherwise than the bounds assume.
+        is_pinned = entry.is_searched and not scenario.pipeline.stages
+        return Order(entry.name, tuple(placement), is_pinned or "placement" in keys)
+
+    def _allows(self, job: Job, order: Order) -> bool:
+        if 3 * len(order.placement) * job.micro_batches > limits.ACTIONS:
+            message = f"makes more than {limits.ACTIONS:,} actions. Use fewer micro-batches."
+            self.objections.append(ScenarioError(message, "batch"))
+            return False
+        if max(job.variation.slow_devices, default=0) >= job.pipeline_ranks:
+            message = f"names a device that a pipeline of {job.pipeline_ranks} does not have."
+            self.objections.append(ScenarioError(message, "variation.slow_devices"))
+            return False
+        if job.framework.is_ideal:
+            return True
+        sizes, placement = self.graph and self.graph.transformer, order.placement
+        ties = Ties()  # other models' ties depend on the split, and a trial checks them
+        if sizes and sizes.tied and len(placement) > 1:
+            meet = placement[0] == placement[-1]
+            ties = Ties(most_holders=1 if meet else 2, share_a_device=meet)
+        interleaves = len(placement) > job.pipeline_ranks
+        job = replace(job.changed(pipeline=_keys_of(order)), interleaves=interleaves)
+        broken = chain(
+            job.framework.schedule_limits(job, placement),
+            job.framework.placement_limits(job, placement, ties),
+        )
+        return self._keeps_to(broken, job)
+
+    def _runs(self, spread: Spread) -> bool:
+        sizeless = spread._replace(micro_batch_size=1, micro_batches=1)
+        if sizeless not in self._runnable:
+            job = self.job_of(spread)
+            broken = job.framework.parallelism_limits(job, self.graph)
+            self._runnable[sizeless] = self._keeps_to(broken, job)
+        return self._runnable[sizeless]
+
+    def _keeps_to(self, broken: Iterable[Limit], job: Job) -> bool:
+        if limit := next(iter(broken), None):
+            message = job.framework.refusal(limit)
+            self.objections.append(ScenarioError(message, "runtime.framework"))
+        return limit is None
+
+
+def _keys_of(order: Order) -> dict[str, Any]:
+    if order.entry is WRITTEN:
+        return {}
+    ranks = [devices[0] for devices in order.placement]
+    if order.is_custom:
+        return {"schedule": order.schedule, "placement": ranks}
+    chunks = sum(0 in devices for devices in order.placement)
+    is_regular = sum(map(len, order.placement)) == chunks * (1 + max(ranks))
+    return {"schedule": order.schedule} | ({"chunks": chunks} if is_regular else {})
+
+
+def _simplicity(order: Order) -> tuple[int, int, bool]:
+    rank = 0 if order.entry is WRITTEN else list(SCHEDULES).index(order.schedule)
+    return rank, len(order.placement), order.is_custom

@@ -1,0 +1,39 @@
+"""From a scenario to its program, through whichever searches it asks for.
+
+Those are imported only then, which keeps the start short.
+"""
+
+from pipesim.scenario import Scenario
+from pipesim.schedule.catalogue import entry_for
+from pipesim.schedule.csv_format import written_schedule
+from pipesim.schedule.validate import validated
+from pipesim.simulation.layout import lay_out
+from pipesim.simulation.setup import Setup
+
+
+def prepare(scenario: Scenario) -> Setup:
+    if scenario.pipeline.split == "memory" and not scenario.model.costs:
+        from pipesim.search.auto.memory import packed
+
+        return packed(scenario, _scheduled)
+    return _scheduled(scenario)
+
+
+def _scheduled(scenario: Scenario) -> Setup:
+    """For a scenario that settles its number of devices."""
+    written, entry = written_schedule(scenario.pipeline), entry_for(scenario.pipeline.schedule)
+    layout = lay_out(scenario, written)
+    if entry.is_searched:
+        from pipesim.search.auto.schedule import automatic
+
+        return Setup.of(*automatic(scenario, layout))
+    partition, micro_batches = layout.partition, layout.job.micro_batches
+    if written:
+        schedule = validated(written, partition, micro_batches, scenario.trains)
+    else:
+        schedule = entry.schedule(partition.placement, micro_batches, scenario.trains)
+    if scenario.pipeline.split == "balanced":
+        from pipesim.search.auto.balanced import rebalanced
+
+        layout = rebalanced(layout, schedule)
+    return Setup.of(layout, schedule)

@@ -1,0 +1,1 @@
+"""`sweep`: an estimate for each point of a grid."""

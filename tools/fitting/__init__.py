@@ -1,0 +1,1 @@
+"""Fitting the bundled constants to benchmarks/measurements."""
