@@ -16,10 +16,9 @@ from threadpoolctl import threadpool_limits
 
 import pipesim
 from pipesim.numerics.arithmetic import Arithmetic
-from pipesim.numerics.data import Feed
+from pipesim.numerics.data import Feed, initial_weights
 from pipesim.numerics.hooks import Hooks
 from pipesim.numerics.pipelined import PipelinedRun
-from pipesim.numerics.weights import initial_weights
 
 FP32 = np.dtype(np.float32)
 REPEATS = 10

@@ -56,11 +56,10 @@ def training_pass(arguments):
 
     import pipesim
     from pipesim.numerics.arithmetic import Arithmetic
-    from pipesim.numerics.data import Feed
+    from pipesim.numerics.data import Feed, initial_weights
     from pipesim.numerics.hooks import Hooks
     from pipesim.numerics.pipelined import PipelinedRun
     from pipesim.numerics.reference import run_reference
-    from pipesim.numerics.weights import initial_weights
     from pipesim.ops.base import Context
     from pipesim.search.prepare import prepare
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -15,12 +15,12 @@ from pipesim.cost.timing import OpCost, Passes, RankTimer, summed
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
 from pipesim.job import Job
-from pipesim.model import transformer
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.objective import loss_of
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
+from pipesim.parallel.shard import ShardedGraph, shard
 
 
 class LayerCost(NamedTuple):
@@ -43,7 +43,7 @@ class LayerCost(NamedTuple):
 class Memo:
     """Shared by costings of one model whose jobs differ only in layout, batch or recompute."""
 
-    shards: dict[object, Graph] = field(default_factory=dict)
+    shards: dict[object, ShardedGraph] = field(default_factory=dict)
     kernels: dict[object, tuple[Lowered, tuple[OpCost, ...], LayerMemory]] = field(
         default_factory=dict
     )
@@ -63,15 +63,16 @@ class LayerCosts:
         self.job, self.graph, self.cluster = job, graph, cluster
         self.profile = profile or profile_for(job, graph, cluster.devices[0])
         self._memo = memo = memo or Memo()
-        key = (graph, job.parallel.tensor, job.parallel.sequence)
+        mesh = cluster.mesh
+        key = (graph, *map(mesh.size, mesh.model_axes), mesh.sequence_parallel)
         if key not in memo.shards:
-            memo.shards[key] = _shard(job, graph, self.profile)
-        self.shard = memo.shards[key]
+            memo.shards[key] = shard(graph, mesh, self.vocab_multiple)
+        self.sharded = memo.shards[key]
+        self.shard = self.sharded.local
         """The graph as one tensor-parallel rank holds it."""
         self.state = ModelState(job, self.shard, self.profile)
         self.ranks = self._ranks()
         self._recompute = job.training.recompute if job.training else "none"
-        self._has_blocks = any(layer.is_block for layer in graph.layers)
         self._settings = Settings(
             self.profile,
             job.runtime.attention == "unfused",
@@ -84,6 +85,11 @@ class LayerCosts:
         self._chunks = dict.fromkeys(self._chunked_layers(), self.profile.loss_chunks)
         self._by_name: dict[tuple[str, RankTimer], LayerCost] = {}
         self._by_body: dict[object, LayerCost] = {}
+
+    @property
+    def vocab_multiple(self) -> int:
+        """Whoever shards a vocabulary has to pad it, and keeps the rows aligned while at it."""
+        return max(self.profile.vocab_multiple, 8 if self.cluster.mesh.size("tp") > 1 else 1)
 
     def of(self, layer: Layer, rank: int) -> LayerCost:
         place = self.ranks[rank]
@@ -103,14 +109,14 @@ class LayerCosts:
         specs, chunks = self.shard.specs, self._chunks
         return sum([specs[name].size_bytes // chunks.get(name, 1) for name in tensors])
 
-    def sharded(self, layers: Iterable[Layer]) -> list[Layer]:
+    def on_rank(self, layers: Iterable[Layer]) -> list[Layer]:
         return [self._layers[layer.name] for layer in layers]
 
     def total_s(self, rank: int) -> list[float]:
         """For each layer, the time of all its passes. A loss counts with the layer it reads."""
         totals = {layer.name: self._alone_s(layer, rank) for layer in self.graph.layers}
         for loss in self.graph.losses:
-            totals[loss.inputs[0]] += self._alone_s(loss, rank)
+            totals[self.graph.producers[loss.inputs[0]].name] += self._alone_s(loss, rank)
         return list(totals.values())
 
     @cached_property
@@ -125,7 +131,7 @@ class LayerCosts:
     def _chunked_layers(self) -> Iterator[str]:
         """Each loss that runs in chunks, and the head that it reads."""
         for loss in self.graph.losses if self.profile.loss_chunks > 1 else ():
-            head = next(each for each in self.graph.layers if each.name == loss.inputs[0])
+            head = self.graph.producers[loss.inputs[0]]
             is_projection = all(type(node.op) is Linear for node in head.body.nodes)
             if not (isinstance(loss_of(loss), CrossEntropy) and is_projection):
                 message = "`chunked` needs a cross-entropy on a linear layer's output. Use `fused`."
@@ -139,24 +145,21 @@ class LayerCosts:
 
     def _ranks(self) -> list[RankTimer]:
         cluster, known = self.cluster, dict[object, RankTimer]()
-        ranks = []
+        axes, ranks = cluster.mesh.model_axes + cluster.mesh.batch_axes, []
         for index, device in enumerate(cluster.devices):
-            rings = (cluster.tensor_ring(index), cluster.data_ring(index))
-            fresh = RankTimer(device, *rings, self.profile, self.job.runtime)
-            ranks.append(known.setdefault((id(device), rings), fresh))
+            rings = {axis: cluster.ring(axis, index) for axis in axes}
+            fresh = RankTimer(device, rings, self.profile, self.job.runtime)
+            ranks.append(known.setdefault((id(device), *rings.values()), fresh))
         return ranks
 
     def _work_out(self, layer: Layer, rank: RankTimer, cooling_s: float) -> LayerCost:
         graph, state = self.shard, self.state
         chunks = self._chunks.get(layer.name, 1)
         specs = _specs_of_chunk(graph, layer, chunks)
-        recomputes = (
-            self._recompute == "full"
-            and layer.name in graph.needs_gradient
-            and (layer.is_block if self._has_blocks else layer not in graph.losses)
-        )
+        recomputes = self._recompute == "full" and graph.recomputes(layer)
         device = self.cluster.devices.index(rank.device)
-        key = (graph, layer.name, self._recompute, device, rank.tensor, cooling_s)
+        rings = [rank.rings[axis] for axis in self.cluster.mesh.model_axes]
+        key = (graph, layer.name, self._recompute, device, cooling_s, *rings)
         if key not in self._memo.kernels:
             lowered = lower(layer.body, specs, graph.gradients_inside(layer), self._settings)
             own = tuple(rank.op_costs(lowered, recomputes, cooling_s))
@@ -211,15 +214,3 @@ def _specs_of_chunk(graph: Graph, layer: Layer, chunks: int) -> Mapping[str, Spe
         for each in inputs
     )
     return layer.body.specs(tuple(map(Spec, shapes, (each.dtype for each in inputs))))
-
-
-def _shard(job: Job, graph: Graph, profile: Profile) -> Graph:
-    sizes, parallel = graph.transformer, job.parallel
-    if sizes is None or (parallel.tensor == 1 and (sizes.vocab or 0) % profile.vocab_multiple == 0):
-        return graph
-    # Whoever shards a vocabulary has to pad it, and keeps the rows aligned while at it.
-    multiple = max(profile.vocab_multiple, 8)
-    sharding = transformer.Sharding(parallel.tensor, parallel.sequence, multiple)
-    return replace(
-        transformer.build(sizes, job.scenario, graph.dtype, sharding), frozen=graph.frozen
-    )

@@ -11,7 +11,7 @@ from pipesim.formats import ITEM_BYTES
 from pipesim.model.graph import Body, Node
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op, SavedForBackward
-from pipesim.ops.collectives import EnterShards
+from pipesim.ops.collectives import RegionInput
 from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
 
@@ -93,7 +93,7 @@ def _work_at(site: Site, settings: Settings) -> Work:
     op, profile, work = site.op, settings.profile, own_work(site)
     if isinstance(op, Attention) and settings.stores_scores:
         work = unfused_attention(site, work, profile.softmax)
-    elif rule := profile.rules.get(type(op)):
+    elif rule := profile.rules.get(op.kind):
         work = rule(site, work)
     if isinstance(op, Attention) and settings.recomputes_scores:
         work = work._replace(
@@ -102,7 +102,7 @@ def _work_at(site: Site, settings: Settings) -> Work:
             forward_scratch_bytes=work.forward_scratch_bytes + work.kept.extra_bytes,
             backward_scratch_bytes=work.backward_scratch_bytes + work.kept.extra_bytes,
         )
-    if isinstance(op, EnterShards):  # only the shard is kept, and gathered again
+    if isinstance(op, RegionInput):  # only the shard is kept, and gathered again
         work = work._replace(input_grad=[*work.forward, *work.input_grad], is_rebuilt=True)
     if isinstance(op, Linear) and not site.of_weights[1]:  # only that gradient needs the input
         work = work._replace(kept=SavedForBackward())

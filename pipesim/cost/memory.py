@@ -147,7 +147,12 @@ class _Row:
         into one more tensor. This gives the first as a curve, and the second for each task."""
         layers, stages = self._costs.layers, self._costs.partition.stages
         outputs = [
-            [each.name for each in stages[stage].layers if each.name in layers.graph.outputs]
+            [
+                name
+                for each in stages[stage].layers
+                for name in each.outputs
+                if name in layers.graph.outputs
+            ]
             for stage in self.stages
         ]
         made = np.array([*map(layers.size_bytes, outputs)], float)[self._chunk] * self._takes

@@ -11,7 +11,7 @@ from pipesim.ops.base import Kernel
 def update_s(costs: LayerCosts, rank: int, held: ParameterState) -> float:
     device = costs.cluster.devices[rank]
     total_s = sum(kernel_s(kernel, device) for kernel in costs.state.update_kernels(held))
-    if costs.profile.frees_gradients and costs.cluster.replicas == 1:
+    if costs.profile.frees_gradients and costs.cluster.mesh.size("dp") == 1:
         # Stage times include adding to earlier gradients, which a step's first pass skips.
         # Replicas spend as much on copying their gradients for the collective.
         total_s -= kernel_s(Kernel("accumulate", 0, 3 * held.gradient_bytes, "fp32"), device)
@@ -22,17 +22,17 @@ def reduction_s(costs: LayerCosts, rank: int, held: ParameterState) -> float:
     """Between replicas, before any of it is hidden."""
     if costs.state.gradient_shards > 1:  # every backward pass has scattered its own
         return 0.0
-    return costs.ranks[rank].data.time_s(costs.state.reduction, held.gradient_bytes)
+    return costs.ranks[rank].rings["dp"].time_s(costs.state.reduction, held.gradient_bytes)
 
 
 def gathering_s(costs: LayerCosts, rank: int, held: ParameterState) -> float:
     """Of the updated weights under ZeRO 1 and 2, before any of it is hidden."""
     if costs.state.optimizer_shards == costs.state.weight_shards:
         return 0.0
-    return costs.ranks[rank].data.time_s("all_gather", held.trained_bytes)
+    return costs.ranks[rank].rings["dp"].time_s("all_gather", held.trained_bytes)
 
 
 def straggling_s(costs: LayerCosts, rank: int, busy_s: float) -> float:
     """Replicas wait for the slowest of n nodes, which lags by about sqrt(2 ln n) deviations."""
-    deviations = sqrt(2 * log(costs.ranks[rank].data.nodes))
+    deviations = sqrt(2 * log(costs.ranks[rank].rings["dp"].nodes))
     return busy_s * costs.profile.overheads.straggle * deviations

@@ -9,7 +9,7 @@ from pipesim.ops.base import Kernel, SavedForBackward
 from pipesim.ops.matmul import matmul_kernel
 from pipesim.ops.tensors import Spec
 
-Softmax = Literal["fused", "stepwise", "widened", "megatron"]
+Softmax = Literal["fused", "stepwise", "widened", "fused_if_small"]
 """One kernel that also scales and masks; a kernel for each of those; that, in fp32; or fused for
 the shapes that Megatron's kernel takes, and otherwise stepwise."""
 
@@ -22,8 +22,8 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax) -> Work:
     batch, queries, keys, qk_width, value_width = op.shape(site.operands)
     matrices = batch * op.heads
     scores = Spec((matrices, queries, keys), output.dtype)
-    if softmax == "megatron":
-        softmax = "fused" if _megatron_fuses(scores) else "stepwise"
+    if softmax == "fused_if_small":
+        softmax = "fused" if _is_small(scores) else "stepwise"
     probs = in_fp32(scores) if softmax == "widened" else scores
 
     def matmul(m: int, n: int, k: int) -> Kernel:
@@ -62,7 +62,7 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax) -> Work:
     )
 
 
-def _megatron_fuses(scores: Spec) -> bool:
+def _is_small(scores: Spec) -> bool:
     """After `FusedScaleMaskSoftmax.is_kernel_available`."""
     matrices, _, seq = scores.shape
     is_narrow = ITEM_BYTES[scores.dtype] == 2

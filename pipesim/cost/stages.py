@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import assert_never
 
 import numpy as np
 
@@ -56,24 +57,26 @@ class StageCosts:
     def phase_s(self, phase: Phase) -> float:
         layers, state, device = self.layers, self.layers.state, phase.devices[0]
         held = state.holding(phase.weights or self.partition.weights_on[device])
-        if phase.kind == "update":
-            return optimizer_step.update_s(layers, device, held)
-        if phase.kind == "gather_weights":
-            return self._exposed_s(
-                optimizer_step.gathering_s(layers, device, held), device, _FORWARD
-            )
-        if phase.kind == "reduce_data":
-            busy_s = self.job.micro_batches * sum(self._passes_s(device, _FORWARD + _BACKWARD))
-            exposed_s = self._exposed_s(
-                optimizer_step.reduction_s(layers, device, held), device, _BACKWARD
-            )
-            return exposed_s + optimizer_step.straggling_s(layers, device, busy_s)
-        ring = self.cluster.pipeline_ring(phase.devices)
-        if phase.kind == "broadcast":
-            return ring.time_s("broadcast", state.static(held).weights)
-        if phase.kind == "reduce_tie":
-            return ring.time_s("all_reduce", state.static(held).gradients)
-        return ring.latency_s  # the norm is one number
+        match phase.kind:
+            case "update":
+                return optimizer_step.update_s(layers, device, held)
+            case "gather_weights":
+                gathering_s = optimizer_step.gathering_s(layers, device, held)
+                return self._exposed_s(gathering_s, device, _FORWARD)
+            case "reduce_data":
+                busy_s = self.job.micro_batches * sum(self._passes_s(device, _FORWARD + _BACKWARD))
+                reduction_s = optimizer_step.reduction_s(layers, device, held)
+                exposed_s = self._exposed_s(reduction_s, device, _BACKWARD)
+                return exposed_s + optimizer_step.straggling_s(layers, device, busy_s)
+            case "broadcast":
+                ring = self.cluster.pipeline_ring(phase.devices)
+                return ring.time_s("broadcast", state.static(held).weights)
+            case "reduce_tie":
+                ring = self.cluster.pipeline_ring(phase.devices)
+                return ring.time_s("all_reduce", state.static(held).gradients)
+            case "norm":  # it is one number
+                return self.cluster.pipeline_ring(phase.devices).latency_s
+        assert_never(phase.kind)
 
     def size_bytes(self, weights: tuple[str, ...]) -> int:
         """On one device."""
@@ -84,7 +87,7 @@ class StageCosts:
         """For each stage, where its activations live in inference."""
         graph = self.layers.shard
         return [
-            plan_arena(graph, self.layers.sharded(stage.layers), sent.union(graph.outputs))
+            plan_arena(graph, self.layers.on_rank(stage.layers), sent.union(graph.outputs))
             for stage, sent in zip(self.partition.stages, self._sent, strict=True)
         ]
 

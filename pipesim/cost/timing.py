@@ -1,6 +1,6 @@
 """How long one layer's kernels and collectives take on one rank."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from pipesim.hardware.cluster import Ring
 from pipesim.hardware.device import Device
 from pipesim.hardware.kernels import TENSOR_KINDS, kernel_s, throttled
 from pipesim.ops.base import Kernel
-from pipesim.ops.collectives import COLLECTIVES, EnterShards
+from pipesim.ops.collectives import RegionInput
 from pipesim.scenario.runtime import Runtime, Traffic
 
 Passes = tuple[float, float, float]
@@ -51,8 +51,8 @@ class RankTimer:
     """What sets the costs on a pipeline rank. Ranks that are alike share one of these."""
 
     device: Device
-    tensor: Ring
-    data: Ring
+    rings: Mapping[str, Ring]
+    """By axis of the mesh."""
     profile: Profile
     runtime: Runtime
 
@@ -81,7 +81,7 @@ class RankTimer:
         for name, op, _ in lowered.body.nodes:
             forward, of_inputs, of_weights = loads[name]
             repeat = forward if name in again else _Load()
-            input_s = time_s(of_inputs, entered if isinstance(op, EnterShards) else returned)
+            input_s = time_s(of_inputs, entered if isinstance(op, RegionInput) else returned)
             times_s = (time_s(forward, sent), time_s(repeat, sent) + input_s, time_s(of_weights))
             host_s = (
                 forward_launch_s * forward.launches,
@@ -102,9 +102,9 @@ class RankTimer:
         if not (gathered_bytes or scattered_bytes):
             return
         forward_s, input_s, weight_s = beside_s if self.runtime.overlaps("data") else (0, 0, 0)
-        gather_s = self.exposed_s(self.data.time_s("all_gather", gathered_bytes), forward_s)
-        regather_s = self.data.time_s("all_gather", regathered_bytes)
-        both_s = regather_s + self.data.time_s(state.reduction, scattered_bytes)
+        gather_s = self.exposed_s(self.rings["dp"].time_s("all_gather", gathered_bytes), forward_s)
+        regather_s = self.rings["dp"].time_s("all_gather", regathered_bytes)
+        both_s = regather_s + self.rings["dp"].time_s(state.reduction, scattered_bytes)
         exposed = both_s and self.exposed_s(both_s, input_s + weight_s) / both_s
         times_s = (gather_s, exposed * regather_s, exposed * (both_s - regather_s))
         moved_bytes = gathered_bytes + regathered_bytes + scattered_bytes
@@ -115,8 +115,8 @@ class RankTimer:
         calls: float = launches(kernels) + _CALL_LAUNCHES * bool(kernels)
         for kernel in kernels:
             flops, moved_bytes = flops + kernel.flops, moved_bytes + kernel.moved_bytes
-            if kernel.kind in COLLECTIVES:
-                traffic_s += self.tensor.time_s(kernel.kind, kernel.moved_bytes)
+            if kernel.axis:
+                traffic_s += self.rings[kernel.axis].time_s(kernel.kind, kernel.moved_bytes)
                 calls += self.profile.overheads.collective_launches
             elif kernel.kind in TENSOR_KINDS and kernel.dtype in NARROW_FORMATS:
                 tensor_s += kernel_s(kernel, self.device)
@@ -153,7 +153,7 @@ def summed(passes: Iterable[Passes]) -> Passes:
 
 def launches(kernels: Iterable[Kernel]) -> int:
     """A call into cuBLAS, cuDNN or NCCL takes the host as long as two plain launches."""
-    return sum([1 + (each.kind in TENSOR_KINDS or each.kind in COLLECTIVES) for each in kernels])
+    return sum([1 + (each.kind in TENSOR_KINDS or each.axis is not None) for each in kernels])
 
 
 def _total(loads: Iterable[_Load]) -> _Load:

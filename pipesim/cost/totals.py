@@ -1,6 +1,7 @@
 """From layers to a stage: what they share in memory, and how far the host runs ahead."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from pipesim.cost.layers import LayerCost, LayerCosts
@@ -37,7 +38,7 @@ def stage_total(
     """`sent` names the results that later stages read."""
     graph = layer_costs.shard
     costs = [layer_costs.of(layer, rank) for layer in layers]
-    made = {layer.name for layer in layers}
+    made = {name for layer in layers for name in layer.outputs}
     sent = sent | (made.intersection(graph.outputs) if not graph.losses else set())
     size_bytes = layer_costs.size_bytes
 
@@ -45,8 +46,10 @@ def stage_total(
     added_bytes = []
     for layer, cost in zip(layers, costs, strict=True):
         memory = cost.memory
-        names = {name for name, keep in zip(layer.inputs, memory.keeps_inputs, strict=True) if keep}
-        names = (names | {layer.name} if memory.keeps_output else names) - kept
+        names = set(
+            compress(layer.inputs + layer.outputs, memory.keeps_inputs + memory.keeps_outputs)
+        )
+        names -= kept
         added_bytes.append(memory.inner_bytes + size_bytes(names))
         kept |= names
     kept_bytes = sum(added_bytes)
@@ -73,7 +76,7 @@ def streaming_s(layer_costs: LayerCosts, layers: Sequence[Layer], rank: int) -> 
         return 0.0
     inputs = {name for layer in layers for name in layer.inputs if name in graph.inputs}
     results = [loss.name for loss in graph.losses] or graph.outputs
-    outputs = {layer.name for layer in layers if layer.name in results}
+    outputs = {name for layer in layers for name in layer.outputs if name in results}
     return sum(
         (link.latency or 0.0) + sum(graph.specs[name].size_bytes for name in names) / link.bandwidth
         for names in (inputs, outputs)
@@ -128,8 +131,8 @@ def _forward_peak(
     live_bytes = peak_bytes = sum(graph.specs[name].size_bytes for name in live)
     for layer, cost in zip(layers, costs, strict=True):
         peak_bytes = max(peak_bytes, live_bytes + cost.memory.forward_peak_bytes)
-        live_bytes += cost.memory.inner_bytes + layer_costs.size_bytes([layer.name])
-        live.add(layer.name)
+        live_bytes += cost.memory.inner_bytes + layer_costs.size_bytes(outputs := layer.outputs)
+        live.update(outputs)
         for name in layer.inputs:
             if name in live and last_reader[name] is layer and not (name in kept or name in sent):
                 live_bytes -= layer_costs.size_bytes([name])

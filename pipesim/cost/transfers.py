@@ -17,7 +17,7 @@ def transfer(costs: LayerCosts, route: Route) -> Transfer:
     size_bytes: Seconds = route_bytes(costs, route)
     if costs.by_micro_batch:
         size_bytes = np.array(list(_each_bytes(costs, route)), float)
-    latency_s, ring = channel.latency_s, costs.ranks[route.target_device].tensor
+    latency_s, ring = channel.latency_s, costs.ranks[route.target_device].rings["tp"]
     if channel.crosses_nodes and ring.members > 1 and not costs.job.parallel.sequence:
         # Tensor-parallel ranks hold the same tensor, so each sends a slice of it.
         latency_s += ring.time_s("all_gather", route_bytes(costs, route))

@@ -25,6 +25,7 @@ _SOUND_SWITCHES: Switches = {
     "runtime.tie_order": ("agreed",),
     "runtime.tie_optimizer": ("same",),
     "runtime.tie_norm": ("once",),
+    "runtime.replica_gradient": ("sum",),
     "runtime.loss_scaling": ("mean-of-means", "per-token"),
     "runtime.scale_grads": (False,),
     "runtime.clip_norm": ("global",),

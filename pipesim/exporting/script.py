@@ -16,18 +16,11 @@ from pipesim.exporting.retargeting import refuse_first
 from pipesim.formats import FORMATS
 from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
-from pipesim.model.importers.checkpoint import huggingface_name
 from pipesim.ops.attention import Attention
 from pipesim.simulation.setup import Setup
 
 OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW"}
 
-_SUBMODULES = {
-    "gpt2": ("transformer.h", "transformer.ln_f", "lm_head"),
-    "llama": ("model.layers", "model.norm", "lm_head"),
-    "qwen2": ("model.layers", "model.norm", "lm_head"),
-    "bert": ("bert.encoder.layer", "cls.predictions.transform", "cls.predictions.decoder"),
-}
 _COMMENTS = {
     "model": "The model that was planned. Yours must match it.",
     "layers": "Stage s runs LAYERS[PARTS[s]:PARTS[s + 1]].",
@@ -107,11 +100,7 @@ def script(title: str, settings: Mapping[str, Any], templates: Sequence[str]) ->
 
 def submodule_of(graph: Graph, layer: Layer) -> str:
     """A transformer's layers go by their names in transformers, and others by their own."""
-    if graph.transformer is None:
-        return layer.name
-    blocks, norm, head = _SUBMODULES[graph.transformer.family]
-    kind, dot, number = layer.name.partition(".")
-    return {"block": blocks, "norm": norm, "head": head}.get(kind, kind) + dot + number
+    return graph.family.module_path(layer.name) if graph.family else layer.name
 
 
 def _constant(key: str, value: Any) -> str:
@@ -139,8 +128,8 @@ def _model(graph: Graph, job: Job) -> dict[str, Any]:
         "tied": _ties(graph),
         "frozen": {each.name: found for each in graph.layers if (found := _frozen(graph, each))},
     }
-    if graph.transformer:
-        settings["submodules"] = list(_SUBMODULES[graph.transformer.family])
+    if graph.family:
+        settings["submodules"] = [*map(graph.family.module_path, ("block", "norm", "head"))]
     return settings
 
 
@@ -167,12 +156,9 @@ def _frozen(graph: Graph, layer: Layer) -> list[str]:
     frozen = [local for local, name in weights if name in graph.frozen]
     if frozen and len(frozen) == len(layer.weights):
         return ["*"]
-    if graph.transformer is None:
+    if graph.family is None:
         return [escape(local) for local in frozen]
-    family = graph.transformer.family
-    # What leads to the layer itself is not part of a name within it.
-    way = r"^(.*\.\d+|embeddings|cls\.predictions\.\w+|ln_f)\."
-    names = [re.sub(way, "", huggingface_name(family, f"{layer.name}.{each}")) for each in frozen]
+    names = [*map(graph.family.modules[layer.name.partition(".")[0]].parameter, frozen)]
     return [f"block.{name}" for name in names] if layer.is_block else names
 
 
@@ -193,10 +179,9 @@ def _training(graph: Graph, job: Job) -> dict[str, Any]:
 
 def _recomputed(graph: Graph, recompute: str) -> Iterable[Layer]:
     """Whole layers. A transformer's selective recompute is inside its blocks."""
-    trained = [each for each in graph.layers if each.name in graph.needs_gradient]
     if recompute == "full":
-        has_blocks = any(each.is_block for each in graph.layers)
-        return [each for each in trained if each.is_block or not has_blocks]
-    if recompute == "selective" and graph.transformer is None:
+        return filter(graph.recomputes, graph.layers)
+    if recompute == "selective" and graph.family is None:
+        trained = filter(graph.is_trained, graph.layers)
         return [each for each in trained if any(type(n.op) is Attention for n in each.body.nodes)]
     return []

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pipesim.job import Job
+from pipesim.model.families.blocks import Sizes
 from pipesim.partition.stages import Partition
-from pipesim.scenario.transformer import Transformer
 
 Settings = Mapping[str, Any]
 """By the framework's own names. A flag that takes no value is True."""
@@ -28,7 +28,7 @@ class SplitJob(NamedTuple):
     partition: Partition
 
     @property
-    def sizes(self) -> Transformer:
+    def sizes(self) -> Sizes:
         """Wherever the model came from."""
         assert self.partition.graph and self.partition.graph.transformer
         return self.partition.graph.transformer

@@ -31,7 +31,7 @@ def usual_framework(device: Device, is_transformer: bool) -> Framework:
 
 def borrowed_kernels(job: Job, graph: Graph, device: Device) -> Profile:
     """For a framework that has no GPU kernels of its own."""
-    lender = usual_framework(device, graph.transformer is not None)
+    lender = usual_framework(device, graph.family is not None)
     return COMPILED if lender is FRAMEWORK else lender.kernels(job, graph, device)
 
 

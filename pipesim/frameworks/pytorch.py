@@ -19,7 +19,7 @@ from pipesim.frameworks.base import (
 )
 from pipesim.hardware.device import Device
 from pipesim.job import Job
-from pipesim.model.families import FAMILIES, Family
+from pipesim.model.families.base import Family
 from pipesim.model.graph import Graph
 from pipesim.ops.activations import GeluTanh
 from pipesim.ops.attention import Attention
@@ -92,7 +92,7 @@ class PyTorch(Framework):
         return {"master_weights": False}
 
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
-        return _hugging_face(FAMILIES[graph.transformer.family]) if graph.transformer else _KERNELS
+        return _hugging_face(graph.family) if graph.family else _KERNELS
 
     def micro_batch_rules(self, job: Job, schedule: str, stages: int) -> Iterator[tuple[bool, str]]:
         ranks, count = job.pipeline_ranks, job.micro_batches

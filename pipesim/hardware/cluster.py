@@ -1,6 +1,6 @@
 """Devices in nodes, and the links that each transfer and collective crosses.
 
-Ranks fill nodes in the order tensor, data, pipeline. Every replica does the same thing at the same
+The mesh's ranks fill nodes in order. Every replica does the same thing at the same
 moment, so a node's network is divided evenly among the devices that use it together.
 """
 
@@ -12,7 +12,11 @@ from typing import NamedTuple, Self
 from pipesim.errors import ScenarioError, suggest
 from pipesim.hardware.device import PRESETS, Device, find_device
 from pipesim.job import Job
+from pipesim.parallel.mesh import Mesh
 from pipesim.scenario.hardware import Hardware, Link
+
+_PASSES = {"broadcast": 1, "all_gather": 1, "reduce_scatter": 1, "all_reduce": 2}
+"""Around the ring. An all-reduce is a reduce-scatter and then an all-gather."""
 
 
 class Channel(NamedTuple):
@@ -33,11 +37,11 @@ class Ring(NamedTuple):
     nodes: int = 1
 
     def time_s(self, collective: str, size_bytes: float) -> float:
-        """`size_bytes` is the whole tensor. An all-reduce is a reduce-scatter and an all-gather."""
+        """`size_bytes` is the whole tensor."""
+        passes = _PASSES[collective]
         if self.members == 1 or not size_bytes:
             return 0.0
         share = 1.0 if collective == "broadcast" else (self.members - 1) / self.members
-        passes = 2 if collective == "all_reduce" else 1
         wire_s = passes * share * size_bytes / self.bandwidth
         # With chunks of the best size, filling the ring costs the geometric mean of the two.
         return self.latency_s + wire_s + sqrt(self.ramp_s * wire_s)
@@ -48,70 +52,53 @@ class Cluster:
     devices: tuple[Device, ...]
     """One for each pipeline rank."""
     devices_per_node: int
+    mesh: Mesh
     link: Link | None = None
     network: Link | None = None
     """As the scenario states them. Otherwise each device has its own."""
-    tensor: int = 1
-    replicas: int = 1
 
     @classmethod
     def of(cls, job: Job) -> Self:
         hardware, devices = job.hardware, devices_of(job.hardware, job.pipeline_ranks)
         per_node = hardware.devices_per_node or devices[0].devices_per_node
-        degrees = (job.parallel.tensor, job.replicas)
-        return cls(tuple(devices), per_node, hardware.link, hardware.network, *degrees)
-
-    @property
-    def width(self) -> int:
-        """Devices in each pipeline rank."""
-        return self.tensor * self.replicas
-
-    @property
-    def count(self) -> int:
-        return self.width * len(self.devices)
+        return cls(tuple(devices), per_node, Mesh.of(job.parallel), hardware.link, hardware.network)
 
     def between(self, one: int, other: int) -> Channel:
         """For each device of one pipeline rank, to its counterpart in another."""
-        low, high = sorted((one, other))
-        if self._nodes(low * self.width, (high + 1) * self.width - 1) == 1:
+        if self._nodes(self.mesh.ranks_between(*sorted((one, other)))) == 1:
             return min(self._link(one), self._link(other))
-        senders = min(self.width, self.devices_per_node)
-        return min(self._network(one, senders), self._network(other, senders))
+        return min(self._network(one), self._network(other))
 
-    def tensor_ring(self, rank: int) -> Ring:
-        first, per_node = rank * self.width, self.devices_per_node
+    def ring(self, axis: str, pp_rank: int) -> Ring:
+        """The slowest of a pipeline rank's groups along an axis of the mesh."""
+        members = self.mesh.sizes[axis]
+        if members == 1:
+            return Ring()
         # Where groups fall on node boundaries repeats after at most a node's worth of them.
-        starts = range(first, first + min(self.replicas, per_node) * self.tensor, self.tensor)
-        nodes = max(self._nodes(start, start + self.tensor - 1) for start in starts)
-        return self._ring(rank, self.tensor, nodes)
-
-    def data_ring(self, rank: int) -> Ring:
-        nodes = self._nodes(rank * self.width, (rank + 1) * self.width - 1)
-        return self._ring(rank, self.replicas, min(nodes, self.replicas))
+        spans = self.mesh.spans(axis, pp_rank, most=self.devices_per_node)
+        return self._ring(pp_rank, members, min(members, max(map(self._nodes, spans))))
 
     def pipeline_ring(self, ranks: Sequence[int]) -> Ring:
         """Among counterparts in several pipeline ranks, such as the holders of a tied weight."""
         hop = min(self.between(*pair) for pair in zip(ranks, [*ranks[1:], ranks[0]], strict=True))
         return Ring(len(ranks), hop.bandwidth, hop.latency_s * (len(ranks) - 1))
 
-    def _nodes(self, first_device: int, last_device: int) -> int:
-        return last_device // self.devices_per_node - first_device // self.devices_per_node + 1
+    def _nodes(self, ranks: range) -> int:
+        return ranks[-1] // self.devices_per_node - ranks[0] // self.devices_per_node + 1
 
-    def _ring(self, rank: int, members: int, nodes: int) -> Ring:
-        if members == 1:
-            return Ring()
-        device, neighbours = self.devices[rank], -(-members // nodes)
-        inside = self._link(rank, neighbours)
+    def _ring(self, pp_rank: int, members: int, nodes: int) -> Ring:
+        device, neighbours = self.devices[pp_rank], -(-members // nodes)
+        inside = self._link(pp_rank, neighbours)
         bandwidth, latency_s = inside.bandwidth, inside.latency_s * sqrt(members)
         if nodes > 1:  # each member in a node lends the ring its share of the network
-            outside = self._network(rank, min(self.width, self.devices_per_node))
+            outside = self._network(pp_rank)
             pooled = neighbours * outside.bandwidth
             bandwidth = min(bandwidth, pooled) if neighbours > 1 else pooled
             latency_s += outside.latency_s * (nodes - 1)
         return Ring(members, bandwidth, latency_s, device.tuning.link_ramp_s, nodes)
 
-    def _link(self, rank: int, members: int = 2) -> Channel:
-        device = self.devices[rank]
+    def _link(self, pp_rank: int, members: int = 2) -> Channel:
+        device = self.devices[pp_rank]
         bandwidth, latency_s = _stated_or(self.link, device.link)
         if device.fabric and not self.link:
             bandwidth = min(device.fabric, bandwidth * max(1, members - 1))
@@ -119,19 +106,20 @@ class Cluster:
         efficiency = tuning.link_efficiency * (1 - tuning.link_pair_loss * 2 / max(2, members))
         return Channel(bandwidth * efficiency, latency_s)
 
-    def _network(self, rank: int, senders: int) -> Channel:
-        device = self.devices[rank]
+    def _network(self, pp_rank: int) -> Channel:
+        device = self.devices[pp_rank]
         bandwidth, latency_s = _stated_or(self.network, device.network)
         # However few devices send, each has only one port.
         port = max(
             bandwidth / self.devices_per_node, device.network.bandwidth / device.devices_per_node
         )
+        senders = min(self.mesh.stage_size, self.devices_per_node)
         share = min(bandwidth / senders, port)
         return Channel(share * device.tuning.network_efficiency, latency_s, crosses_nodes=True)
 
 
 def devices_of(hardware: Hardware, ranks: int = 1) -> list[Device]:
-    """Those that the scenario lists or, where it names one, that one for each pipeline rank."""
+    """Those that the scenario lists or, where it names one, that one for each pipeline pp_rank."""
     key = "hardware.device"
     if hardware.device is None:
         raise ScenarioError(f"a model needs a device. {suggest('', PRESETS)}", key)

@@ -1,11 +1,12 @@
 """The graph.
 
-A layer is what a stage holds: it reads named tensors and gives one, under its own name. What it
-computes is its body, a few operators wired by local names. Identical blocks share one body, so
-whatever is worked out for a body is worked out once.
+A layer is what a stage holds: it reads named tensors and gives one or more. The first has the
+layer's own name, and any other is called `<layer>:<position>`. What a layer computes is its
+body, a few operators wired by local names. Identical blocks share one body, so whatever is worked
+out for a body is worked out once.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -13,10 +14,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.model.families import FAMILIES
+from pipesim.model.families.base import Family
+from pipesim.model.families.blocks import Sizes
 from pipesim.model.inputs import Input
+from pipesim.model.styles import Style
 from pipesim.ops.base import Op, ShapeError
 from pipesim.ops.tensors import Array, Spec
-from pipesim.scenario.transformer import Transformer
 
 Initializer = Callable[["np.random.Generator", tuple[int, ...]], Array]
 
@@ -51,16 +55,18 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """Operators in running order. The last gives the result."""
+    """Operators in running order."""
 
     inputs: tuple[str, ...]
     weights: Mapping[str, Weight]
     nodes: tuple[Node, ...]
-    _inferred: dict[tuple[Spec, ...], dict[str, Spec]] = field(default_factory=dict, repr=False)
-
-    @property
-    def output(self) -> str:
-        return self.nodes[-1].name
+    outputs: tuple[str, ...]
+    """The nodes whose results leave the layer."""
+    plan: Mapping[str, Style] = field(default_factory=dict)
+    """By node, how tensor parallelism cuts its weights."""
+    _inferred: dict[tuple[Spec, ...], dict[str, Spec]] = field(
+        default_factory=dict, init=False, repr=False
+    )
 
     def specs(self, inputs: tuple[Spec, ...]) -> Mapping[str, Spec]:
         """Every tensor in the body, by local name, for these inputs."""
@@ -79,6 +85,7 @@ class BodyBuilder:
         self._inputs = inputs
         self._weights: dict[str, Weight] = {}
         self._nodes: list[Node] = []
+        self._plan: dict[str, Style] = {}
 
     def weight(self, name: str, *shape: int, initialize: Initializer = normal) -> str:
         return self.declare(name, Weight(Spec(shape, self.dtype), initialize))
@@ -87,12 +94,16 @@ class BodyBuilder:
         self._weights[name] = weight
         return name
 
-    def add(self, name: str, op: Op, *operands: str) -> str:
+    def add(self, name: str, op: Op, *operands: str, style: Style | None = None) -> str:
         self._nodes.append(Node(name, op, operands))
+        if style:
+            self._plan[name] = style
         return name
 
-    def build(self) -> Body:
-        return Body(self._inputs, self._weights, tuple(self._nodes))
+    def build(self, *outputs: str) -> Body:
+        """By default, the last node gives the one output."""
+        outputs = outputs or (self._nodes[-1].name,)
+        return Body(self._inputs, self._weights, tuple(self._nodes), outputs, self._plan)
 
 
 class Layer(NamedTuple):
@@ -105,6 +116,13 @@ class Layer(NamedTuple):
     """Splits count blocks. In a graph with none, they count layers."""
     key: str = "model"
     """Where the scenario defines it, for errors."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The graph's names for the body's outputs."""
+        if len(self.body.outputs) == 1:
+            return (self.name,)
+        return (self.name, *(f"{self.name}:{n}" for n in range(1, len(self.body.outputs))))
 
 
 def layer(
@@ -133,8 +151,8 @@ class Graph:
     frozen: frozenset[str] = frozenset()
     stored: Callable[[str], Array] | None = None
     """Reads a weight's value by name, where weights are not random."""
-    transformer: Transformer | None = None
-    """The sizes that it was built from, if it is one."""
+    transformer: Sizes | None = None
+    """The sizes that a family built it from, for whoever reports, exports or shrinks them."""
     uneven_inputs: tuple[Mapping[str, Spec], ...] = ()
     """For each micro-batch, the inputs whose size differs between them, as sparse ones do."""
     warnings: tuple[str, ...] = ()
@@ -143,17 +161,36 @@ class Graph:
     def all_layers(self) -> tuple[Layer, ...]:
         return self.layers + self.losses
 
+    @property
+    def family(self) -> Family | None:
+        return FAMILIES[self.transformer.family] if self.transformer else None
+
+    @cached_property
+    def bodies(self) -> tuple[Body, ...]:
+        """Each distinct one."""
+        return tuple(dict.fromkeys([layer.body for layer in self.layers]))
+
+    @property
+    def is_shardable(self) -> bool:
+        """Whether it has a plan for tensor parallelism."""
+        return any(body.plan for body in self.bodies)
+
+    @cached_property
+    def producers(self) -> dict[str, Layer]:
+        """The layer that gives each tensor."""
+        return {name: layer for layer in self.all_layers for name in layer.outputs}
+
     def losses_on(self, *layers: Layer) -> tuple[Layer, ...]:
         """Those that read one of these layers, and so run where it does."""
-        names = {layer.name for layer in layers}
+        names = {name for layer in layers for name in layer.outputs}
         return tuple(loss for loss in self.losses if loss.inputs[0] in names)
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
-        """Each input and each layer's output, for one micro-batch."""
+        """Each input and each layer's outputs, for one micro-batch."""
         specs = {name: source.spec for name, source in self.inputs.items()}
         for each in self.all_layers:
-            specs[each.name] = output_spec(each, specs)
+            specs |= output_specs(each, specs)
         return specs
 
     def specs_inside(self, layer: Layer) -> Mapping[str, Spec]:
@@ -192,22 +229,34 @@ class Graph:
 
     @cached_property
     def needs_gradient(self) -> frozenset[str]:
-        """The weights that train, and the layers that depend on one. Empty in inference."""
+        """The weights that train, and the outputs that depend on one. Empty in inference."""
         if not self.losses:
             return frozenset()
         names = {name for name, weight in self.weights.items() if weight.trainable} - self.frozen
         for each in self.all_layers:
-            if not (names.isdisjoint(each.inputs) and names.isdisjoint(each.weights)):
+            if len(each.body.outputs) > 1:
+                inside = _reached(each, names)
+                names.update(name for local, name in output_bindings(each) if local in inside)
+            elif not (names.isdisjoint(each.inputs) and names.isdisjoint(each.weights)):
                 names.add(each.name)
         return frozenset(names)
 
+    def is_trained(self, layer: Layer) -> bool:
+        """Whether it has a backward pass."""
+        return not self.needs_gradient.isdisjoint(layer.outputs)
+
+    def recomputes(self, layer: Layer) -> bool:
+        """Whether `recompute: full` runs it again. That takes blocks or, with none, all layers."""
+        is_unit = layer.is_block if self._has_blocks else layer not in self.losses
+        return is_unit and self.is_trained(layer)
+
+    @cached_property
+    def _has_blocks(self) -> bool:
+        return any(layer.is_block for layer in self.layers)
+
     def gradients_inside(self, layer: Layer) -> set[str]:
         """The local names of the tensors in a layer's body that need a gradient."""
-        names = {local for local, name in bindings(layer) if name in self.needs_gradient}
-        for node in layer.body.nodes:
-            if not names.isdisjoint(node.operands):
-                names.add(node.name)
-        return names
+        return _reached(layer, self.needs_gradient)
 
     def likeness(self, layer: Layer) -> Hashable:
         """Equal for layers that cost the same: one body, on like inputs, trained alike."""
@@ -247,9 +296,23 @@ def bindings(layer: Layer) -> Iterator[tuple[str, str]]:
     return zip(local_names, layer.inputs + layer.weights, strict=True)
 
 
-def output_spec(layer: Layer, specs: Mapping[str, Spec]) -> Spec:
+def output_bindings(layer: Layer) -> Iterator[tuple[str, str]]:
+    return zip(layer.body.outputs, layer.outputs, strict=True)
+
+
+def _reached(layer: Layer, tensors: Set[str]) -> set[str]:
+    """The local names of all in the layer that is, or depends on, one of the graph's `tensors`."""
+    names = {local for local, name in bindings(layer) if name in tensors}
+    for node in layer.body.nodes:
+        if not names.isdisjoint(node.operands):
+            names.add(node.name)
+    return names
+
+
+def output_specs(layer: Layer, specs: Mapping[str, Spec]) -> dict[str, Spec]:
     try:
-        return layer.body.specs(tuple([specs[name] for name in layer.inputs]))[layer.body.output]
+        inside = layer.body.specs(tuple([specs[name] for name in layer.inputs]))
     except ShapeError as error:
         message = f"layer {layer.name!r}: {error} (axis 0 is the micro-batch)."
         raise ScenarioError(message, layer.key) from None
+    return {name: inside[local] for local, name in output_bindings(layer)}

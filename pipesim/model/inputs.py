@@ -47,6 +47,8 @@ class Indices(Input):
     high: int
     is_target: bool = False
     """Targets may be masked out."""
+    lookahead: int = 0
+    """For a multi-token head's input: it is the first input's text, this many tokens on."""
 
     def draw(self, generator: np.random.Generator, samples: int) -> Array:
         return generator.integers(self.high, size=(samples, *self.spec.shape[1:]))

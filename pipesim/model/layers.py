@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.model.graph import BodyBuilder, Graph, Layer, layer, output_spec
+from pipesim.model.graph import BodyBuilder, Graph, Layer, layer, output_specs
 from pipesim.model.inputs import Indices, Input, Values
 from pipesim.model.layer_forms import FORMS, Draft
 from pipesim.model.objective import with_loss
@@ -69,7 +69,7 @@ def _layers(
         built = layer(entry.name, body.build(), *inputs, ties=_ties(entry), key=key)
         for name, weight in zip(built.weights, built.body.weights.values(), strict=True):
             shapes.setdefault(name, weight.spec.shape)
-        specs[entry.name] = output_spec(built, specs)
+        specs |= output_specs(built, specs)
         layers.append(built)
     return layers
 

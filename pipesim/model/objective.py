@@ -15,7 +15,7 @@ _KEY = "training.loss"
 def with_loss(graph: Graph, loss: Loss) -> Graph:
     """The graph with one more loss. Its target becomes an input, unless it is one already."""
     output = loss.output or graph.outputs[0]
-    names = [each.name for each in graph.layers]
+    names = [name for each in graph.layers for name in each.outputs]
     if output not in names:
         raise ScenarioError(f"{output!r} is no layer. {suggest(output, names)}", f"{_KEY}.output")
     if loss.target in names:

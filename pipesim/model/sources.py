@@ -7,7 +7,8 @@ from importlib import import_module
 from pathlib import Path
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.model import families, transformer
+from pipesim.model import transformer
+from pipesim.model.families import FAMILIES
 from pipesim.model.graph import Graph
 from pipesim.model.importers import hub
 from pipesim.scenario import Scenario
@@ -50,8 +51,8 @@ def _transformer(scenario: Scenario) -> Graph:
         raise ScenarioError(
             "a transformer needs a sequence length, such as seq: 1024.", "batch.seq"
         )
-    sizes = families.completed(sizes, seq, f"model.{model.source}")
-    return transformer.build(sizes, scenario, model.dtype or dtype)
+    completed = FAMILIES[sizes.family].completed(sizes, seq, f"model.{model.source}")
+    return transformer.build(completed, scenario, model.dtype or dtype)
 
 
 def _weight_files(scenario: Scenario, graph: Graph) -> Callable[[], list[Path]] | None:
@@ -91,7 +92,7 @@ def _frozen(patterns: list[str], graph: Graph) -> frozenset[str]:
 def _check_trainable(graph: Graph) -> None:
     if graph.losses and not any(loss.name in graph.needs_gradient for loss in graph.losses):
         raise ScenarioError("the loss depends on no weight that can train.", "training")
-    trained = {each.body: each for each in graph.layers if each.name in graph.needs_gradient}
+    trained = {each.body: each for each in graph.layers if graph.is_trained(each)}
     for body, each in trained.items():
         needs_gradient = graph.gradients_inside(each)
         for node in body.nodes:

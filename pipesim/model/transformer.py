@@ -1,48 +1,36 @@
-"""A transformer's graph, whole or as one tensor-parallel rank holds it."""
+"""A transformer's graph, built from its family's description of each block.
 
-from dataclasses import dataclass
-from typing import Any
+The tensor-parallel plan is Megatron-LM's (Shoeybi et al., 2019, section 3).
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 
 from pipesim.errors import ScenarioError
-from pipesim.model.families import FAMILIES, require_divisor
+from pipesim.model.families import FAMILIES
+from pipesim.model.families.blocks import AttentionSpec, BlockSpec, FfnSpec, Sizes
 from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, Weight, layer, ones
 from pipesim.model.inputs import Indices
 from pipesim.model.objective import with_loss
+from pipesim.model.styles import Colwise, Rowwise, Style, VocabParallel
 from pipesim.ops.activations import ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention
-from pipesim.ops.collectives import EnterShards, LeaveShards
 from pipesim.ops.combining import Add, Concatenate, Multiply
 from pipesim.ops.embeddings import Embedding, Positions, Rotary, TokenType
 from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
 from pipesim.scenario import Scenario
-from pipesim.scenario.transformer import Transformer
 
 TOKENS = "tokens"
 TABLE = "embed.weight"
 
 
-@dataclass(frozen=True)
-class Sharding:
-    """Which slice of the model to build. The default is all of it."""
-
-    ranks: int = 1
-    sequence: bool = False
-    vocab_multiple: int = 1
-    """Each rank's share of the vocabulary is padded to a multiple of this."""
-
-
-WHOLE = Sharding()
-
-
-def build(sizes: Transformer, scenario: Scenario, dtype: str, sharding: Sharding = WHOLE) -> Graph:
-    """`sizes` must be completed."""
+def build(sizes: Sizes, scenario: Scenario, dtype: str) -> Graph:
     batch = scenario.batch
     assert batch.seq
-    assert sizes.vocab
-    check_sharding(sizes, batch.seq, sharding)
-    bodies = _Bodies(sizes, scenario, dtype, sharding)
-    layers = [layer("embed", bodies.embed(), TOKENS), *_blocks(sizes, bodies.block())]
+    bodies = _Bodies(sizes, scenario, dtype)
+    layers = [layer("embed", bodies.embed(), TOKENS), *_blocks(sizes, bodies)]
     layers.append(layer("norm", bodies.final_norm(), layers[-1].name))
     tokens = Indices(Spec((batch.micro_batch_size, batch.seq), "int64"), sizes.vocab)
     inputs, predictors = {TOKENS: tokens}, {"head": "norm"}
@@ -50,7 +38,8 @@ def build(sizes: Transformer, scenario: Scenario, dtype: str, sharding: Sharding
         name, later_tokens = f"mtp.{index}", f"mtp.{index}.{TOKENS}"
         operands = (layers[-1].name, later_tokens)
         layers.append(layer(name, bodies.next_token(), *operands, ties={"embed.weight": TABLE}))
-        inputs[later_tokens], predictors[f"{name}.head"] = tokens, name
+        inputs[later_tokens] = replace(tokens, lookahead=1 + index)
+        predictors[f"{name}.head"] = name
     head, ties = bodies.head(), {"weight": TABLE if sizes.tied else "head.weight"}
     layers += [layer(name, head, source, ties=ties) for name, source in predictors.items()]
     graph = Graph(inputs, tuple(layers), tuple(predictors), dtype, transformer=sizes)
@@ -62,59 +51,49 @@ def build(sizes: Transformer, scenario: Scenario, dtype: str, sharding: Sharding
     return graph
 
 
-def _blocks(sizes: Transformer, body: Body) -> list[Layer]:
+def _blocks(sizes: Sizes, bodies: "_Bodies") -> list[Layer]:
     blocks: list[Layer] = []
+    body_for = cache(bodies.block)
     for index in range(sizes.layers):
-        block = layer(f"block.{index}", body, blocks[-1].name if blocks else "embed", is_block=True)
+        body, source = (
+            body_for(bodies.family.block(sizes, index)),
+            blocks[-1].name if blocks else "embed",
+        )
+        block = layer(f"block.{index}", body, source, is_block=True)
         if sizes.distinct_blocks and index >= sizes.distinct_blocks:
-            block = block._replace(weights=blocks[index % sizes.distinct_blocks].weights)
+            owner = blocks[index % sizes.distinct_blocks]
+            if owner.body.weights != body.weights:
+                message = (
+                    f"{block.name} cannot use the weights of {owner.name}, which is unlike it."
+                )
+                raise ScenarioError(f"{message} Change it.", "model.transformer.distinct_blocks")
+            block = block._replace(weights=owner.weights)
         blocks.append(block)
     return blocks
 
 
-def check_sharding(sizes: Transformer, seq: int, sharding: Sharding) -> None:
-    key = "parallel.tensor"
-    require_divisor(sharding.ranks, sizes.heads, "heads", key)
-    require_divisor(sharding.ranks, sizes.ffn or 0, "ffn", key)
-    if sharding.ranks % (sizes.kv_heads or 1):  # more ranks than key heads hold copies of them
-        require_divisor(sharding.ranks, sizes.kv_heads or 0, "kv_heads", key)
-    if sharding.sequence and seq % sharding.ranks:
-        message = f"needs batch.seq = {seq} to be a multiple of the tensor degree {sharding.ranks}."
-        raise ScenarioError(message, "parallel.sequence")
-
-
 class _Bodies:
-    """The bodies of a transformer's layers. Sharding follows Megatron-LM (Shoeybi et al., 2019)."""
+    """The bodies of a transformer's layers."""
 
-    def __init__(self, sizes: Transformer, scenario: Scenario, dtype: str, sharding: Sharding):
-        self.sizes: Any = sizes  # completed, so none of its sizes is None
-        self.family = FAMILIES[sizes.family]
-        self.dtype = dtype
-        self.sharding = sharding
-        self.trains = scenario.trains
-        self.dropout_override = scenario.model.dropout
-        step = sharding.ranks * sharding.vocab_multiple
-        self.vocab = -(-(sizes.vocab or 0) // step) * sharding.vocab_multiple
-        self.lookup = Embedding(padding_index=sizes.padding_index)
+    def __init__(self, sizes: Sizes, scenario: Scenario, dtype: str):
+        self.sizes, self.family, self.dtype = sizes, FAMILIES[sizes.family], dtype
+        self.trains, self.dropout_override = scenario.trains, scenario.model.dropout
 
     def embed(self) -> Body:
-        body = BodyBuilder(self.dtype, TOKENS)
-        table = body.weight("weight", self.vocab, self.sizes.hidden)
-        x = body.add("lookup", self.lookup, TOKENS, table)
+        body, sizes = BodyBuilder(self.dtype, TOKENS), self.sizes
+        x = self._lookup(body, "weight")
         if not self.family.rotary:
-            table = body.weight("positions.weight", self.sizes.positions, self.sizes.hidden)
+            table = body.weight("positions.weight", sizes.positions, sizes.hidden)
             x = body.add("positions", Positions(), x, table)
-        x = self._leave(body, "sum", x)
-        if self.family.is_encoder:
-            table = body.weight("types.weight", self.sizes.token_types, self.sizes.hidden)
+        if sizes.token_types:
+            table = body.weight("types.weight", sizes.token_types, sizes.hidden)
             x = self._norm(body, "norm.", body.add("types", TokenType(), x, table))
-        self._drop(body, "dropout", x, self.sizes.embedding_dropout)
+        self._drop(body, "dropout", x, sizes.embedding_dropout)
         return body.build()
 
-    def block(self) -> Body:
+    def block(self, spec: BlockSpec) -> Body:
         body = BodyBuilder(self.dtype, "x")
-        self._block(body, "x")
-        return body.build()
+        return body.build(self._block(body, spec, "x"))
 
     def final_norm(self) -> Body:
         """An encoder's blocks end in norms, and this is its head's dense layer and norm."""
@@ -122,74 +101,72 @@ class _Bodies:
         if self.family.is_encoder:
             x = _linear(body, "dense", x, (hidden, hidden), bias=True)
             x = body.add("activation", ACTIVATIONS[self.sizes.activation], x)
-        self._norm(body, "", x)
-        return body.build()
+        return body.build(self._norm(body, "", x))
 
     def next_token(self) -> Body:
-        """A multi-token-prediction module (DeepSeek-V3, 2024, section 2.2)."""
+        """A multi-token-prediction module (DeepSeek-V3, 2024, section 2.2), on a last block."""
         body, hidden = BodyBuilder(self.dtype, "x", TOKENS), self.sizes.hidden
-        table = body.weight("embed.weight", self.vocab, hidden)
-        embedded = self._leave(body, "sum", body.add("lookup", self.lookup, TOKENS, table))
+        embedded = self._lookup(body, "embed.weight")
         halves = self._norm(body, "embed.norm.", embedded), self._norm(body, "input.norm.", "x")
         x = body.add("joined", Concatenate(), *halves)
         x = _linear(body, "projection", x, (hidden, 2 * hidden), bias=False)
-        self._norm(body, "norm.", self._block(body, x))
-        return body.build()
+        x = self._block(body, self.family.block(self.sizes, self.sizes.layers - 1), x)
+        return body.build(self._norm(body, "norm.", x))
 
     def head(self) -> Body:
-        body = BodyBuilder(self.dtype, "x")
-        x = self._enter(body, "input", "x")
-        weights = [body.weight("weight", self.vocab, self.sizes.hidden)]
+        body, vocab = BodyBuilder(self.dtype, "x"), self.sizes.vocab
+        weights = [body.weight("weight", vocab, self.sizes.hidden)]
         if self.family.is_encoder:
             # Untied, transformers' BERT holds a second bias, which nothing reads.
-            parameters = None if self.sizes.tied else 2 * self.vocab
-            bias = Weight(Spec((self.vocab,), self.dtype), parameters=parameters)
+            parameters = None if self.sizes.tied else 2 * vocab
+            bias = Weight(Spec((vocab,), self.dtype), parameters=parameters)
             weights.append(body.declare("bias", bias))
-        body.add("logits", Linear(), x, *weights)
-        return body.build()
+        return body.build(body.add("logits", Linear(), "x", *weights, style=VocabParallel()))
 
-    def _block(self, body: BodyBuilder, x: str) -> str:
-        norms_last = self.family.is_encoder
-        for name, branch in (("attention", self._attention), ("ffn", self._feed_forward)):
-            update = x if norms_last else self._norm(body, f"{name}.norm.", x)
-            update = branch(body, self._enter(body, f"{name}.input", update))
-            update = self._leave(body, f"{name}.sum", update)
+    def _lookup(self, body: BodyBuilder, weight: str) -> str:
+        table = body.weight(weight, self.sizes.vocab, self.sizes.hidden)
+        op = Embedding(padding_index=self.sizes.padding_index)
+        return body.add("lookup", op, TOKENS, table, style=VocabParallel())
+
+    def _block(self, body: BodyBuilder, spec: BlockSpec, x: str) -> str:
+        is_pre_norm = spec.norm_position == "pre"
+        branches: dict[str, Callable[[str], str]] = {
+            "attention": lambda x: self._attention(body, spec.attention, x),
+            "ffn": lambda x: self._feed_forward(body, spec.ffn, x),
+        }
+        for name, branch in branches.items():
+            update = branch(self._norm(body, f"{name}.norm.", x) if is_pre_norm else x)
             update = self._drop(body, f"{name}.dropout", update, self.sizes.residual_dropout)
             x = body.add(f"{name}.residual", Add(), x, update)
-            x = self._norm(body, f"{name}.norm.", x) if norms_last else x
+            x = x if is_pre_norm else self._norm(body, f"{name}.norm.", x)
         return x
 
-    def _attention(self, body: BodyBuilder, x: str) -> str:
-        sizes = self.sizes
-        heads = sizes.heads // self.sharding.ranks
-        kv_heads = max(1, sizes.kv_heads // self.sharding.ranks)
-        projections = {"q": heads, "k": kv_heads, "v": kv_heads}
-        if self.family.packs_qkv:
-            projections = {"qkv": heads + 2 * kv_heads}
+    def _attention(self, body: BodyBuilder, spec: AttentionSpec, x: str) -> str:
+        heads, hidden = (spec.heads, spec.kv_heads, spec.kv_heads), self.sizes.hidden
+        apart = {"q": heads[:1], "k": heads[1:2], "v": heads[2:]}
         operands = []
-        for name, count in projections.items():
-            shape = (count * sizes.head_width, sizes.hidden)
-            operands.append(_linear(body, f"attention.{name}", x, shape, sizes.qkv_bias))
-        if self.family.rotary:
-            for index, count in enumerate((heads, kv_heads)):
-                rotary = Rotary(count, sizes.rope_theta, sizes.rope_scaling)
+        for name, counts in ({"qkv": heads} if spec.packs_qkv else apart).items():
+            shape, style = (sum(counts) * spec.head_width, hidden), Colwise(counts)
+            operands.append(_linear(body, f"attention.{name}", x, shape, spec.qkv_bias, style))
+        if spec.rope:
+            for index, count in enumerate(heads[:2]):
+                rotary = Rotary(count, *spec.rope)
                 operands[index] = body.add(f"{operands[index]}.rotary", rotary, operands[index])
-        is_causal = not self.family.is_encoder
-        attention = Attention(heads, kv_heads, is_causal, self._rate(sizes.attention_dropout))
-        x = body.add("attention.core", attention, *operands)
-        shape = (sizes.hidden, heads * sizes.head_width)
-        return _linear(body, "attention.output", x, shape, sizes.output_bias)
+        rate = self._rate(self.sizes.attention_dropout)
+        x = body.add("attention.core", Attention(*heads[:2], spec.causal, rate), *operands)
+        shape = (hidden, spec.heads * spec.head_width)
+        return _linear(body, "attention.output", x, shape, spec.output_bias, Rowwise())
 
-    def _feed_forward(self, body: BodyBuilder, x: str) -> str:
-        sizes = self.sizes
-        shape = (sizes.ffn // self.sharding.ranks, sizes.hidden)
-        first = "ffn.gate" if self.family.gated else "ffn.up"
-        inner = _linear(body, first, x, shape, sizes.ffn_bias)
-        inner = body.add("ffn.activation", ACTIVATIONS[sizes.activation], inner)
-        if self.family.gated:
-            up = _linear(body, "ffn.up", x, shape, sizes.ffn_bias)
+    def _feed_forward(self, body: BodyBuilder, spec: FfnSpec, x: str) -> str:
+        shape = (spec.width, self.sizes.hidden)
+        inner = _linear(
+            body, "ffn.gate" if spec.gated else "ffn.up", x, shape, spec.bias, Colwise()
+        )
+        inner = body.add("ffn.activation", ACTIVATIONS[spec.activation], inner)
+        if spec.gated:
+            up = _linear(body, "ffn.up", x, shape, spec.bias, Colwise())
             inner = body.add("ffn.product", Multiply(), inner, up)
-        return _linear(body, "ffn.down", inner, (shape[1], shape[0]), sizes.ffn_bias)
+        return _linear(body, "ffn.down", inner, (shape[1], shape[0]), spec.bias, Rowwise())
 
     def _norm(self, body: BodyBuilder, prefix: str, x: str) -> str:
         op = self.family.norm(self.sizes.norm_epsilon)
@@ -206,17 +183,16 @@ class _Bodies:
         rate = self._rate(own_rate)
         return body.add(name, Dropout(rate), x) if rate else x
 
-    def _enter(self, body: BodyBuilder, name: str, x: str) -> str:
-        ranks, sequence = self.sharding.ranks, self.sharding.sequence
-        return body.add(name, EnterShards(ranks, sequence), x) if ranks > 1 else x
 
-    def _leave(self, body: BodyBuilder, name: str, x: str) -> str:
-        ranks, sequence = self.sharding.ranks, self.sharding.sequence
-        return body.add(name, LeaveShards(ranks, sequence), x) if ranks > 1 else x
-
-
-def _linear(body: BodyBuilder, name: str, x: str, shape: tuple[int, int], bias: bool) -> str:
+def _linear(
+    body: BodyBuilder,
+    name: str,
+    x: str,
+    shape: tuple[int, int],
+    bias: bool,
+    style: Style | None = None,
+) -> str:
     weights = [body.weight(f"{name}.weight", *shape)]
     if bias:
         weights.append(body.weight(f"{name}.bias", shape[0]))
-    return body.add(name, Linear(), x, *weights)
+    return body.add(name, Linear(), x, *weights, style=style)

@@ -1,4 +1,4 @@
-"""The samples of each step, from the user's file or from the seed."""
+"""What the host gives a run: initial weights and each step's samples, from files or the seed."""
 
 import zlib
 from pathlib import Path
@@ -25,10 +25,26 @@ def stream(seed: int, name: str, *indices: int) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(name.encode()), *indices])
 
 
+def initial_value(
+    graph: Graph, name: str, seed: int, precision: np.dtype[Any], copy: int = 0
+) -> Array:
+    """`copy` is 0 for the weight's owner. A holder that draws its own values gives its rank."""
+    weight = graph.weights[name]
+    if graph.stored and not copy:
+        value = graph.stored(name)
+    else:
+        value = weight.initialize(stream(seed, name, copy), weight.spec.shape)
+    return np.ascontiguousarray(value, precision if weight.spec.is_float else None)
+
+
+def initial_weights(graph: Graph, seed: int, precision: np.dtype[Any]) -> dict[str, Array]:
+    return {name: initial_value(graph, name, seed, precision) for name in graph.weights}
+
+
 class Feed:
     def __init__(self, job: Job, graph: Graph, precision: np.dtype[Any]):
         self._seed, self._graph, self._precision = job.seed, graph, precision
-        self.samples = job.batch.micro_batch_size * job.micro_batches * job.replicas
+        self.samples = job.global_batch_size
         self._micro_batch_size = job.batch.micro_batch_size
         self._padding = job.batch.padding
         inputs = graph.inputs.items()
@@ -128,8 +144,9 @@ class Feed:
     def _from_token_rows(self, rows: Array, path: Path) -> Batch:
         targets = [loss.inputs[1] for loss in self._graph.losses]
         names = [name for name in self._graph.inputs if name not in targets]
-        spec, sizes = self._graph.inputs[names[0]].spec, self._graph.transformer
-        if (len(names) > 1 and not sizes) or spec.is_float or len(spec.shape) != 2:
+        first, *others = (self._graph.inputs[name] for name in names)
+        spec, is_one_text = first.spec, all(isinstance(x, Indices) and x.lookahead for x in others)
+        if not is_one_text or spec.is_float or len(spec.shape) != 2:
             message = f"an .npy holds token rows. Save an .npz with the keys {', '.join(names)}."
             raise ScenarioError(message, _KEY)
         if rows.shape[1:] != (spec.shape[1] + 1,):

@@ -50,19 +50,17 @@ def norm(tensor: Gradient) -> float:
     return math.sqrt(sum(float(chunk @ chunk) for chunk in chunks(stored_values(tensor))))
 
 
-def rows_of(gradient: Gradient, rows: slice) -> Gradient:
-    if not isinstance(gradient, RowSparse):
-        return gradient[rows]
+def rows_of(gradient: RowSparse, rows: slice) -> RowSparse:
     inside = slice(*np.searchsorted(gradient.rows, [rows.start, rows.stop]))
     shape = (rows.stop - rows.start, *gradient.shape[1:])
     return RowSparse(gradient.rows[inside] - rows.start, gradient.values[inside], shape)
 
 
-def joined(shards: Sequence[Gradient]) -> Gradient:
-    """The whole, from consecutive runs of its rows."""
+def joined(shards: Sequence[Gradient], dim: int = 0) -> Gradient:
+    """The whole, from consecutive runs of one dimension: of the rows, if it is row-sparse."""
     sparse = [shard for shard in shards if isinstance(shard, RowSparse)]
     if len(sparse) < len(shards):
-        return np.concatenate([dense(shard) for shard in shards])
+        return np.concatenate([dense(shard) for shard in shards], dim)
     starts = np.cumsum([0, *(shard.shape[0] for shard in sparse)])
     rows = np.concatenate([shard.rows + at for shard, at in zip(sparse, starts, strict=False)])
     values = np.concatenate([shard.values for shard in sparse])

@@ -7,14 +7,16 @@ from pipesim.ops.tensors import Gradient
 
 
 class Place(NamedTuple):
-    device: int
+    pp_rank: int
+    rank: int
+    """Among the devices of that pipeline rank."""
     replica: int
     stage: int
     micro_batch: int
 
 
 class Address(NamedTuple):
-    """Of the tensors that go from one stage to another, within one replica."""
+    """Of the tensors that go from one stage to another, between counterpart devices."""
 
     source: int
     target: int
@@ -23,17 +25,17 @@ class Address(NamedTuple):
 
 
 class Hooks:
-    """Is shown tensors, and must not write to them. This one looks away."""
+    """Called with a device's tensors, to which it must not write. These defaults do nothing."""
 
     def computed(
         self, place: Place, weights: Mapping[str, Any], leaving: Mapping[str, Any]
     ) -> None:
         """A forward pass has ended. `weights` are the device's, as the pass read them."""
 
-    def sent(self, place: Place, address: Address, parcel: Mapping[str, Any]) -> None:
+    def sent(self, place: Place, address: Address, payload: Mapping[str, Any]) -> None:
         """A stage has made these tensors for another."""
 
-    def received(self, place: Place, address: Address, parcel: Mapping[str, Any]) -> None:
+    def received(self, place: Place, address: Address, payload: Mapping[str, Any]) -> None:
         """A stage is about to compute with these."""
 
     def scored(self, place: Place, loss: str, targets: int, gradient: float) -> None:

@@ -7,14 +7,14 @@ plan that reuses a slot too early gives wrong numbers, as it would on a real dev
 import copy
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from pipesim.formats import ITEM_BYTES
-from pipesim.model.graph import Layer, bindings
-from pipesim.numerics.passes import Tensors
-from pipesim.ops.base import Context
+from pipesim.model.graph import Layer, bindings, output_bindings
+from pipesim.numerics.passes import Executor, RankTensors
 from pipesim.ops.tensors import Array, Spec
 from pipesim.partition.arena import ArenaPlan, Slot, plan_stage
 from pipesim.partition.stages import Partition
@@ -55,33 +55,37 @@ class Arena:
 
 
 class InferenceRunner:
-    """One for each device."""
+    """For one pipeline rank. Each of its devices has an arena."""
 
-    def __init__(self, partition: Partition, device: int):
+    def __init__(self, partition: Partition, pp_rank: int, devices: int):
         assert partition.graph
         self._graph, self._stages = partition.graph, partition.stages
-        self._plans = {stage: plan_stage(partition, stage) for stage in partition.stages_on[device]}
-        self._arena = Arena(max((plan.size_bytes for plan in self._plans.values()), default=0))
+        self._plans = {
+            stage: plan_stage(partition, stage) for stage in partition.stages_on[pp_rank]
+        }
+        size_bytes = max((plan.size_bytes for plan in self._plans.values()), default=0)
+        self._arenas = [Arena(size_bytes) for _ in range(devices)]
 
     def forward(
-        self, stage: int, tensors: Tensors, leaving: Collection[str], context: Context
-    ) -> Tensors:
+        self, executor: Executor, stage: int, tensors: RankTensors, leaving: Collection[str]
+    ) -> RankTensors:
         """From the weights and the stage's inputs, the tensors that leave it."""
-        try:
-            for layer in self._stages[stage].layers:
-                tensors[layer.name] = self._run(layer, self._plans[stage], tensors, context)
-        except _TooNarrowError:
-            return self.forward(stage, tensors, leaving, context)
-        # The next micro-batch will overwrite the arena while these are still on their way.
-        return {name: copy.deepcopy(tensors[name]) for name in leaving}
+        while True:
+            with suppress(_TooNarrowError):
+                for layer in self._stages[stage].layers:
+                    self._run(executor, layer, self._plans[stage], tensors)
+                # The next micro-batch will overwrite the arena while these are still on their way.
+                return {name: [*map(copy.deepcopy, tensors[name])] for name in leaving}
 
-    def _run(self, layer: Layer, plan: ArenaPlan, tensors: Tensors, context: Context) -> Any:
+    def _run(self, executor: Executor, layer: Layer, plan: ArenaPlan, tensors: RankTensors) -> None:
         specs = self._graph.specs_inside(layer)
         local = {name: tensors[outer] for name, outer in bindings(layer)}
-        for name, op, operands in layer.body.nodes:
-            if slot := plan.slots.get((layer.name, name)):
-                self._arena.claim(slot)
-            here = context._replace(site=f"{layer.name}/{name}")
-            value, _ = op.forward(here, *(local[operand] for operand in operands))
-            local[name] = self._arena.store(slot, specs[name], value) if slot else value
-        return local[layer.body.output]
+        for node in layer.body.nodes:
+            if not (slot := plan.slots.get((layer.name, node.name))):
+                local[node.name], _ = executor.forward(layer, node, local)
+                continue
+            for arena in self._arenas:
+                arena.claim(slot)
+            results = zip(self._arenas, executor.forward(layer, node, local)[0], strict=True)
+            local[node.name] = [arena.store(slot, specs[node.name], x) for arena, x in results]
+        tensors |= {outer: local[name] for name, outer in output_bindings(layer)}

@@ -1,22 +1,24 @@
 """The pipelined run: the engine calls each task in turn, and this does it on the right devices."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
+from pipesim.numerics.actions import ActionRunner
 from pipesim.numerics.arithmetic import Arithmetic
-from pipesim.numerics.data import Batch
-from pipesim.numerics.device import Blueprint, Device
+from pipesim.numerics.data import Batch, initial_value
+from pipesim.numerics.device import Blueprint, VirtualDevice
 from pipesim.numerics.gradients import Accumulator, scaled, summed
 from pipesim.numerics.hooks import Address, Hooks
-from pipesim.numerics.p2p_faults import Load, faulty_wires
-from pipesim.numerics.passes import Tensors, plan_layers
-from pipesim.numerics.rank import Rank
-from pipesim.numerics.weights import initial_value
+from pipesim.numerics.p2p_faults import Payload, transport_faults
+from pipesim.numerics.passes import Tensors
+from pipesim.numerics.rank import PipelineRank
 from pipesim.ops.tensors import Array
+from pipesim.parallel.placements import PARTIAL
 from pipesim.program.costs import Phase
 from pipesim.program.lowering import NO_ACTIONS, lower
 from pipesim.program.program import Program
@@ -25,51 +27,53 @@ from pipesim.progress import Progress
 from pipesim.schedule.actions import Kind
 from pipesim.simulation.setup import Setup
 
-Parcels = dict[int, Any]
-"""By message."""
+Messages = dict[int, Any]
+"""What each carries, by its number."""
 
 
 class PipelinedRun:
     def __init__(self, setup: Setup, initial: Mapping[str, Array], arithmetic: Arithmetic):
-        """The first holder of each weight takes over its array in `initial`."""
-        job, partition, graph = setup.job, setup.partition, setup.graph
-        assert graph
-        self.setup, training = setup, job.training
-        plans = plan_layers(graph, training.recompute) if training else {}
-        self._blueprint = blueprint = Blueprint(job, partition, arithmetic, plans)
+        """A weight's first holder takes over its array in `initial`, unless it shards it."""
+        job, partition, training = setup.job, setup.partition, setup.job.training
+        self.setup, self.blueprint = setup, Blueprint(setup, arithmetic)
+        blueprint = self.blueprint
         self.devices = [
             [
-                Device(blueprint, rank, replica, self._first_weights(initial, rank, replica))
-                for replica in range(job.replicas)
+                VirtualDevice(blueprint, pp_rank, rank, self._first_weights(initial, pp_rank, rank))
+                for rank in range(blueprint.mesh.world_size)
             ]
-            for rank in range(partition.devices)
+            for pp_rank in range(partition.devices)
         ]
-        """By rank and replica."""
+        """By pipeline rank, and then by rank within it."""
+        self._runners = [ActionRunner(blueprint, each) for each in self.devices]
         # A table may be written in place only where nothing else still needs its old values.
         runtime = job.runtime
         in_place = not setup.schedule.has(Kind.UPDATE) and runtime.weight_refresh != "never"
-        self.ranks = [Rank(blueprint, each, in_place) for each in self.devices] if training else []
-        self._wires = faulty_wires(runtime, setup.program)
+        self.ranks = (
+            [PipelineRank(blueprint, each, in_place) for each in self.devices] if training else []
+        )
+        self._transport_faults = transport_faults(runtime, setup.program)
         self._scaling_tasks = _scaling_tasks(setup.program) if runtime.scale_grads else set()
         self._count_task: Callable[[], None] = lambda: None
         phases = opening_phases(job, partition)
         self._run(lower(NO_ACTIONS, phases, partition, setup.layout.costs))
 
-    def _first_weights(self, initial: Mapping[str, Array], rank: int, replica: int) -> Tensors:
+    def _first_weights(self, initial: Mapping[str, Array], pp_rank: int, rank: int) -> Tensors:
         """Before the broadcast. A copy has only what its own device puts in it."""
         job, partition = self.setup.job, self.setup.partition
         assert partition.graph
-        copies = {tie.weight for tie in partition.ties if rank in tie.devices[1:]}
+        copies = {tie.weight for tie in partition.ties if pp_rank in tie.devices[1:]}
         weights = {}
-        for name in partition.weights_on[rank]:
-            value = initial[name]
+        for name in partition.weights_on[pp_rank]:
+            whole = initial[name]
             if name in copies and job.runtime.tie_init == "independent":
-                value = initial_value(partition.graph, name, job.seed, value.dtype, rank)
+                whole = initial_value(partition.graph, name, job.seed, whole.dtype, pp_rank)
             elif name in copies:
-                value = np.zeros(value.shape, value.dtype)
-            elif replica and job.trains:
+                whole = np.zeros(whole.shape, whole.dtype)
+            value = self.blueprint.layout(name).local(whole, rank)
+            if value is not whole or (rank and job.trains and name not in copies):
                 value = value.copy()
-            weights[name] = self._blueprint.arithmetic.stored(value)
+            weights[name] = self.blueprint.arithmetic.stored(value)
         return weights
 
     def report_progress(self, progress: Progress, activity: str, steps: int) -> None:
@@ -77,10 +81,9 @@ class PipelinedRun:
         self._count_task = lambda: progress(activity, next(done), total)
         self._count_task()
 
-    def step(self, step: int, batch: Batch, watcher: Hooks) -> None:
-        for replicas in self.devices:
-            for device in replicas:
-                device.begin_step(step, batch, watcher)
+    def step(self, step: int, batch: Batch, hooks: Hooks) -> None:
+        for runner in self._runners:
+            runner.begin_step(step, batch, hooks)
         for rank in self.ranks:
             rank.begin_step()
         self._run(self.setup.program)
@@ -93,28 +96,36 @@ class PipelinedRun:
 
     @property
     def loss(self) -> float:
-        return sum(device.loss for replicas in self.devices for device in replicas)
+        layouts, batch_axes = self.blueprint.layout, self.blueprint.mesh.batch_axes
+        return sum(
+            float(layouts(name).placed(PARTIAL, *batch_axes).full([x.losses[name] for x in own])[0])
+            for own in self.devices
+            for name in own[0].losses
+        )
 
     @property
     def weights(self) -> dict[str, Array]:
-        """Each from its first holder."""
-        held = reversed([replicas[0].weights for replicas in self.devices])
-        return {name: value for weights in held for name, value in weights.items()}
+        """Each whole, from its first holder."""
+        holders = {name: own for own in reversed(self.devices) for name in own[0].weights}
+        return {
+            name: self.blueprint.layout(name).full([device.weights[name] for device in own])[0]
+            for name, own in holders.items()
+        }
 
     def output(self, name: str) -> Array:
-        """Of the last step of inference, in the order of the batch."""
-        parts = {
-            (device.replica, micro_batch): part
-            for replicas in self.devices
-            for device in replicas
-            for micro_batch, part in device.outputs[name].items()
-        }
-        return np.concatenate([parts[key] for key in sorted(parts)])
+        """Of the last step of inference, whole and in the order of the batch."""
+        mesh = self.blueprint.mesh
+        in_replica = replace(self.blueprint.layout(name), mesh=mesh.without(*mesh.batch_axes))
+        parts: dict[tuple[int, int], list[Array]] = {}
+        for device in (device for own in self.devices for device in own):
+            for micro_batch, part in device.outputs[name].items():
+                parts.setdefault((device.replica, micro_batch), []).append(part)
+        return np.concatenate([in_replica.full(parts[key])[0] for key in sorted(parts)])
 
     def _run(self, program: Program) -> None:
         self.timeline = program.run(partial(self._do_task, program))
 
-    def _do_task(self, program: Program, task: int, arrived: Parcels) -> Parcels:
+    def _do_task(self, program: Program, task: int, arrived: Messages) -> Messages:
         self._count_task()
         lane, outgoing = program.tasks.device[task], program.workload.messages_from(task)
         stage, kind, micro_batch = program.tasks[task]
@@ -126,35 +137,36 @@ class PipelinedRun:
         if lane >= program.devices:
             return {}
 
-        for message, load in arrived.items():
-            for wire in self._wires:
-                load = wire.deliver(message, load)
-            for device, parcel in zip(self.devices[lane], load, strict=True):
-                device.mailbox[_address(program, message)] = parcel
-        for device in self.devices[lane]:
-            if kind is Kind.F:
-                device.forward(stage, micro_batch)
-            if kind in (Kind.B, Kind.I):
-                device.input_grad(stage, micro_batch)
-            if kind in (Kind.B, Kind.W):
-                device.weight_grad(stage, micro_batch)
-            if task in self._scaling_tasks:
-                device.scale_gradients(stage)
+        for message, payload in arrived.items():
+            for fault in self._transport_faults:
+                payload = fault.deliver(message, payload)
+            address = _address(program, message)
+            for device, tensors in zip(self.devices[lane], payload, strict=True):
+                device.mailbox[address] = tensors
+        runner = self._runners[lane]
+        if kind is Kind.F:
+            runner.forward(stage, micro_batch)
+        if kind in (Kind.B, Kind.I):
+            runner.input_grad(stage, micro_batch)
+        if kind in (Kind.B, Kind.W):
+            runner.weight_grad(stage, micro_batch)
+        if task in self._scaling_tasks:
+            runner.scale_gradients(stage)
         if kind is Kind.UPDATE:
             self._update_at_once(self.ranks[lane], self.setup.partition.weights_of[stage])
         with_tensors = (message for message in outgoing if program.route[message] >= 0)
         return {message: self._send(program, lane, message) for message in with_tensors}
 
-    def _send(self, program: Program, rank: int, message: int) -> Load:
+    def _send(self, program: Program, pp_rank: int, message: int) -> Payload:
         address = _address(program, message)
-        load = [device.mailbox.pop(address) for device in self.devices[rank]]
-        for wire in self._wires:
-            wire.send(message, load)
-        return load
+        payload = [device.mailbox.pop(address) for device in self.devices[pp_rank]]
+        for fault in self._transport_faults:
+            fault.send(message, payload)
+        return payload
 
     def _do_phase(self, lane: int, kind: Kind, phase: Phase, arrived: list[Any]) -> Any:
         """A shared phase hands each device every device's part, in the order of their ranks."""
-        if self.ranks and phase.kind != "broadcast" and not self.ranks[lane].raw:
+        if self.ranks and phase.kind != "broadcast" and not self.ranks[lane].has_ended_passes:
             self.ranks[lane].end_passes(self.setup.partition.weights_on[lane])
         if kind is Kind.ENTER:
             return self._part_in(phase, lane)
@@ -175,36 +187,35 @@ class PipelinedRun:
                 self.ranks[lane].update(held)
             case "gather_weights":
                 self.ranks[lane].refresh_weights(held)
+            case _:
+                assert_never(phase.kind)
         return None
 
     def _part_in(self, phase: Phase, lane: int) -> Any:
-        replicas = self.devices[lane]
+        devices = self.devices[lane]
         if phase.kind == "norm":
-            return self.ranks[lane].norm_part(replicas[0].weights)
+            return self.ranks[lane].norm_part(devices[0].weights)
         is_broadcast = phase.kind == "broadcast"
-        held = (each.weights if is_broadcast else each.gradients.totals for each in replicas)
+        held = (each.weights if is_broadcast else each.gradients.totals for each in devices)
         return [{name: own[name] for name in phase.weights if name in own} for own in held]
 
     def _reduce_tie(self, lane: int, phase: Phase, parts: list[Any]) -> None:
-        """Each replica's copies meet apart from the other replicas'."""
+        """Each device meets its counterparts in the other pipeline ranks."""
         factor = 1 / len(parts) if self.setup.job.runtime.tie_gradient == "mean" else 1
         for device, *holders in zip(self.devices[lane], *parts, strict=True):
             for name in phase.weights:
                 if present := [holder[name] for holder in holders if name in holder]:
                     device.gradients.replace(name, scaled(summed(present), factor))
 
-    def _update_at_once(self, rank: Rank, names: tuple[str, ...]) -> None:
+    def _update_at_once(self, rank: PipelineRank, names: tuple[str, ...]) -> None:
         """PipeDream has no flush, so a stage reduces, clips and updates on its own."""
-        earlier = {name: rank.raw.get(name, []) for name in names}
         rank.end_passes(names)
-        for name in (name for name in names if rank.raw[name]):
-            rank.raw[name] = [summed(earlier[name] + rank.raw[name])]
         rank.reduce_data(names)
         own = rank.norm_part(names)
         rank.take_norm(own, [own])
         rank.update(names)
         rank.refresh_weights(names)
-        for device in rank.replicas:
+        for device in rank.devices:
             device.gradients = Accumulator()
 
 

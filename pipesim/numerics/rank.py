@@ -1,20 +1,21 @@
-"""One pipeline rank: its device in each data-parallel replica, and how they end a step.
+"""How the devices of one pipeline rank end a step: reductions, the norm and the update.
 
-The engine times one replica, so all of a rank's devices do each task together. Under ZeRO, each
-keeps the gradients, master weights and optimizer state of its own share of every weight's rows.
+Each reduction is a change of placement. A gradient starts as a partial sum along every axis on
+which its weight is replicated but the ranks saw different data, and ends placed as the optimizer's
+state is.
 """
 
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pipesim.formats import FORMATS
-from pipesim.numerics.device import Blueprint, Device
-from pipesim.numerics.gradients import joined, norm, rows_of, scaled, summed
+from pipesim.numerics.device import Blueprint, VirtualDevice
+from pipesim.numerics.dtensor import Parts
+from pipesim.numerics.gradients import added, norm, scaled
 from pipesim.numerics.optimizers import Optimizer, clip_factor, make_optimizer
 from pipesim.ops.tensors import Array, Gradient
+from pipesim.parallel.placements import PARTIAL
 
 
 class NormPart(NamedTuple):
@@ -22,21 +23,22 @@ class NormPart(NamedTuple):
     overflowed: bool
 
 
-class Rank:
+class PipelineRank:
     """For training."""
 
-    def __init__(self, blueprint: Blueprint, replicas: Sequence[Device], writes_tables: bool):
+    def __init__(self, blueprint: Blueprint, devices: Sequence[VirtualDevice], writes_tables: bool):
         assert blueprint.job.training
-        self.blueprint, self.replicas, self.number = blueprint, replicas, replicas[0].rank
+        self.blueprint, self.devices, self.number = blueprint, devices, devices[0].pp_rank
         self.training, self.runtime = blueprint.job.training, blueprint.job.runtime
-        self.is_sharded = blueprint.job.parallel.zero > 0 and len(replicas) > 1
+        self.names = blueprint.partition.weights_on[self.number]
+        """Of the weights that it holds."""
         self.copies = {
             tie.weight for tie in blueprint.partition.ties if self.number in tie.devices[1:]
         }
         """The tied weights that a lower rank owns."""
-        self.masters: list[dict[str, Array]] = [{} for _ in replicas]
-        """What each replica's optimizer last gave."""
-        self.optimizers = [self._optimizers(writes_tables) for _ in replicas]
+        self.masters: dict[str, Parts] = {}
+        """What each device's optimizer last gave."""
+        self.optimizers = [self._optimizers(writes_tables) for _ in devices]
         rounding = blueprint.arithmetic.rounding
         self._scales_loss = rounding is not None and FORMATS[rounding.format].needs_loss_scale
         self.loss_scale = self.training.first_loss_scale if self._scales_loss else 1
@@ -44,7 +46,7 @@ class Rank:
 
     def _optimizers(self, writes_tables: bool) -> dict[str, Optimizer]:
         optimizer = make_optimizer(self.training, self.runtime, writes_tables)
-        by_weight = dict.fromkeys(self.replicas[0].weights, optimizer)
+        by_weight = dict.fromkeys(self.names, optimizer)
         if self.runtime.tie_optimizer == "different":
             kind = "adamw" if self.training.optimizer == "sgd" else "sgd"
             other = self.training.model_copy(update={"optimizer": kind})
@@ -52,52 +54,75 @@ class Rank:
         return by_weight
 
     def begin_step(self) -> None:
-        self.raw: dict[str, list[Gradient]] = {}
-        """Each replica's gradients, as they were before any reduction."""
+        self._raw: dict[str, Parts] = {}
+        self.has_ended_passes = False
         self.norm: float | None = None
         self.overflowed = False
-        for device in self.replicas:
+        for device in self.devices:
             device.loss_scale = self.loss_scale
 
-    def gradients_of(self, name: str) -> list[Gradient]:
-        """What each replica has now. Empty if the loss does not depend on the weight here."""
-        held = (device.gradients.totals for device in self.replicas)
-        return [totals[name] for totals in held if name in totals]
-
-    def whole(self, parts: Sequence[Gradient]) -> list[Gradient]:
-        """From what each replica has of a reduced gradient or a state, each distinct full copy."""
-        if self.is_sharded and parts:
-            return [joined(parts)]
-        return list({id(part): part for part in parts}.values())
+    def raw(self, name: str) -> list[Gradient]:
+        """The sum of what the devices had before any reduction. Empty if they had no gradient."""
+        return self.blueprint.gradient_layout(name).full(self._raw.get(name, []))[:1]
 
     def reduced(self, name: str) -> list[Gradient]:
         """Each distinct gradient that the step's update took. PipeDream's have only a sum."""
-        return self.whole(self.gradients_of(name)) or self.raw.get(name, [])
+        return self.blueprint.optimizer_layout(name).full(self._gradients(name)) or self.raw(name)
+
+    def weights(self, name: str) -> list[Array]:
+        """Each distinct copy that the model computes with."""
+        return self.blueprint.layout(name).full([device.weights[name] for device in self.devices])
+
+    def final_weight(self, name: str) -> Any:
+        """At the optimizer's precision."""
+        if name not in self.masters:
+            return self.weights(name)[0]
+        return self.blueprint.optimizer_layout(name).full(self.masters[name])[0]
 
     def end_passes(self, names: Collection[str]) -> None:
-        """No more gradient will come to these weights before they are updated."""
+        """No more gradient will come to these weights before they are updated.
+
+        The tensor ranks now sum what they have only parts of, as in Megatron's
+        `finalize_model_grads`: the norms' gradients under sequence parallelism, and those of key
+        heads that several ranks hold.
+        """
+        self.has_ended_passes = True
         for name in names:
-            self.raw[name] = self.gradients_of(name)
+            if not (parts := self._gradients(name)):
+                continue
+            earlier = self._raw.get(name)  # PipeDream ends its passes many times in a step
+            self._raw[name] = [*map(added, earlier, parts)] if earlier else parts
+            for axis, placement in self.blueprint.sharded.gradient_placements(name).items():
+                if placement != PARTIAL or self.runtime.replica_gradient == "sum":
+                    self._reduce(name, axis)
 
     def reduce_data(self, names: Collection[str]) -> None:
         """An all-reduce or, under ZeRO, a reduce-scatter. Each loss has its share already."""
-        for name in names:
-            if parts := self.gradients_of(name):
-                total = summed(parts)
-                for device in self.replicas:
-                    own = rows_of(total, self._shard(device, name)) if self.is_sharded else total
-                    device.gradients.replace(name, own)
+        for name in filter(self._gradients, names):
+            for axis in self.blueprint.mesh.batch_axes:
+                self._reduce(name, axis)
+
+    def _gradients(self, name: str) -> list[Gradient]:
+        """What each device has now. Empty if the loss does not depend on the weight here."""
+        held = (device.gradients.totals for device in self.devices)
+        return [totals[name] for totals in held if name in totals]
+
+    def _reduce(self, name: str, axis: str) -> None:
+        source, target = self.blueprint.gradient_layout(name), self.blueprint.optimizer_layout(name)
+        parts = source.redistributed(self._gradients(name), axis, target)
+        for device, part in zip(self.devices, parts, strict=True):
+            device.gradients.replace(name, part)
 
     def norm_part(self, names: Collection[str]) -> NormPart:
+        """A value that several devices hold counts once, but may overflow on any of them."""
         counts_copies = self.runtime.tie_norm == "per-copy" or self.runtime.clip_norm != "global"
-        shards = len(self.replicas) if self.is_sharded else 1
-        squares = {
-            name: sum(norm(part) ** 2 for part in self.gradients_of(name)[:shards])
-            for name in names
-        }
-        counted = (squares[name] for name in names if counts_copies or name not in self.copies)
-        overflowed = self._scales_loss and not math.isfinite(sum(squares.values()))
-        return NormPart(sum(counted) / self.loss_scale**2, overflowed)
+        square, overflowed = 0.0, False
+        for name in filter(self._gradients, names):
+            first, *others = self.reduced(name)
+            own = norm(first)
+            square += own**2 if counts_copies or name not in self.copies else 0
+            overflowed |= self._scales_loss and not math.isfinite(own + sum(map(norm, others)))
+        return NormPart(square / self.loss_scale**2, overflowed)
 
     def take_norm(self, own: NormPart, parts: Sequence[NormPart]) -> None:
         """`parts` are those of every rank that took part, in the order of their ranks."""
@@ -112,37 +137,29 @@ class Rank:
             self.loss_scale /= 2
             return
         factor = clip_factor(self.norm or 0.0, self.training.clip_grad_norm) / self.loss_scale
-        everything = zip(self.replicas, self.masters, self.optimizers, strict=True)
-        for device, masters, optimizers in everything:
-            for name in names:
-                if (gradient := device.gradients.totals.get(name)) is None:
-                    continue
-                if (master := masters.get(name)) is None:
-                    master = device.weights[name]
-                    master = master[self._shard(device, name)] if self.is_sharded else master
-                master = optimizers[name].updated(name, master, scaled(gradient, factor))
-                keeps_wide = self.training.master_weights
-                masters[name] = master if keeps_wide else self.blueprint.arithmetic.stored(master)
-        if self.blueprint.job.parallel.zero == 3 or not self.is_sharded:  # no later phase does it
+        stored = self.blueprint.arithmetic.stored
+        for name in filter(self._gradients, names):
+            masters = self.masters.get(name) or self._own_rows(name)
+            by_device = zip(self.optimizers, masters, self._gradients(name), strict=True)
+            updated = [own[name].updated(name, old, scaled(g, factor)) for own, old, g in by_device]
+            self.masters[name] = (
+                updated if self.training.master_weights else [*map(stored, updated)]
+            )
+        job = self.blueprint.job
+        if job.replicas == 1 or job.parallel.zero in (0, 3):  # no later phase does it
             self.refresh_weights(names)
+
+    def _own_rows(self, name: str) -> Parts:
+        """Of each device's weight, the part that its optimizer updates."""
+        source, target = self.blueprint.layout(name), self.blueprint.optimizer_layout(name)
+        return source.redistributed([device.weights[name] for device in self.devices], "dp", target)
 
     def refresh_weights(self, names: Collection[str]) -> None:
         """From the master weights to those that compute: under ZeRO, an all-gather."""
         if self.runtime.weight_refresh == "never":
             return
-        for device, own in zip(self.replicas, self.masters, strict=True):
-            for name in own.keys() & names:
-                master = own[name]
-                if self.is_sharded:
-                    master = np.concatenate([masters[name] for masters in self.masters])
-                device.weights[name] = self.blueprint.arithmetic.stored(master)
-
-    def final_weight(self, name: str) -> Any:
-        """At the optimizer's precision."""
-        if name not in self.masters[0]:
-            return self.replicas[0].weights[name]
-        return self.whole([masters[name] for masters in self.masters])[0]
-
-    def _shard(self, device: Device, name: str) -> slice:
-        rows, count = len(device.weights[name]), len(self.replicas)
-        return slice(rows * device.replica // count, rows * (device.replica + 1) // count)
+        for name in self.masters.keys() & names:
+            source, target = self.blueprint.optimizer_layout(name), self.blueprint.layout(name)
+            parts = source.redistributed(self.masters[name], "dp", target)
+            for device, part in zip(self.devices, parts, strict=True):
+                device.weights[name] = self.blueprint.arithmetic.stored(part)

@@ -1,7 +1,7 @@
 """The unsplit model on one device, given the whole batch at once.
 
 It shares the operators and the optimizers' formulas with the pipelined run, and nothing else: it
-has no stages, no micro-batches and only one tensor for each weight.
+has no stages, no shards, no micro-batches and only one tensor for each weight.
 """
 
 from collections.abc import Collection, Mapping
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.model.graph import Graph, bindings
+from pipesim.model.graph import Graph, bindings, output_bindings
 from pipesim.model.objective import loss_of
 from pipesim.numerics.data import Batch
 from pipesim.numerics.gradients import added
@@ -70,7 +70,7 @@ def _forward(
     last_reader = {name: layer.name for layer in graph.all_layers for name in layer.inputs}
     for layer in graph.all_layers:
         names = {node.name: f"{layer.name}/{node.name}" for node in layer.body.nodes}
-        names |= dict(bindings(layer)) | {layer.body.output: layer.name}
+        names |= dict(bindings(layer)) | dict(output_bindings(layer))
         for node in layer.body.nodes:
             name, operands = names[node.name], [names[each] for each in node.operands]
             here = context._replace(site=f"{layer.name}/{node.name}")
@@ -79,6 +79,7 @@ def _forward(
                 differentiable.add(name)
                 tape.append((node.op, name, operands, saved))
         spent = {name for name in layer.inputs if last_reader[name] == layer.name} - keep
-        for name in spent.union(names[node.name] for node in layer.body.nodes[:-1]):
+        inner = {names[node.name] for node in layer.body.nodes}.difference(layer.outputs)
+        for name in spent | inner:
             del values[name]
     return values, tape

@@ -14,6 +14,7 @@ from pipesim.ops.base import (
     Kernel,
     Op,
     SavedForBackward,
+    Split,
     Wanted,
     require,
     streaming,
@@ -132,6 +133,12 @@ class GeluTanh(Activation):
 @dataclass(frozen=True)
 class Dropout(Op):
     rate: float
+    splits: tuple[Split, ...] = ()
+    """Where a rank has only a part of the tensor."""
+
+    @property
+    def is_random(self) -> bool:
+        return self.rate > 0
 
     def output(self, *operands: Spec) -> Spec:
         require(operands[0].is_float, f"it needs values, but its input is {operands[0]}")
@@ -141,7 +148,7 @@ class Dropout(Op):
         (x,) = operands
         if not context.training:
             return x, None
-        mask = context.keep_mask(x.shape, self.rate)
+        mask = context.keep_mask(x.shape, self.rate, self.splits)
         return x * mask / (1 - self.rate), mask
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:

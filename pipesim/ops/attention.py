@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipesim.formats import ITEM_BYTES
-from pipesim.ops.base import Context, Gradients, Kernel, Op, SavedForBackward, Wanted, require
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    SavedForBackward,
+    Split,
+    Wanted,
+    require,
+)
 from pipesim.ops.tensors import Array, Spec
 
 
@@ -35,6 +44,12 @@ class Attention(Op):
     dropout: float = 0.0
     cache_position: int = 0
     """How many keys precede the first query's own, as those of a KV cache do."""
+    splits: tuple[Split, ...] = ()
+    """Where a rank has only a part of the [batch, heads, queries, keys] probabilities."""
+
+    @property
+    def is_random(self) -> bool:
+        return self.dropout > 0
 
     def shape(self, operands: Sequence[Spec]) -> AttentionShape:
         batch, queries, width = operands[0].shape
@@ -75,7 +90,7 @@ class Attention(Op):
         keep = None
         if context.training and self.dropout:
             by_head = (len(probs), self.heads, *probs.shape[-2:])
-            keep = context.keep_mask(by_head, self.dropout).reshape(probs.shape)
+            keep = context.keep_mask(by_head, self.dropout, self.splits).reshape(probs.shape)
         return _merge_heads(self._dropped(probs, keep) @ v), (q, k, v, probs, keep)
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:

@@ -8,8 +8,9 @@ the weight gradient.
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,8 @@ class Kernel(NamedTuple):
     dtype: str
     shape: tuple[int, ...] = ()
     """`matmul`: batch, m, n, k. `attention`: batch, heads, seq, head width. Else: rows, width."""
+    axis: str | None = None
+    """Of the mesh, for a collective. Its `moved_bytes` is the size of the whole tensor."""
 
 
 class SavedForBackward(NamedTuple):
@@ -45,23 +48,52 @@ class SavedForBackward(NamedTuple):
     extra_bytes: int = 0
 
 
+class Split(NamedTuple):
+    """A dimension of which each rank along one axis of the mesh has an equal run."""
+
+    axis: str
+    ranks: int
+    dim: int
+
+
 class Context(NamedTuple):
-    """Where in a run an operator stands. Nothing in it depends on how the model is split."""
+    """Where in a run an operator stands. Nothing in it depends on the stages or the schedule."""
 
     training: bool = False
     seed: int = 0
     step: int = 0
     first_sample: int = 0
+    coordinate: Mapping[str, int] = {}
+    """The device's place along each axis of the mesh."""
     site: str = ""
+    """The layer and the node, for an operator that is random."""
 
-    def keep_mask(self, shape: tuple[int, ...], rate: float) -> Array:
-        """A dropout mask in which each sample has its own random stream."""
-        stream = [self.seed, self.step, zlib.crc32(self.site.encode())]
-        mask = np.empty(shape, bool)
-        for row in range(shape[0]):
-            generator = np.random.default_rng([*stream, self.first_sample + row])
-            mask[row] = generator.random(shape[1:], np.float32) >= rate
-        return mask
+    def keep_mask(self, shape: Sequence[int], rate: float, splits: Sequence[Split] = ()) -> Array:
+        """A dropout mask in which each sample has its own random stream.
+
+        A rank takes its part of the whole tensor's mask, so that sharding changes no result.
+        """
+        stream = (self.seed, self.step, zlib.crc32(self.site.encode()))
+        if not splits:
+            return _draw_mask(stream, self.first_sample, tuple(shape), rate)
+        whole, own = list(shape), [slice(None)] * len(shape)
+        for axis, ranks, dim in splits:
+            whole[dim] *= ranks
+            start = self.coordinate[axis] * shape[dim]
+            own[dim] = slice(start, start + shape[dim])
+        return _draw_shared_mask(stream, self.first_sample, tuple(whole), rate)[tuple(own)]
+
+
+def _draw_mask(stream: tuple[int, ...], first: int, shape: tuple[int, ...], rate: float) -> Array:
+    mask = np.empty(shape, bool)
+    for row in range(shape[0]):
+        generator = np.random.default_rng([*stream, first + row])
+        mask[row] = generator.random(shape[1:], np.float32) >= rate
+    return mask
+
+
+_draw_shared_mask = lru_cache(maxsize=1)(_draw_mask)
+"""The ranks of a group ask for it one after another."""
 
 
 def streaming(kind: str, flops: float, *tensors: Spec) -> Kernel:
@@ -84,8 +116,18 @@ class Op(ABC):
     """
 
     @property
+    def kind(self) -> "type[Op]":
+        """Whose name and kernel rules it has. A sharded operator has those of the plain one."""
+        return type(self)
+
+    @property
     def name(self) -> str:
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.kind.__name__).lower()
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it draws a mask, for which it needs `Context.site`."""
+        return False
 
     @abstractmethod
     def output(self, *operands: Spec) -> Spec:

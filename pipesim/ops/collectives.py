@@ -1,61 +1,129 @@
-"""Where a tensor-parallel rank meets its peers (Korthikanti et al., 2022, figure 5).
+"""Operators at which the ranks along one axis of the mesh meet.
 
-These appear only in the graph of one rank, which is costed and never executed: tensor parallelism
-is verified unsharded. A collective's `moved_bytes` is the size of the whole tensor.
+The four around a tensor-parallel region are Megatron-LM's `copy_to_`, `reduce_from_`,
+`gather_from_` and `reduce_scatter_to_..._region` (Korthikanti et al., 2022, figure 5). Each names
+its collectives once, so the one that is timed is the one that moves the values.
 """
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from typing import Any, ClassVar
 
-from pipesim.ops.base import Context, Kernel, Op, Wanted, streaming
+import numpy as np
+
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Wanted, streaming
 from pipesim.ops.tensors import Array, Spec
 
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+SEQUENCE_DIM = 1
+
+
+def all_reduce(parts: Sequence[Array]) -> list[Array]:
+    return [reduce(np.add, parts)] * len(parts)
+
+
+def all_gather(parts: Sequence[Array]) -> list[Array]:
+    return [np.concatenate(parts, SEQUENCE_DIM)] * len(parts)
+
+
+def reduce_scatter(parts: Sequence[Array]) -> list[Array]:
+    total = reduce(np.add, parts)
+    length = total.shape[SEQUENCE_DIM] // len(parts)
+    return [total[:, rank * length : (rank + 1) * length] for rank in range(len(parts))]
+
+
+COLLECTIVES: dict[str, Callable[[Sequence[Array]], list[Array]]] = {
+    each.__name__: each for each in (all_reduce, all_gather, reduce_scatter)
+}
+"""Each takes a tensor from every rank of a group, and gives one to every rank."""
 
 
 @dataclass(frozen=True)
-class Boundary(Op):
+class GroupOp(Op):
+    """An operator that a group of ranks runs together. Its shapes and kernels are one rank's."""
+
+    axis: str
     ranks: int
-    sequence: bool
 
-    def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
-        raise NotImplementedError("one tensor-parallel rank's graph cannot be executed")
+    def forward(self, context: Context, *operands: Any) -> tuple[Any, Any]:
+        raise TypeError(f"{self.name} needs every rank of its group")
 
-    def _spread(self, whole: Spec) -> list[Kernel]:
-        return [streaming("all_gather", 0, whole)] if self.sequence else []
+    @abstractmethod
+    def forward_group(self, *operands: Sequence[Any]) -> Sequence[tuple[Any, Any]]:
+        """As `forward`, where each operand and the result have an entry for every rank."""
 
-    def _collect(self, whole: Spec) -> list[Kernel]:
-        return [streaming("reduce_scatter" if self.sequence else "all_reduce", 0, whole)]
+    def backward_group(
+        self, gradients: Sequence[Array], saved: Sequence[Any], wanted: Wanted
+    ) -> Sequence[Gradients]:
+        """By default the backward pass needs no peer."""
+        return [self.backward(*own, wanted) for own in zip(gradients, saved, strict=True)]
+
+    @property
+    def differentiable(self) -> bool:
+        return True
 
 
-class EnterShards(Boundary):
-    """Before a product whose columns are sharded, each rank needs the whole input."""
+class RegionBoundary(GroupOp):
+    in_forward: ClassVar[str | None] = None
+    in_backward: ClassVar[str | None] = None
+    """Names in `COLLECTIVES`. None passes each rank's tensor through."""
+
+    @property
+    def name(self) -> str:
+        return self.in_forward or super().name
 
     def output(self, *operands: Spec) -> Spec:
-        batch, seq, width = operands[0].shape
-        return operands[0].reshaped(batch, seq * self.ranks if self.sequence else seq, width)
+        return operands[0]
+
+    def forward_group(self, *operands: Sequence[Any]) -> Sequence[tuple[Any, Any]]:
+        return [(each, None) for each in _exchanged(self.in_forward, operands[0])]
+
+    def backward_group(
+        self, gradients: Sequence[Array], saved: Sequence[Any], wanted: Wanted
+    ) -> Sequence[Gradients]:
+        return [[each] for each in _exchanged(self.in_backward, gradients)]
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
-        return self._spread(output)
+        return self._kernels(self.in_forward, operands[0], output)
 
     def gradient_kernels(
         self, operands: Sequence[Spec], output: Spec, wanted: Wanted
     ) -> list[Kernel]:
-        return self._collect(output)
+        return self._kernels(self.in_backward, operands[0], output)
+
+    def _kernels(self, collective: str | None, *sides: Spec) -> list[Kernel]:
+        whole = max(sides, key=lambda side: side.elements)
+        return [streaming(collective, 0, whole)._replace(axis=self.axis)] if collective else []
 
 
-class LeaveShards(Boundary):
-    """After a product whose rows are sharded, the ranks' partial results are summed."""
+def _exchanged(collective: str | None, parts: Sequence[Array]) -> Sequence[Array]:
+    return COLLECTIVES[collective](parts) if collective else parts
+
+
+class RegionInput(RegionBoundary):
+    """Before a column-parallel matmul, each rank needs the whole input."""
+
+
+class CopyToRegion(RegionInput):
+    in_backward = "all_reduce"
+
+
+class GatherFromSequenceRegion(RegionInput):
+    in_forward, in_backward = "all_gather", "reduce_scatter"
 
     def output(self, *operands: Spec) -> Spec:
         batch, seq, width = operands[0].shape
-        return operands[0].reshaped(batch, seq // self.ranks if self.sequence else seq, width)
+        return operands[0].reshaped(batch, seq * self.ranks, width)
 
-    def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
-        return self._collect(operands[0])
 
-    def gradient_kernels(
-        self, operands: Sequence[Spec], output: Spec, wanted: Wanted
-    ) -> list[Kernel]:
-        return self._spread(operands[0])
+class ReduceFromRegion(RegionBoundary):
+    in_forward = "all_reduce"
+
+
+class ReduceScatterToSequenceRegion(RegionBoundary):
+    in_forward, in_backward = "reduce_scatter", "all_gather"
+
+    def output(self, *operands: Spec) -> Spec:
+        batch, seq, width = operands[0].shape
+        return operands[0].reshaped(batch, seq // self.ranks, width)

@@ -49,19 +49,19 @@ class CrossEntropy(Loss):
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
         logits, target = as_matrix(operands[0]), operands[1].ravel()
         rows = np.flatnonzero(target != IGNORED_TARGET)
-        odds = logits - logits.max(axis=1, keepdims=True)
-        chosen = odds[rows, target[rows]]
-        np.exp(odds, out=odds)
-        totals = odds.sum(axis=1)
-        loss = np.sum(np.log(totals[rows]) - chosen)
-        return loss, (odds, totals, rows, target, operands[0].shape)
+        exps = logits - logits.max(axis=1, keepdims=True)
+        hits = rows, target[rows]
+        chosen = exps[hits]
+        np.exp(exps, out=exps)
+        totals = exps.sum(axis=1)
+        return np.sum(np.log(totals[rows]) - chosen), (exps, totals, rows, hits, operands[0].shape)
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
-        odds, totals, rows, target, shape = saved
+        exps, totals, rows, hits, shape = saved
         factors = np.zeros_like(totals)
         factors[rows] = gradient / totals[rows]
-        result = odds * factors[:, None]
-        result[rows, target[rows]] -= gradient
+        result = exps * factors[:, None]
+        result[hits] -= gradient
         return [result.reshape(shape), None]
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from pipesim.model.graph import Graph, Layer
+from pipesim.model.graph import Graph, Layer, output_bindings
 from pipesim.ops.views import View
 from pipesim.partition.stages import Partition
 
@@ -62,7 +62,7 @@ def plan_stage(partition: Partition, stage: int) -> ArenaPlan:
 
 
 def plan_arena(graph: Graph, layers: Sequence[Layer], leaving: Collection[str]) -> ArenaPlan:
-    """`leaving` names the layers whose results must last to the end of the stage."""
+    """`leaving` names the outputs that must last to the end of the stage."""
     lives = lifetimes(graph, layers, leaving)
     return ArenaPlan(dict(zip(lives, pack(tuple(lives.values())), strict=True)))
 
@@ -73,11 +73,11 @@ def lifetimes(
     """A view has no entry: reading it keeps alive the tensor that it looks at."""
     born: dict[Site, tuple[int, int]] = {}
     last: dict[Site | None, int] = {}
-    home_of_layer: dict[str, Site | None] = {}
+    home_of_output: dict[str, Site | None] = {}
     now = 0
     for layer in layers:
         specs = graph.specs_inside(layer)
-        home = dict(zip(layer.body.inputs, map(home_of_layer.get, layer.inputs), strict=True))
+        home = dict(zip(layer.body.inputs, map(home_of_output.get, layer.inputs), strict=True))
         for name, op, operands in layer.body.nodes:
             for operand in operands:
                 last[home.get(operand)] = now
@@ -87,8 +87,8 @@ def lifetimes(
                 home[name] = site = (layer.name, name)
                 born[site], last[site] = (specs[name].size_bytes, now), now
             now += 1
-        home_of_layer[layer.name] = home[layer.body.output]
-    last |= {home_of_layer.get(name): now - 1 for name in leaving}
+        home_of_output |= {name: home[local] for local, name in output_bindings(layer)}
+    last |= {home_of_output.get(name): now - 1 for name in leaving}
     return {site: Lifetime(size, first, last[site]) for site, (size, first) in born.items()}
 
 

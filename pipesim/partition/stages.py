@@ -1,7 +1,7 @@
 """A model cut into stages and laid on devices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -59,6 +59,18 @@ class Partition:
         staged = [layer.name for stage in self.stages for layer in stage.layers]
         return self.graph is None or staged == [layer.name for layer in self.graph.layers]
 
+    def of_graph(self, graph: Graph) -> "Partition":
+        """The same cut of a graph whose layers have the same names, such as one rank's shard."""
+        if graph is self.graph:
+            return self
+        by_name = {layer.name: layer for layer in graph.layers}
+        groups = (tuple(by_name[layer.name] for layer in stage.layers) for stage in self.stages)
+        stages = (
+            Stage(group, graph.losses_on(*group), devices)
+            for group, devices in zip(groups, self.placement, strict=True)
+        )
+        return replace(self, stages=tuple(stages), graph=graph)
+
     @cached_property
     def stages_on(self) -> list[list[int]]:
         """For each device, the stages that it holds."""
@@ -98,7 +110,12 @@ class Partition:
 
 def cut(graph: Graph, groups: Sequence[Sequence[Layer]], placement: Placement) -> Partition:
     """Make each group of layers a stage, and find what passes between the stages."""
-    stage_of = {layer.name: index for index, group in enumerate(groups) for layer in group}
+    stage_of = {
+        name: index
+        for index, group in enumerate(groups)
+        for layer in group
+        for name in layer.outputs
+    }
     stages = tuple(
         Stage(
             tuple(group),

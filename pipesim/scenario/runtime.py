@@ -53,6 +53,11 @@ class Runtime(Section):
     tie_norm: Choice[Literal["once", "per-copy"]] = Field(
         "once", description="How often a tied weight counts in the gradient norm."
     )
+    replica_gradient: Choice[Literal["sum", "none"]] = Field(
+        "sum",
+        description="Under sequence parallelism: whether tensor ranks sum the gradients of the "
+        "weights that they replicate, such as the norms'.",
+    )
     loss_scaling: Choice[Literal["per-token", "mean-of-means", "none", "every-stage"]] = Field(
         "per-token", description="How micro-batch losses become the step's loss."
     )

@@ -1,11 +1,11 @@
 """The `model.transformer` section."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from pipesim import limits
-from pipesim.scenario.fields import Choice, Count, Positive, Section, Share, Whole
+from pipesim.scenario.fields import Choice, Count, Positive, Registered, Section, Share, Whole
 
 
 class RopeScaling(Section):
@@ -21,7 +21,7 @@ class RopeScaling(Section):
 class Transformer(Section):
     """A transformer by its sizes. What is left out follows the family's conventions."""
 
-    family: Choice[Literal["gpt2", "llama", "qwen2", "bert"]] = Field(
+    family: Annotated[str, Registered("pipesim.model.families", "FAMILIES")] = Field(
         description="The architecture."
     )
     layers: Count = Field(le=limits.LAYERS, description="Number of blocks.")

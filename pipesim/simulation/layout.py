@@ -10,7 +10,6 @@ from pipesim.cost.profiled import ProfiledCosts
 from pipesim.cost.stages import StageCosts
 from pipesim.cost.totals import StageTotal
 from pipesim.engine.workload import Timeline
-from pipesim.errors import ScenarioError
 from pipesim.frameworks import FRAMEWORKS
 from pipesim.frameworks.base import Framework, Limit
 from pipesim.hardware.cluster import Cluster
@@ -198,19 +197,16 @@ def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layou
 
 
 def cost_layers(job: Job, graph: Graph, memo: Memo | None = None) -> LayerCosts:
-    if job.parallel.tensor > 1 and graph.transformer is None:
-        message = "only a transformer can be sharded. Set it to 1, and use pipeline or data."
-        raise ScenarioError(message, "parallel.tensor")
     return LayerCosts(job, graph, Cluster.of(job), memo=memo)
 
 
 def _doubts(costs: LayerCosts) -> Iterator[str]:
     job, cluster, dtype = costs.job, costs.cluster, costs.graph.dtype
-    if cluster.count > cluster.devices_per_node and cluster.network is None:
+    if job.world_size > cluster.devices_per_node and cluster.network is None:
         gigabits = cluster.devices[0].network.bandwidth * 8 / 1e9
         yield (
-            f"The {cluster.count} devices span several nodes, but `hardware.network` is not given. "
-            f"The preset's {gigabits:g} Gb/s for each node is assumed."
+            f"The {job.world_size} devices span several nodes, but `hardware.network` is not "
+            f"given. The preset's {gigabits:g} Gb/s for each node is assumed."
         )
     for name in dict.fromkeys(each.name for each in cluster.devices if dtype not in each.flops):
         yield f"{name} lists no rate for {dtype}, so that of its nearest format is assumed."

@@ -34,8 +34,8 @@ def features(costs: LayerCosts) -> Iterator[str]:
     runtime, ranks = job.runtime, costs.ranks
     applies = {
         "inference": not job.trains,
-        "a model that is no transformer": not graph.transformer,
-        "an encoder": graph.transformer and graph.transformer.family == "bert",
+        "a model that is no transformer": not graph.family,
+        "an encoder": graph.family and graph.family.is_encoder,
         graph.dtype: graph.dtype not in ("fp16", "bf16"),
         "mixed devices": any(each.device != ranks[0].device for each in ranks),
         "frozen weights": graph.frozen,
@@ -45,9 +45,9 @@ def features(costs: LayerCosts) -> Iterator[str]:
         "replicas": job.replicas > 1,
         f"ZeRO {parallel.zero}": parallel.zero and job.replicas > 1,
         "tensor parallelism": parallel.tensor > 1,
-        "tensor parallelism across nodes": any(each.tensor.nodes > 1 for each in ranks),
-        "several nodes": costs.cluster.count > costs.cluster.devices_per_node,
-        f"{runtime.attention} attention": graph.transformer,
+        "tensor parallelism across nodes": any(each.rings["tp"].nodes > 1 for each in ranks),
+        "several nodes": costs.cluster.mesh.world_size > costs.cluster.devices_per_node,
+        f"{runtime.attention} attention": graph.family,
         "a chunked loss": runtime.cross_entropy == "chunked",
     }
     yield f"{costs.profile.name}'s kernels"
@@ -60,7 +60,7 @@ def sizes(costs: LayerCosts) -> dict[str, int]:
     tokens = batch.micro_batch_size * (batch.seq or 1)
     return {
         "this sequence length": batch.seq or 1,
-        "this much work in a block": tokens * (hidden or 1) ** 2 // costs.cluster.tensor,
+        "this much work in a block": tokens * (hidden or 1) ** 2 // costs.cluster.mesh.size("tp"),
     }
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from pipesim.cost.closing import straggling_s
 from pytest import approx
 from scenario_kit import tiny_lm, unit_costs, with_keys
 
 import pipesim
+from pipesim.cost.optimizer_step import straggling_s
 from pipesim.hardware.cluster import Cluster, Ring
-from pipesim.hardware.device import PRESETS, find_device
+from pipesim.hardware.device import find_device
 from pipesim.hardware.kernels import kernel_s
 from pipesim.ops.base import Kernel
 from pipesim.ops.matmul import matmul_kernel
@@ -42,15 +42,14 @@ def test_an_odd_vocabulary_is_much_slower_unless_the_framework_pads_it():
     assert even.parameters - odd.parameters == 47 * HIDDEN
 
 
-def test_an_unknown_kernel_gets_a_roofline():
-    assert 1 < kernel_s(Kernel("fft", 67e12, 1, "fp32"), H100) < 1.3
-    assert 1 < kernel_s(Kernel("fft", 1, 3350e9, "fp32"), H100) < 1.3
-
-
-@pytest.mark.parametrize("name", PRESETS)
-def test_every_preset_stays_below_its_peak(name):
-    assert 0.2 < gpt(hardware={"device": name}).mfu < 0.9
-    assert find_device(name, "").source
+def test_no_unknown_kernel_format_or_collective_is_given_a_time():
+    assert 1 < kernel_s(Kernel("elementwise", 67e12, 1, "fp32"), H100) < 1.3
+    with pytest.raises(KeyError, match="fft"):
+        kernel_s(Kernel("fft", 67e12, 1, "fp32"), H100)
+    with pytest.raises(KeyError, match="fp7"):
+        H100.peak_flops("fp7")
+    with pytest.raises(KeyError, match="shuffle"):
+        Ring(members=2).time_s("shuffle", 1024)
 
 
 def test_a_preset_may_be_written_in_capitals():
@@ -67,11 +66,11 @@ def test_ranks_fill_nodes_and_share_the_network():
     four = cluster(parallel={"pipeline": 4, "tensor": 2, "data": 2})
     assert [four.between(rank, rank + 1).crosses_nodes for rank in range(3)] == [False, True, False]
     assert four.between(1, 2).bandwidth == approx(efficiency * 80e9 / 4)
-    assert four.data_ring(0).nodes == four.tensor_ring(3).nodes == 1
+    assert four.ring("dp", 0).nodes == four.ring("tp", 3).nodes == 1
     # Eight rings share a node's network, or one has it all.
-    assert cluster(parallel={"tensor": 8, "data": 4}).data_ring(0).bandwidth == efficiency * 10e9
-    assert cluster(parallel={"data": 32}).data_ring(0).bandwidth == efficiency * 80e9
-    assert cluster(parallel={"tensor": 16}).tensor_ring(0).nodes == 2
+    assert cluster(parallel={"tensor": 8, "data": 4}).ring("dp", 0).bandwidth == efficiency * 10e9
+    assert cluster(parallel={"data": 32}).ring("dp", 0).bandwidth == efficiency * 80e9
+    assert cluster(parallel={"tensor": 16}).ring("tp", 0).nodes == 2
 
 
 def test_replicas_add_one_all_reduce_which_overlap_mostly_hides():

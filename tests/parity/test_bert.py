@@ -6,7 +6,7 @@ from gradient_check import check_gradients
 from scenario_kit import tiny_lm
 
 import pipesim
-from pipesim.model.importers.checkpoint import huggingface_name
+from pipesim.model.families import FAMILIES
 from pipesim.ops.embeddings import TokenType
 
 HUB_ID = "google-bert/bert-base-uncased"
@@ -55,7 +55,7 @@ def test_it_trains_as_in_transformers(tmp_path):
     assert result.parity.losses == pytest.approx(losses, rel=1e-4)
     after = model.state_dict()
     for name in ("embed.weight", "embed.types.weight", "block.5.ffn.up.weight", "head.bias"):
-        (key,) = (key for key in after if key.endswith(huggingface_name("bert", name)))
+        (key,) = (key for key in after if key.endswith(FAMILIES["bert"].parameter_name(name)))
         change = after[key].numpy() - before[key]
         gap = result.parity.weights[name] - after[key].numpy()
         assert np.linalg.norm(gap) < 0.01 * np.linalg.norm(change), name

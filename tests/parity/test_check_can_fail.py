@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from scenario_kit import tiny_lm, with_keys
 
 import pipesim
-from pipesim.numerics import device, gradients, optimizers, pipelined, rank
+from pipesim.numerics import device, dtensor, gradients, optimizers, pipelined, rank
 from pipesim.parity.simulated import verification
 from pipesim.search.prepare import prepare
 
@@ -36,13 +36,12 @@ def test_dropping_the_ties_gradient_sum(monkeypatch):
 
 
 def test_swapping_two_micro_batches(monkeypatch):
-    usual = device.Device._host_data
+    usual = device.VirtualDevice.host_data
 
-    def swapped(self, place):
-        other = {1: 2, 2: 1}.get(place.micro_batch, place.micro_batch)
-        return usual(self, place._replace(micro_batch=other))
+    def swapped(self, batch, name, micro_batch):
+        return usual(self, batch, name, {1: 2, 2: 1}.get(micro_batch, micro_batch))
 
-    monkeypatch.setattr(device.Device, "_host_data", swapped)
+    monkeypatch.setattr(device.VirtualDevice, "host_data", swapped)
     result = pipesim.verify(tiny_lm())
     assert (result.verdict, result.cause) == ("fail", "micro-batches-swapped")
 
@@ -63,9 +62,9 @@ def test_dropping_a_skip_tensor():
 @pytest.mark.parametrize("zero", [0, 1])
 def test_replicas_need_their_collectives(monkeypatch, step, zero):
     if step == "reduce_data":  # each replica keeps its own part
-        monkeypatch.setattr(rank, "summed", lambda parts: parts[0])
+        monkeypatch.setattr(dtensor, "summed", lambda parts: parts[0])
     else:
-        monkeypatch.setattr(rank.Rank, step, lambda *_: None)
+        monkeypatch.setattr(rank.PipelineRank, step, lambda *_: None)
     assert pipesim.verify(tiny_lm(parallel__data=2, parallel__zero=zero)).verdict == "fail"
 
 
@@ -82,7 +81,7 @@ def test_an_update_that_is_slightly_off_shows_however_small_it_is(monkeypatch):
 
 
 def test_optimizer_state_is_compared(monkeypatch):
-    usual = rank.Rank.refresh_weights
+    usual = rank.PipelineRank.refresh_weights
 
     def forgetful(self, names):
         usual(self, names)
@@ -90,7 +89,7 @@ def test_optimizer_state_is_compared(monkeypatch):
             assert isinstance(optimizer, optimizers.AdamW)
             optimizer.state.clear()
 
-    monkeypatch.setattr(rank.Rank, "refresh_weights", forgetful)
+    monkeypatch.setattr(rank.PipelineRank, "refresh_weights", forgetful)
     result = pipesim.verify(tiny_lm(training__optimizer="adamw"))
     assert (result.verdict, result.first_divergence.phase) == ("fail", "optimizer state")
 

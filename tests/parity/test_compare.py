@@ -111,7 +111,7 @@ def simulated_gradients(path, **keys):
     scenario = pipesim.load(tiny_lm(batch__padding=0.4, training__steps=1, **keys))
     runs = SideBySide(prepare(scenario), np.dtype("f4"))
     runs.go(silent)
-    held = [(name, rank) for rank in runs.run.ranks for name in rank.raw]
+    held = [(name, rank) for rank in runs.run.ranks for name in rank.names]
     save_file({f"grad/{name}": dense(rank.reduced(name)[0]) for name, rank in held}, path)
     return path
 

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from scenario_kit import tiny_lm
 
 import pipesim
+from pipesim.numerics.device import sharded_graph
 from pipesim.parity.simulated import footprint, miniature
 from pipesim.search.prepare import prepare
 
@@ -38,7 +39,20 @@ def test_it_keeps_the_program_and_the_ties(keys):
     result = pipesim.verify(setup.scenario.updated(training={"steps": 1}))
     assert (result.verdict, result.miniature) == ("pass", True)
     assert result.scenario.model.transformer.hidden == 8192
-    assert ("unsharded" in " ".join(result.notes)) == ("parallel__tensor" in keys)
+    assert small.job.parallel.tensor == min(2, setup.job.parallel.tensor)
+    assert ("2 tensor ranks for 8" in result.notes[0]) == ("parallel__tensor" in keys)
+
+
+def test_it_keeps_copies_of_key_heads_and_real_tokens_on_both_ranks():
+    setup = prepare(pipesim.load(huge(parallel={"tensor": 16, "sequence": True})))
+    small = miniature.runnable(setup)
+    sizes, local = small.graph.transformer, sharded_graph(small).local
+    assert sizes.kv_heads < small.job.parallel.tensor
+    assert 1 < sizes.vocab / local.weights["embed.weight"].spec.shape[0] < 2
+
+
+def test_a_padding_token_beyond_its_vocabulary_does_not_stop_it():
+    assert pipesim.verify(huge(model__transformer__padding_index=31_999)).verdict == "pass"
 
 
 def test_a_fault_shows_in_it():

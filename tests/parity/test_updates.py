@@ -5,7 +5,7 @@ import pytest
 from scenario_kit import tiny_lm
 
 import pipesim
-from pipesim.numerics.weights import initial_weights
+from pipesim.numerics.data import initial_weights
 from pipesim.search.prepare import prepare
 
 LR = 0.1

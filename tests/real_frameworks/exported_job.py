@@ -8,7 +8,7 @@ import transformers
 from real_frameworks.oracle import STEPS, distance_and_size
 from torch import nn
 
-from pipesim.model.importers.checkpoint import huggingface_name, is_stored_transposed
+from pipesim.model.families import FAMILIES
 
 
 def train_in_torch(case):
@@ -92,9 +92,9 @@ def pretrained(sizes, weights):
             blocks[index] = blocks[index % sizes.distinct_blocks]
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, value in weights.items():
-        theirs = huggingface_name(sizes.family, name)
-        weight = parameters.get(theirs, parameters.get(f"{model.base_model_prefix}.{theirs}"))
-        weight.data.copy_(value.T if is_stored_transposed(theirs) else value)
+        theirs = FAMILIES[sizes.family].parameter_name(name)
+        weight = parameters[theirs]
+        weight.data.copy_(value.T if FAMILIES[sizes.family].is_transposed(name) else value)
     return model
 
 

@@ -22,7 +22,7 @@ _SLOW_IMPORTS = [
     *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "qwen2", "bert")),
     "deepspeed",
     "megatron.core.models.gpt",
-    "pipesim.model.importers.checkpoint",
+    "pipesim.model.families",
 ]
 
 

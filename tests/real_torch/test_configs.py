@@ -15,8 +15,7 @@ import pytest
 from scenario_kit import tiny_lm
 
 import pipesim
-from pipesim.model.importers.checkpoint import huggingface_name
-from pipesim.model.importers.huggingface import CONFIG_CLASSES
+from pipesim.model.families import FAMILIES
 
 pytestmark = pytest.mark.torch
 
@@ -144,7 +143,9 @@ def in_pipesim(folder, family):
     del scenario["training"]
     scenario["batch"]["data"] = folder / "tokens.npy"
     stored = load_file(folder / "model.safetensors")
-    (table,) = (stored[n] for n in stored if n.endswith(huggingface_name(family, "embed.weight")))
+    (table,) = (
+        stored[n] for n in stored if n.endswith(FAMILIES[family].parameter_name("embed.weight"))
+    )
     gradient = table - trained.parity.weights["embed.weight"]
     return trained.estimate.parameters, pipesim.verify(scenario).outputs["head"], gradient
 
@@ -170,13 +171,13 @@ def outcome(folder, family, change, unchanged):
         return "refused" if named and matters else f"wrongly refused: {error}"
 
 
-@pytest.mark.parametrize("family", CONFIG_CLASSES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_key_is_followed_or_refused(tmp_path, family):
     from transformers.activations import ACT2CLS
 
     write_config(tmp_path, family, TINY[family])
     unchanged = in_transformers(tmp_path, family)
-    activation = CONFIG_CLASSES[family].keys["activation"].name
+    activation = FAMILIES[family].config.keys["activation"].name
     outcomes = {}
     for index, change in enumerate(changes_for(family) + [{activation: each} for each in ACT2CLS]):
         found = outcome(tmp_path / str(index), family, change, unchanged)
@@ -185,7 +186,7 @@ def test_each_key_is_followed_or_refused(tmp_path, family):
     assert set(outcomes) == {"followed", "refused"}, outcomes | {"followed": ...}
 
 
-@pytest.mark.parametrize("family", CONFIG_CLASSES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_no_key_that_transformers_reads_is_left_out(family):
     source = inspect.getsource(import_module(f"transformers.models.{family}.modeling_{family}"))
     read = set(re.findall(r'config(?:\.|, ")(\w+)', source))
@@ -193,11 +194,11 @@ def test_no_key_that_transformers_reads_is_left_out(family):
     assert read | declared <= TESTED_APART.union(*changes_for(family))
 
 
-@pytest.mark.parametrize("family", CONFIG_CLASSES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_defaults_and_aliases_are_those_of_the_config_class(tmp_path, family):
     import torch
 
-    ours, theirs = CONFIG_CLASSES[family], config_class(family)
+    ours, theirs = FAMILIES[family].config, config_class(family)
     defaults = {each.name: each.default for each in dataclasses.fields(theirs)}
     assert {key.name: key.default for key in ours.keys.values()} == {
         key.name: defaults.get(key.name) for key in ours.keys.values()
@@ -214,7 +215,7 @@ def test_defaults_and_aliases_are_those_of_the_config_class(tmp_path, family):
     assert estimate.parameters == model.num_parameters()
 
 
-@pytest.mark.parametrize("family", CONFIG_CLASSES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_only_the_language_model_is_accepted_as_the_architecture(tmp_path, family):
     module = import_module(f"transformers.models.{family}.modeling_{family}")
     accepted = []

@@ -7,7 +7,7 @@ import pytest
 from scenario_kit import tiny_lm, with_keys
 
 import pipesim
-from pipesim.model.importers.checkpoint import huggingface_name, is_stored_transposed
+from pipesim.model.families import FAMILIES
 
 pytestmark = pytest.mark.torch
 STEPS = 3
@@ -28,8 +28,7 @@ def train_in_torch(source, rows, optimizer_name, lr):
 
     def by_name(pick):
         named = model.named_parameters()
-        prefix = f"{model.base_model_prefix}."
-        return {name.removeprefix(prefix): pick(p).detach().numpy().copy() for name, p in named}
+        return {name: pick(p).detach().numpy().copy() for name, p in named}
 
     record = {"losses": [], "initial": by_name(lambda p: p)}
     for batch in torch.from_numpy(rows).chunk(STEPS):
@@ -55,9 +54,9 @@ def compare_with_torch(scenario, tmp_path):
     wanted = train_in_torch(filled.model.huggingface, rows, training.optimizer, training.lr)
 
     def theirs(part, name):
-        stored = huggingface_name(sizes.family, name)
+        stored = FAMILIES[sizes.family].parameter_name(name)
         value = wanted[part][stored]
-        return value.T if is_stored_transposed(stored) else value
+        return value.T if FAMILIES[sizes.family].is_transposed(name) else value
 
     inference = pipesim.verify({key: value for key, value in scenario.items() if key != "training"})
     assert inference.verdict == "pass"

@@ -8,9 +8,8 @@ from scenario_kit import with_keys
 import pipesim
 from pipesim import ScenarioError
 from pipesim.model.sources import build_graph
-from pipesim.numerics.data import Feed
+from pipesim.numerics.data import Feed, initial_weights
 from pipesim.numerics.reference import run_reference
-from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 
 FP32 = np.dtype(np.float32)
@@ -57,7 +56,9 @@ def test_bundled_scenarios_pass_and_respond_to_every_table(name, devices):
     assert len(run.estimate.devices) == devices
 
     graph, weights = run.estimate.setup.graph, run.parity.weights
-    batch = {name: rows[:4] for name, rows in Feed(run.scenario, graph, FP32).batch(0).items()}
+    batch = {
+        name: rows[:4] for name, rows in Feed(run.estimate.setup.job, graph, FP32).batch(0).items()
+    }
     for table in (f"table.{index}" for index in range(10)):
         cleared = weights | {table: np.zeros_like(weights[table])}
         output = run_reference(graph, cleared, batch, Context()).outputs["top.4"]

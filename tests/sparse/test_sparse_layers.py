@@ -32,7 +32,7 @@ def chain(x, *layers, **keys):
 
 
 def fed(estimate, step=0):
-    return Feed(estimate.scenario, estimate.setup.graph, np.dtype(np.float64)).batch(step)
+    return Feed(estimate.setup.job, estimate.setup.graph, np.dtype(np.float64)).batch(step)
 
 
 def test_a_power_law_doubles_its_rows_until_the_budget_is_spent():

@@ -156,7 +156,7 @@ def fit_parts(folder: Path) -> Owned:
 def by_size(runs: Sequence[Run]) -> tuple[list[Run], list[Run]]:
     """Of the runs to fit: those on one GPU, and those on several."""
     timed = [run for run in runs if run.step_time_s and run.source not in NEVER_FITTED]
-    alone = [run for run in timed if run.layers.cluster.count == 1]
+    alone = [run for run in timed if run.layers.cluster.mesh.world_size == 1]
     return alone, [run for run in timed if run not in alone]
 
 

@@ -15,6 +15,7 @@ from pipesim.cost.layers import LayerCosts
 from pipesim.cost.stages import StageCosts
 from pipesim.hardware.cluster import Cluster
 from pipesim.hardware.device import Device, find_device
+from pipesim.parallel.mesh import Mesh
 from pipesim.scenario import Scenario
 from pipesim.scenario.loading import load
 from pipesim.scenario.units import SIZE
@@ -111,8 +112,8 @@ class Collective:
     time_s: float
 
     def predicted_s(self, table: Table) -> float:
-        cluster = Cluster((tuned(self.device, table),), self.members, tensor=self.members)
-        return cluster.tensor_ring(0).time_s(self.kind, self.size_bytes)
+        cluster = Cluster((tuned(self.device, table),), self.members, Mesh(tp=self.members))
+        return cluster.ring("tp", 0).time_s(self.kind, self.size_bytes)
 
 
 def read_runs(folder: Path) -> list[Run]:

@@ -49,7 +49,7 @@ _KERNELS = Profile(
     },
     vocab_multiple=128,
     merges_projections=True,
-    softmax="megatron",
+    softmax="fused_if_small",
     fp32_gradients=True,
     widens_gradients=True,
     hides_backward_collectives=True,

@@ -6,10 +6,11 @@ from typing import Any
 
 from pipesim.frameworks.flags import Flag, Keys, Settings, SplitJob, choice, switch, value
 from pipesim.job import Job
-from pipesim.model.families import FAMILIES, Family
+from pipesim.model.families import FAMILIES
+from pipesim.model.families.base import Family
+from pipesim.model.families.blocks import AttentionSpec, BlockSpec, FfnSpec, Sizes
 from pipesim.ops.norms import LayerNorm
 from pipesim.partition.stages import Partition
-from pipesim.scenario.transformer import Transformer
 
 _SIZES = "model.transformer"
 _LETTERS = {"embed": "E", "norm": "", "head": "L"}
@@ -44,6 +45,17 @@ def _read_layout(text: str | None, settings: Settings) -> Keys:
 
 def _family(source: SplitJob) -> Family:
     return FAMILIES[source.sizes.family]
+
+
+def _has_plain_blocks(sizes: Sizes) -> bool:
+    """Whether they are all alike, and hold nothing that the sizes do not say."""
+    first, *others = {FAMILIES[sizes.family].block(sizes, index) for index in range(sizes.layers)}
+    attention = AttentionSpec.of(sizes, packs_qkv=first.attention.packs_qkv)
+    return not others and first == BlockSpec(attention, FfnSpec.of(sizes, gated=first.ffn.gated))
+
+
+def _is_gated(sizes: Sizes) -> bool:
+    return FAMILIES[sizes.family].block(sizes, 0).ffn.gated
 
 
 def _is_grouped(source: SplitJob) -> bool:
@@ -144,7 +156,7 @@ _MODEL = (
         "swiglu",
         {f"{_SIZES}.family": "llama", f"{_SIZES}.activation": "silu"},
         {f"{_SIZES}.family": "gpt2"},
-        when=lambda s: _family(s).gated,
+        when=lambda s: _is_gated(s.sizes),
     ),
     Flag("normalization", lambda s: "LayerNorm" if _family(s).norm is LayerNorm else "RMSNorm"),
     value("norm-epsilon", f"{_SIZES}.norm_epsilon", absent=1e-5),
@@ -233,14 +245,15 @@ def parsed(words: Sequence[str]) -> Settings:
     }
 
 
-def without_argument(sizes: Transformer, job: Job) -> dict[str, Any]:
+def without_argument(sizes: Sizes, job: Job) -> dict[str, Any]:
     """By dotted key, what no argument can say, or else something false."""
     assert job.training
     model, loss, scaling = job.model, job.training.loss, sizes.rope_scaling
     gelus = ("gelu", "gelu_tanh") if sizes.ffn_bias else ("gelu",)  # tanh is its fused bias + GELU
-    activations = ("silu",) if FAMILIES[sizes.family].gated else gelus
+    activations = ("silu",) if _is_gated(sizes) else gelus
     dropouts_differ = model.dropout is None and sizes.embedding_dropout != sizes.residual_dropout
     of_sizes = {
+        "family": not _has_plain_blocks(sizes),
         "activation": sizes.activation not in activations,
         "output_bias": sizes.output_bias != sizes.ffn_bias,
         "qkv_bias": sizes.ffn_bias and not sizes.qkv_bias,
@@ -256,7 +269,7 @@ def without_argument(sizes: Transformer, job: Job) -> dict[str, Any]:
         for name, only in _LLAMA3_SCALING.items():
             of_sizes[f"rope_scaling.{name}"] = getattr(scaling, name) != only
     beside = {
-        "activation": "" if sizes.ffn_bias or FAMILIES[sizes.family].gated else " without ffn_bias",
+        "activation": "" if sizes.ffn_bias or _is_gated(sizes) else " without ffn_bias",
         "output_bias": f" beside ffn_bias {sizes.ffn_bias}",
         "qkv_bias": f" beside ffn_bias {sizes.ffn_bias}",
         "embedding_dropout": f" beside residual_dropout {sizes.residual_dropout}",

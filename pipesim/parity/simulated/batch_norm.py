@@ -11,10 +11,9 @@ import numpy as np
 
 from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
-from pipesim.numerics.data import Feed
+from pipesim.numerics.data import Feed, initial_weights
 from pipesim.numerics.gradients import summed
 from pipesim.numerics.reference import run_reference
-from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context, Gradients, Op, Wanted
 from pipesim.ops.tensors import Array, Spec
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.formats import FORMATS
 from pipesim.job import Job
 from pipesim.numerics.arithmetic import Arithmetic, Rounding
-from pipesim.numerics.data import Feed
+from pipesim.numerics.data import Feed, initial_weights
 from pipesim.numerics.gradients import norm, scaled
 from pipesim.numerics.hooks import Hooks, Place
 from pipesim.numerics.pipelined import PipelinedRun
-from pipesim.numerics.rank import Rank
+from pipesim.numerics.rank import PipelineRank
 from pipesim.numerics.reference import run_reference
-from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array, Gradient, stored_values
 from pipesim.parity.diagnosis.measures import distance, ratio
@@ -35,22 +35,23 @@ _LEAST_LOSS_SCALE = 1.0
 
 
 class _OutputDrift(Hooks):
-    def __init__(self, job: Job, wanted: Mapping[str, Array], format_name: str):
-        self._job, self._wanted, self._limits = job, wanted, _OUTPUT_LIMITS[format_name]
-        self._square = 0.0
+    def __init__(self, run: PipelinedRun, wanted: Mapping[str, Array], format_name: str):
+        self._run, self._wanted, self._limits = run, wanted, _OUTPUT_LIMITS[format_name]
+        self._square = self._wanted_square = 0.0
         self.is_within_limits = True
 
     def computed(
         self, place: Place, weights: Mapping[str, Any], leaving: Mapping[str, Any]
     ) -> None:
         for name in self._wanted.keys() & leaving.keys():
-            wanted = part_of(self._wanted[name], self._job, place)
+            wanted = part_of(self._wanted[name], name, self._run, place)
             self._square += distance(leaving[name], wanted) ** 2
+            self._wanted_square += norm(wanted) ** 2
             self.is_within_limits &= np.allclose(leaving[name], wanted, *self._limits)
 
     @property
     def error(self) -> float:
-        return ratio(math.sqrt(self._square), math.hypot(*map(norm, self._wanted.values())))
+        return ratio(math.sqrt(self._square), math.sqrt(self._wanted_square))
 
 
 def measure_drift(
@@ -111,8 +112,8 @@ class _NarrowRuns:
         setup = replace(self._setup, layout=replace(self._setup.layout, job=job))
         rounding, dtype = self._rounding, self._graph.dtype
         run = PipelinedRun(setup, self._initial, Arithmetic(_FP32, rounding))
-        outputs = _OutputDrift(job, self._reference.outputs, dtype)
-        holders = {name: rank for rank in reversed(run.ranks) for name in rank.replicas[0].weights}
+        outputs = _OutputDrift(run, self._reference.outputs, dtype)
+        holders = {name: rank for rank in reversed(run.ranks) for name in rank.names}
         losses, skipped, gradient_error = [], 0, None
         run.report_progress(self._progress, f"running in {dtype}", self._steps)
         for step in range(self._steps):
@@ -130,18 +131,18 @@ class _NarrowRuns:
             gradient_error=gradient_error,
             update_error=self._update_error(holders) if run.ranks and not skipped else None,
             losses=losses,
-            loss_scale=min(scales, default=None) if dtype == "fp16" else None,
+            loss_scale=min(scales, default=None) if FORMATS[dtype].needs_loss_scale else None,
             skipped_steps=skipped,
         )
 
-    def _gradient_error(self, holders: Mapping[str, Rank]) -> float:
+    def _gradient_error(self, holders: Mapping[str, PipelineRank]) -> float:
         return _overall_error(
             (scaled(found, 1 / holders[name].loss_scale), wanted)
             for name, wanted in self._reference.gradients.items()
             for found in holders[name].reduced(name)[:1]
         )
 
-    def _update_error(self, holders: Mapping[str, Rank]) -> float | None:
+    def _update_error(self, holders: Mapping[str, PipelineRank]) -> float | None:
         initial, wide = self._initial, self._wide_weights
         if wide is None:
             return None

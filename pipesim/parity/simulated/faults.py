@@ -42,6 +42,7 @@ _SKIP = "a tensor that skips a stage on its way to another device"
 _OVERFLOW = "fp16 training, on devices that hold different weights"
 _REORDERED = "two devices that send and receive in different orders"
 _TWO_ORDERS = "two trained ties that their devices use in different orders"
+_REPLICATED = "`parallel.sequence` on several tensor ranks, and a norm that trains"
 _OVERLAPPED_SEND = "a send beside compute: `overlap: true` and, under Megatron, interleaving"
 
 COMMON_FAULTS = (
@@ -63,6 +64,7 @@ FAULTS = (
     Fault(Cause.TIE_NOT_REDUCED, "tie_group", "pairs", _THREE),
     Fault(Cause.CLIP_NORM_PER_STAGE, "clip_norm", "first-stage", _CLIPPED),
     Fault(Cause.TIE_OPTIMIZER_DIFFERS, "tie_optimizer", "different", _COPIES),
+    Fault(Cause.REPLICA_NOT_REDUCED, "replica_gradient", "none", _REPLICATED),
     Fault(Cause.WEIGHTS_NOT_REFRESHED, "weight_refresh", "never", "an update above rounding"),
     Fault(Cause.OVERFLOW_DECIDED_LOCALLY, "overflow_check", "local", _OVERFLOW),
     Fault(Cause.TENSOR_NOT_SENT, "skip_tensors", "dropped", _SKIP),
@@ -94,7 +96,7 @@ def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:
         node.op
         for plan in plan_layers(graph, training.recompute).values()
         for node in plan.recomputed
-        if plan.layer.name in trained
+        if graph.is_trained(plan.layer)
     ]
     conditions = {
         _COPIES: copied & trained,
@@ -104,7 +106,7 @@ def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:
         _CLIPPED_COPIES: clips and copied & trained,
         _UNEVEN: any(feed.is_uneven(feed.batch(step)) for step in range(training.steps)),
         _CHAINED: several and any(edge.has_gradient for edge in partition.edges),
-        _REDRAWN: any(getattr(op, "rate", 0) or getattr(op, "dropout", 0) for op in recomputed),
+        _REDRAWN: any(op.is_random for op in recomputed),
     }
     yield from (need for need, holds in conditions.items() if holds)
 
@@ -168,6 +170,7 @@ def applicable(setup: Setup) -> list[Fault]:
         for fault in FAULTS
         if (setup.job.trains or fault.switch in _IN_INFERENCE_TOO)
         and (setup.partition.ties or not fault.cause.startswith("tie-"))
+        and (setup.job.parallel.tensor > 1 or fault.needs != _REPLICATED)
     ]
 
 

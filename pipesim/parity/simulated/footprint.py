@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipesim.model.graph import Graph, bindings
+from pipesim.numerics.device import sharded_graph
 from pipesim.numerics.optimizers import updates_only_touched_rows
 from pipesim.simulation.setup import Setup
 
@@ -42,7 +43,11 @@ def footprint(setup: Setup) -> Footprint:
     passes = 3 * training.steps if training else 1
     # The batch, a second one that probes it, and what it takes to draw them.
     activation_bytes += 4 * sum(each.spec.size_bytes for each in graph.inputs.values())
-    operators = sum(len(layer.body.nodes) for layer in graph.all_layers)
+    local, ranks = sharded_graph(setup).local, job.parallel.tensor
+    operators = ranks * sum(len(layer.body.nodes) for layer in local.all_layers)
+    if ranks > 1:  # each rank has its own copy of the activations that are not sharded
+        on_ranks_bytes = ranks * _one_micro_batch(local, keeps_all=training is not None)[1]
+        activation_bytes = max(activation_bytes, on_ranks_bytes)
     return Footprint(
         flops=2 * passes * micro_batches * flops,
         operator_calls=passes * micro_batches * operators,
@@ -63,7 +68,8 @@ def _one_micro_batch(graph: Graph, keeps_all: bool) -> tuple[float, int]:
                     values += batch * heads * seq * seq
             values += specs[name].nonzeros or specs[name].elements
         inside_bytes.append(4 * values)
-        output_bytes += 4 * (graph.specs[layer.name].nonzeros or graph.specs[layer.name].elements)
+        outputs = [graph.specs[name] for name in layer.outputs]
+        output_bytes += 4 * sum(each.nonzeros or each.elements for each in outputs)
     kept_bytes = 2 * sum(inside_bytes) if keeps_all else output_bytes
     return flops, kept_bytes + 2 * max(inside_bytes)
 
@@ -81,7 +87,8 @@ def _weight_bytes(setup: Setup, graph: Graph) -> int:
         if name in graph.needs_gradient and name not in updated_in_place:
             each = 4 if keeps_state else 2  # the weight, its gradient and Adam's two moments
             arrays = each * (replicas + (name not in seen))
-        total_bytes += arrays * size_bytes
+        is_copied = setup.job.parallel.tensor > 1  # a shard shares no memory with the reference
+        total_bytes += (arrays + is_copied) * size_bytes
         seen.add(name)
     return total_bytes
 

@@ -6,9 +6,8 @@ import numpy as np
 
 from pipesim.job import Job
 from pipesim.model.sources import build_graph
-from pipesim.numerics.data import Feed
+from pipesim.numerics.data import Feed, initial_weights
 from pipesim.numerics.reference import run_reference
-from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.measures import relative_error
@@ -24,7 +23,7 @@ def error_against_fp32(job: Job, outputs: Mapping[str, Array]) -> float | None:
     assert model.recsys
     if model.recsys.quantize == "none" or model.weights not in (None, "random"):
         return None
-    unquantized = model.recsys.model_copy(update={"quantize": "none"})
+    unquantized = model.recsys.model_dump(exclude_unset=True, exclude={"quantize", "scale_dtype"})
     wide = job.changed(model={"recsys": unquantized, "dtype": "fp32"})
     graph, precision = build_graph(wide.scenario), np.dtype(np.float32)
     if not has_room(graph.parameters * precision.itemsize):

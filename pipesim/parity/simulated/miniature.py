@@ -1,7 +1,8 @@
 """A model too big to run, made small enough.
 
 A miniature keeps the original's program: its stages, devices, order of work, transfers and
-reductions. The layers that remain keep their names, so a diagnosis speaks of the user's model.
+reductions, each kind of block in each stage, and two ranks along each axis that has several. The
+layers that remain keep their names, so a diagnosis speaks of the user's model.
 """
 
 import math
@@ -12,12 +13,15 @@ import numpy as np
 
 from pipesim.errors import ScenarioError
 from pipesim.job import Job
+from pipesim.model.families import FAMILIES
+from pipesim.model.families.blocks import Sizes
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed
+from pipesim.numerics.device import vocab_multiple
+from pipesim.parallel.mesh import AXES
 from pipesim.parity.simulated.footprint import Footprint, available_bytes, footprint, has_room
 from pipesim.partition.stages import cut
-from pipesim.scenario.transformer import Transformer
 from pipesim.scenario.units import format_bytes
 from pipesim.simulation.setup import Setup
 
@@ -25,6 +29,8 @@ LARGEST = Footprint(flops=2e12, operator_calls=10**6, memory_bytes=4 * 2**30)
 """Past any of these, a model is shrunk. GPT-2 on 512 tokens is just inside."""
 
 _MANY_PASSES = 1000
+_VOCAB = 61
+"""A prime, so that it is always padded when it is sharded."""
 _NARROW = 32
 """Explicit sizes up to this stay as they are."""
 _PADDING, _PADDING_DRAWS = 0.5, 64
@@ -62,6 +68,8 @@ def describe(original: Setup, small: Setup) -> str:
     sizes = f"{small.graph.parameters:,} parameters for {original.graph.parameters:,}"
     if original.job.replicas > small.job.replicas:
         sizes += f", {small.job.replicas} replicas for {original.job.replicas}"
+    if (tensor := original.job.parallel.tensor) > small.job.parallel.tensor:
+        sizes += f", {small.job.parallel.tensor} tensor ranks for {tensor}"
     data = "random data"
     if padding := small.job.batch.padding:
         data += f" with {padding:.0%} padding"
@@ -80,38 +88,41 @@ def _shrunk(setup: Setup) -> Setup | None:
     assert graph
     if graph.stored:
         return None
-    job = _small_job(setup.job, graph, len(partition.stages))
+    job = _small_job(setup, graph)
     try:
         small = build_graph(job.scenario)
     except ScenarioError:  # explicit sizes that depend on each other, as in a concatenation
         return None
     job = _padded_like(Feed(setup.job, graph, _FP32), job, small)
-    groups = [stage.layers for stage in partition.stages]
-    if graph.transformer:
-        groups = [_telling_layers(graph, group) for group in groups]
-        small = _only(small, {layer.name for group in groups for layer in group})
+    groups = [_one_of_each_kind(graph, stage.layers) for stage in partition.stages]
+    small = _only(small, {layer.name for group in groups for layer in group})
     by_name = {layer.name: layer for layer in small.layers}
     small_groups = [[by_name[layer.name] for layer in group] for group in groups]
     small_partition = cut(small, small_groups, partition.placement)
     return replace(setup, layout=replace(setup.layout, job=job, partition=small_partition))
 
 
-def _small_job(job: Job, graph: Graph, stages: int) -> Job:
-    is_long = stages * job.micro_batches > _MANY_PASSES
-    size = min(job.batch.micro_batch_size, 2 if graph.transformer else 4)
-    batch: dict[str, Any] = {"micro_batch_size": size, "global_size": None, "data": None}
+def _small_job(setup: Setup, graph: Graph) -> Job:
+    job = setup.job
+    degrees = {
+        axis.key: min(getattr(job.parallel, axis.key), 2) for axis in AXES if axis.name != "pp"
+    }
+    batch: dict[str, Any] = {"global_size": None, "data": None}
     model: dict[str, Any] = {}
-    if graph.transformer:
-        batch["seq"] = seq = min(job.batch.seq or 1, 4 if is_long else 8)
-        batch["micro_batch_size"] = 1 if is_long else size
-        sizes = _small_transformer(graph.transformer, seq, head_width=2 if is_long else 4)
-        model = {"transformer": sizes, "huggingface": None, "dtype": graph.dtype}
+    most_samples = 4
+    if sizes := graph.transformer:
+        is_long = len(setup.partition.stages) * job.micro_batches > _MANY_PASSES
+        most_samples, seq, head_width = (1, 4, 2) if is_long else (2, 8, 4)
+        step = degrees["tensor"] if job.parallel.sequence else 1
+        batch["seq"] = seq = min(seq, -(-(job.batch.seq or 1) // step) * step)
+        changes = _small_sizes(sizes, setup, head_width) | {"positions": seq}
+        model = {"transformer": sizes.model_copy(update=changes), "huggingface": None}
     elif job.model.recsys:
         model = {"recsys": job.model.recsys.shrunk()}
     elif job.model.layers:
         model = _small_layers(job)
-    parallel = {"data": min(job.replicas, 2), "tensor": 1, "sequence": False}
-    return job.changed(model=model, batch=batch, parallel=parallel, hardware={"count": None})
+    batch["micro_batch_size"] = min(job.batch.micro_batch_size, most_samples)
+    return job.changed(model=model, batch=batch, parallel=degrees, hardware={"count": None})
 
 
 def _padded_like(original: Feed, job: Job, graph: Graph) -> Job:
@@ -129,19 +140,15 @@ def _padded_like(original: Feed, job: Job, graph: Graph) -> Job:
     return padded
 
 
-def _small_transformer(sizes: Transformer, seq: int, head_width: int) -> Transformer:
-    heads = 4
-    return sizes.model_copy(
-        update={
-            "hidden": heads * head_width,
-            "heads": heads,
-            "kv_heads": heads if sizes.kv_heads == sizes.heads else 2,
-            "head_width": head_width,
-            "ffn": 6 * head_width,
-            "vocab": min(sizes.vocab or 1, 61),
-            "positions": seq,
-        }
-    )
+def _small_sizes(sizes: Sizes, setup: Setup, head_width: int) -> dict[str, Any]:
+    small, tensor = FAMILIES[sizes.family].miniature(sizes, head_width), setup.job.parallel.tensor
+    if sizes.kv_heads < tensor:  # so that the two ranks still hold copies of a key head
+        small["kv_heads"] = 1
+    # The second rank must hold real tokens too, and not only padding.
+    small["vocab"] = min(sizes.vocab, _VOCAB + (vocab_multiple(setup) if tensor > 1 else 0))
+    if sizes.padding_index is not None:
+        small["padding_index"] = sizes.padding_index % small["vocab"]
+    return small
 
 
 def _small_layers(job: Job) -> dict[str, Any]:
@@ -173,18 +180,19 @@ def _small_layers(job: Job) -> dict[str, Any]:
     }
 
 
-def _telling_layers(graph: Graph, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
-    """Of a stage's blocks, one for each way of being tied and frozen."""
-    kept: dict[object, Layer] = {}
+def _one_of_each_kind(graph: Graph, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    """A stage's layers, less the blocks that repeat an earlier one and can be stepped over."""
+    kept: dict[int | str, Layer] = {}
     for layer in layers:
-        ties = tuple(name for name in layer.weights if len(graph.users[name]) > 1)
-        frozen = tuple(name in graph.frozen for name in layer.weights)
-        kept.setdefault((ties, frozen) if layer.is_block else layer.name, layer)
+        is_plain = layer.is_block and len(layer.outputs) == 1 and not graph.losses_on(layer)
+        kept.setdefault(graph.block_kinds[layer.name] if is_plain else layer.name, layer)
     return tuple(kept.values())
 
 
 def _only(graph: Graph, names: set[str]) -> Graph:
     """Whatever read a block that is left out reads that block's input instead."""
+    if len(names) == len(graph.layers):
+        return graph
     stand_in: dict[str, str] = {}
     layers = []
     for layer in graph.layers:

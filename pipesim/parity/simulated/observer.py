@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.job import Job
 from pipesim.numerics.gradients import Accumulator, norm
 from pipesim.numerics.hooks import Address, Hooks, Place
 from pipesim.numerics.pipelined import PipelinedRun
@@ -20,11 +19,13 @@ from pipesim.partition.stages import Partition
 _FLOOR_SHARE = 0.1
 
 
-def part_of(whole: Array, job: Job, place: Place) -> Array:
-    """One micro-batch's rows of a tensor that covers the whole batch."""
+def part_of(whole: Array, name: str, run: PipelinedRun, place: Place) -> Array:
+    """A device's part, for one micro-batch, of a tensor that covers the whole batch."""
+    job = run.setup.job
     rows = len(whole) // (job.replicas * job.micro_batches)
     first = rows * (place.replica * job.micro_batches + place.micro_batch)
-    return whole[first : first + rows]
+    part: Array = run.blueprint.layout(name).local(whole[first : first + rows], place.rank)
+    return part
 
 
 def shared_on_a_device(partition: Partition) -> set[str]:
@@ -40,7 +41,7 @@ def shared_on_a_device(partition: Partition) -> set[str]:
 class Observer(Hooks):
     def __init__(self, run: PipelinedRun, wanted: Mapping[str, Array], table: ErrorTable):
         assert run.setup.graph
-        self._job, self._partition = run.setup.job, run.setup.partition
+        self._run, self._job, self._partition = run, run.setup.job, run.setup.partition
         self._outputs, self._wanted, self._table = run.setup.graph.outputs, wanted, table
         self._at_start = [[dict(device.weights) for device in each] for each in run.devices]
         self._sent: dict[tuple[int, Address], Mapping[str, Any]] = {}
@@ -51,8 +52,7 @@ class Observer(Hooks):
             name: _FLOOR_SHARE * norm(each) / math.sqrt(parts) for name, each in wanted.items()
         }
         self.shared = shared_on_a_device(self._partition)
-        self.contributions = Accumulator()
-        """To the shared weights, before any stage has scaled them."""
+        self._contributions = [Accumulator() for _ in run.devices[0]]
         self.in_forward: Finding | None = None
         self.in_backward: Finding | None = None
 
@@ -61,43 +61,44 @@ class Observer(Hooks):
     ) -> None:
         if self.in_forward:
             return
-        at_start = self._at_start[place.device][place.replica]
+        at_start = self._at_start[place.pp_rank][place.rank]
         for name in self._partition.weights_of[place.stage]:
             if weights[name] is not at_start[name]:
                 error = relative_error(weights[name], at_start[name])
-                stale = self._table.reject("weights in use", name, place.device, error)
+                stale = self._table.reject("weights in use", name, place.pp_rank, error)
                 found = f"For micro-batch {place.micro_batch}, {name} has been updated already."
                 self.in_forward = Finding(stale, Diagnosis(Cause.STALE_WEIGHTS, found))
                 return
         for name, found_part in leaving.items():
             if name in self._wanted and not self.in_forward:
-                wanted = part_of(self._wanted[name], self._job, place)
+                wanted = part_of(self._wanted[name], name, self._run, place)
                 phase = "outputs" if name in self._outputs else "activations"
                 error = _error(found_part, wanted, self._floors[name])
-                if divergence := self._table.record(phase, name, place.device, error):
+                if divergence := self._table.record(phase, name, place.pp_rank, error):
                     self.in_forward = Finding(divergence, self._why_wrong(place, name, found_part))
 
     def _why_wrong(self, place: Place, name: str, found: Array) -> Diagnosis:
         subject = f"For micro-batch {place.micro_batch}, stage {place.stage} gives"
         parts = np.split(self._wanted[name], self._job.replicas * self._job.micro_batches)
+        layout = self._run.blueprint.layout(name)
         for index, part in enumerate(parts):
-            if _error(found, part) <= self._table.tolerance:
+            if _error(found, layout.local(part, place.rank)) <= self._table.tolerance:
                 other = index % self._job.micro_batches
                 evidence = f"{subject} the reference's {name} for micro-batch {other}."
                 return Diagnosis(Cause.MICRO_BATCHES_SWAPPED, evidence)
         return Diagnosis(Cause.UNKNOWN, f"{subject} a wrong {name}. All before it was right.")
 
-    def sent(self, place: Place, address: Address, parcel: Mapping[str, Any]) -> None:
-        self._sent[place.replica, address] = dict(parcel)
+    def sent(self, place: Place, address: Address, payload: Mapping[str, Any]) -> None:
+        self._sent[place.rank, address] = dict(payload)
 
-    def received(self, place: Place, address: Address, parcel: Mapping[str, Any]) -> None:
+    def received(self, place: Place, address: Address, payload: Mapping[str, Any]) -> None:
         if self.in_forward or (address.is_gradient and self.in_backward):
             return
         phase = "activation gradients" if address.is_gradient else "activations"
-        for name, sent in self._sent.get((place.replica, address), {}).items():
-            came = parcel.get(name)
+        for name, sent in self._sent.get((place.rank, address), {}).items():
+            came = payload.get(name)
             error = 0.0 if came is sent else 1.0 if came is None else _error(came, sent)
-            if error and (divergence := self._table.record(phase, name, place.device, error)):
+            if error and (divergence := self._table.record(phase, name, place.pp_rank, error)):
                 finding = Finding(divergence, self._why_changed(place, address, name, came))
                 if address.is_gradient:
                     self.in_backward = finding
@@ -109,13 +110,13 @@ class Observer(Hooks):
         subject = f"In place of {_describe(name, address)}, stage {place.stage} has"
         if came is None:
             return Diagnosis(Cause.TENSOR_NOT_SENT, f"{subject} nothing.")
-        for (replica, other), parcel in self._sent.items():
-            for other_name, sent in parcel.items():
-                is_other = replica == place.replica and (other, other_name) != (address, name)
+        for (rank, other), payload in self._sent.items():
+            for other_name, sent in payload.items():
+                is_other = rank == place.rank and (other, other_name) != (address, name)
                 if is_other and _starts_alike(came, sent):
                     evidence = f"{subject} {_describe(other_name, other)}."
                     return Diagnosis(Cause.MESSAGES_MISMATCHED, evidence)
-        count, sent = self._job.micro_batches, self._sent[place.replica, address][name]
+        count, sent = self._job.micro_batches, self._sent[place.rank, address][name]
         if address.is_gradient and fit(came, sent, 0).error(1 / count) <= self._table.tolerance:
             evidence = f"{subject} 1/{count} of it, and there are {count} micro-batches."
             return Diagnosis(Cause.LOSS_SCALED_PER_STAGE, evidence)
@@ -153,13 +154,22 @@ class Observer(Hooks):
         if self.in_forward or self.in_backward:
             return
         error = relative_error(stored_values(second), stored_values(first))
-        if divergence := self._table.record("activations", layer, place.device, error):
+        if divergence := self._table.record("activations", layer, place.pp_rank, error):
             evidence = f"From the same input and weights, {layer} now gives another result."
             self.in_backward = Finding(divergence, Diagnosis(Cause.RECOMPUTE_RNG_DIFFERS, evidence))
 
     def contributed(self, place: Place, weight: str, gradient: Gradient) -> None:
         if weight in self.shared:
-            self.contributions.add(weight, gradient)
+            self._contributions[place.rank].add(weight, gradient)
+
+    @property
+    def contributions(self) -> dict[str, Gradient]:
+        """The sum of what each use gave to the shared weights, before any stage has scaled it."""
+        layouts, by_rank = self._run.blueprint.gradient_layout, self._contributions
+        return {
+            name: layouts(name).full([own.totals[name] for own in by_rank])[0]
+            for name in by_rank[0].totals
+        }
 
 
 def _error(found: Any, wanted: Any, floor: float = 0.0) -> float:

@@ -30,7 +30,9 @@ def split_decision(setup: Setup, weights: Mapping[str, Array]) -> Finding | None
     device = next(rank for rank, names in enumerate(trained) if name in names)
 
     run = PipelinedRun(setup, weights, Arithmetic(np.dtype(np.float32), Rounding("fp16")))
-    run.devices[device][0].gradients.add(name, np.full_like(weights[name], np.inf))
+    for each in run.devices[device]:
+        value = np.inf if each.rank == 0 else 0
+        each.gradients.add(name, np.full_like(each.weights[name], value))
     run.end_step()
     updating = [each.number for each in run.ranks if trained[each.number] and not each.overflowed]
     if not (run.ranks[device].overflowed and updating):

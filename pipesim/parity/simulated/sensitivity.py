@@ -146,16 +146,15 @@ class _Prober:
         for layer in self._graph.layers:
             if not moved.isdisjoint(layer.inputs + layer.weights):
                 last_reached = layer.name
-            if self._differ(probed[layer.name], usual[layer.name]):
-                moved.add(layer.name)
+            moved.update(name for name in layer.outputs if self._differ(probed[name], usual[name]))
         return last_reached if moved.isdisjoint(self._results) else None
 
     def _run(self, tensors: Tensors, changed: set[str]) -> Tensors:
         """Computes the layers that depend on something `changed`, or have no result yet."""
         for layer in self._graph.layers:
             if layer.name not in tensors or not changed.isdisjoint(layer.inputs + layer.weights):
-                tensors[layer.name] = run_layer(layer, tensors, self._context)[0][layer.body.output]
-                changed.add(layer.name)
+                tensors |= run_layer(layer, tensors, self._context)
+                changed.update(layer.outputs)
         return tensors
 
     def _differ(self, a: Any, b: Any) -> bool:

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.numerics.actions import MissingTensorError
 from pipesim.numerics.arithmetic import Arithmetic
-from pipesim.numerics.data import Batch, Feed
-from pipesim.numerics.device import MissingTensorError
+from pipesim.numerics.data import Batch, Feed, initial_weights
 from pipesim.numerics.hooks import Hooks
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.reference import run_reference
-from pipesim.numerics.weights import initial_weights
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
@@ -96,7 +95,7 @@ class SideBySide:
         if reference.loss is not None and not self.finding:
             self.finding = observer.on_loss(self.run.loss, reference.loss) or observer.in_backward
         if self._updates and not self.finding:
-            self.finding = self._updates.after_step(observer.shared, observer.contributions.totals)
+            self.finding = self._updates.after_step(observer.shared, observer.contributions)
         if not self._updates and not self.finding:
             self.outputs_are_close = all(
                 np.allclose(self.run.output(name), reference.outputs[name], 1e-5, 1e-6)
@@ -114,17 +113,17 @@ class SideBySide:
 
     def _on_initial_weights(self) -> Iterator[Finding]:
         owners: dict[str, int] = {}
-        for device in (device for replicas in self.run.devices for device in replicas):
+        for device in (device for own in self.run.devices for device in own):
             for name, value in device.weights.items():
-                wanted = self._weights[name]
+                wanted = self.run.blueprint.layout(name).local(self._weights[name], device.rank)
                 is_same = value is wanted or np.array_equal(value, wanted, equal_nan=True)
                 error = 0.0 if is_same else relative_error(value, wanted)
-                if not (found := self.table.record("initial weights", name, device.rank, error)):
-                    owners.setdefault(name, device.rank)
+                if not (found := self.table.record("initial weights", name, device.pp_rank, error)):
+                    owners.setdefault(name, device.pp_rank)
                     continue
                 state = "has other values" if value.any() else "is all zero: it was never loaded"
-                evidence = f"Before the first step, {name} on device {device.rank} {state}."
-                if name in owners:
+                evidence = f"Before the first step, {name} on device {device.pp_rank} {state}."
+                if is_copy := owners.get(name, device.pp_rank) != device.pp_rank:
                     evidence += f" On device {owners[name]} it is right."
-                cause = Cause.TIE_INIT_DIFFERS if name in owners else Cause.UNKNOWN
+                cause = Cause.TIE_INIT_DIFFERS if is_copy else Cause.UNKNOWN
                 yield Finding(found, Diagnosis(cause, evidence))

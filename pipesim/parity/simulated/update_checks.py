@@ -10,7 +10,7 @@ import numpy as np
 from pipesim.numerics.gradients import norm, scaled, summed
 from pipesim.numerics.optimizers import clip_factor, make_optimizer, updates_only_touched_rows
 from pipesim.numerics.pipelined import PipelinedRun
-from pipesim.numerics.rank import Rank
+from pipesim.numerics.rank import PipelineRank
 from pipesim.ops.tensors import Array, Gradient, RowSparse, stored_values
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.evidence import Evidence, GradientCopy, examine
@@ -37,9 +37,9 @@ class UpdateChecks:
         self._optimizer = make_optimizer(self._training, run.setup.job.runtime)
         self._errors: dict[str, tuple[Gradient, float]] = {}
         """Of the raw gradients that no reduction will touch, so as not to compare them twice."""
-        self._holders: dict[str, list[Rank]] = {}
+        self._holders: dict[str, list[PipelineRank]] = {}
         for rank in run.ranks:
-            for name in rank.replicas[0].weights:
+            for name in rank.names:
                 self._holders.setdefault(name, []).append(rank)
 
     def before_step(self, wanted: dict[str, Gradient]) -> None:
@@ -65,9 +65,9 @@ class UpdateChecks:
         return self._on_norm() or self._on_update()
 
     def _raw(self, name: str) -> list[GradientCopy]:
-        """Before any reduction, all holders' and replicas' gradients add up to the whole."""
+        """Before any reduction, the gradients of all that hold a weight add up to the whole."""
         holders = self._holders[name]
-        parts = [part for rank in holders for part in rank.raw.get(name, [])]
+        parts = [part for rank in holders for part in rank.raw(name)]
         return [
             GradientCopy(name, holders[0].number, summed(parts) if parts else self._nothing(name))
         ]
@@ -91,7 +91,7 @@ class UpdateChecks:
                 earlier, error = self._errors.get(name, (None, 0.0))
                 if earlier is not found:
                     error = ratio(distance(found, wanted), self._sizes[name] + self._floors[name])
-                if len(self._holders[name]) == len(self._ranks[0].replicas) == 1:
+                if len(self._holders[name]) == len(self._ranks[0].devices) == 1:
                     self._errors[name] = found, error
                 divergences.append(self._table.record(phase, name, device, error))
         return next(filter(None, divergences), None)
@@ -120,13 +120,13 @@ class UpdateChecks:
                 return Finding(divergence, self._why_norm(rank, wanted))
         return None
 
-    def _why_norm(self, rank: Rank, wanted: float) -> Diagnosis:
-        def is_norm_of(names: list[str], each: Rank) -> bool:
+    def _why_norm(self, rank: PipelineRank, wanted: float) -> Diagnosis:
+        def is_norm_of(names: list[str], each: PipelineRank) -> bool:
             norm_of_those = math.hypot(*(self._sizes.get(name, 0.0) for name in names))
             return math.isclose(each.norm or 0.0, norm_of_those, rel_tol=self._table.tolerance)
 
         found = f"Device {rank.number} has a norm of {rank.norm:.6g} for {wanted:.6g}"
-        held = {each: list(each.replicas[0].weights) for each in self._ranks}
+        held = {each: list(each.names) for each in self._ranks}
         if all(is_norm_of(names, each) for each, names in held.items()):
             evidence = f"{found}, which is the norm of its own gradients."
             return Diagnosis(Cause.CLIP_NORM_PER_STAGE, evidence)
@@ -148,7 +148,7 @@ class UpdateChecks:
         for name, holders in self._holders.items():
             findings += self._on_weight(name, factor)
             # Going on from the weight that matched keeps rounding from building up over steps.
-            self._weights[name] = holders[0].replicas[0].weights[name]
+            self._weights[name] = holders[0].weights(name)[0]
         return next(iter(findings or [*self._on_state()]), None)
 
     def _updated(self, name: str, factor: float, old_rows: RowSparse | None) -> tuple[Array, Array]:
@@ -175,7 +175,7 @@ class UpdateChecks:
 
         right_on = None
         for rank in self._holders[name]:
-            values = [device.weights[name] for device in rank.replicas]
+            values = rank.weights(name)
             error = max(map(error_of, values))
             if not (found := self._table.record("updated weights", name, rank.number, error)):
                 right_on = rank.number
@@ -198,7 +198,8 @@ class UpdateChecks:
                 states = [own[name].state.get(name) for own in rank.optimizers]
                 for moment in ("mean", "square"):
                     parts = [getattr(state, moment) for state in states if state]
-                    errors = [relative_error(p, getattr(wanted, moment)) for p in rank.whole(parts)]
+                    copies = rank.blueprint.optimizer_layout(name).full(parts)
+                    errors = [relative_error(each, getattr(wanted, moment)) for each in copies]
                     error = max(errors, default=float(wanted.square.any()))
                     if found := self._table.record("optimizer state", name, rank.number, error):
                         evidence = f"The weights are right, but Adam's {moment} for {name} is not."

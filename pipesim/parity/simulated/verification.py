@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.errors import ScenarioError
-from pipesim.formats import NARROW_FORMATS
+from pipesim.formats import FORMATS, NARROW_FORMATS
 from pipesim.job import Job
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.causes import Cause
@@ -31,7 +31,7 @@ def verify(
     if graph is None:
         message = "Profiled costs have no tensors to compare."
         return Parity(verdict=None, message=message, scenario=job.scenario)
-    if job.training and job.training.loss_scale and graph.dtype != "fp16":
+    if job.training and job.training.loss_scale and not FORMATS[graph.dtype].needs_loss_scale:
         raise ScenarioError(f"is for fp16, not {graph.dtype}. Remove it.", "training.loss_scale")
     subject = miniature.runnable(setup, shrink)
     # A run that goes wrong may well overflow. That is a finding, and NumPy need not warn of it.
@@ -44,8 +44,6 @@ def verify(
     result.warnings[:0] = setup.layout.warnings
     if job.model.recsys and result.outputs and not result.miniature:
         _add_error_against_fp32(result, job)
-    if job.parallel.tensor > 1:
-        result.notes.insert(0, "Tensor parallelism is verified unsharded.")
     if result.miniature:
         result.notes.insert(0, miniature.describe(setup, subject))
     return result
@@ -75,7 +73,7 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
         weights=_in_own_width(runs.run.weights, graph.dtype, precision),
     )
     del runs
-    if graph.dtype == "fp16" and job.trains and not finding:
+    if FORMATS[graph.dtype].needs_loss_scale and job.trains and not finding:
         finding = overflow.split_decision(setup, result.weights)
     if narrow_steps and graph.dtype in NARROW_FORMATS and not finding and result.verdict == "pass":
         wide_weights = result.weights if narrow_steps == len(result.losses) else None

@@ -202,7 +202,7 @@ class Explorer:
     def _tensor_rings(self, spread: Spread) -> frozenset[object]:
         if (degrees := spread[:3]) not in self._rings:
             cluster = Cluster.of(self.space.job_of(spread))
-            self._rings[degrees] = frozenset(map(cluster.tensor_ring, range(spread.pipeline)))
+            self._rings[degrees] = frozenset(cluster.ring("tp", r) for r in range(spread.pipeline))
         return self._rings[degrees]
 
 

@@ -12,10 +12,11 @@ from pipesim.frameworks import FRAMEWORKS
 from pipesim.frameworks.base import Framework, Limit, Ties
 from pipesim.hardware.cluster import devices_of
 from pipesim.job import Job
-from pipesim.model.families import divisors
+from pipesim.model.divisors import divisors
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
-from pipesim.model.transformer import Sharding, check_sharding
+from pipesim.parallel.mesh import Mesh
+from pipesim.parallel.shard import shard
 from pipesim.partition.split import even_counts, unit_positions
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import SCHEDULES, WRITTEN, Entry, entry_for, folded
@@ -160,7 +161,7 @@ class Space:
         parallel, count = self.scenario.parallel, self.scenario.hardware.count
         if count is None:
             return [(1 + max(map(max, self._as_it_stands)), parallel.tensor, parallel.data or 1)]
-        shards = self.graph and self.graph.transformer and not parallel.states("tensor")
+        shards = self.graph and self.graph.is_shardable and not parallel.states("tensor")
         pipelines = [parallel.pipeline] if parallel.pipeline else divisors(count)
         if self.graph is None:
             pipelines = [1 + max(map(max, self._as_it_stands))]
@@ -183,9 +184,8 @@ class Space:
 
     def _can_shard(self, tensor: int, sequence: bool = False) -> bool:
         try:
-            if self.graph and self.graph.transformer:
-                sharding = Sharding(tensor, sequence)
-                check_sharding(self.graph.transformer, self.scenario.batch.seq or 0, sharding)
+            if self.graph and self.graph.is_shardable:
+                shard(self.graph, Mesh(tp=tensor, sequence_parallel=sequence))
         except ScenarioError as error:
             if self.scenario.parallel.states("sequence" if sequence else "tensor"):
                 self.objections.append(error)

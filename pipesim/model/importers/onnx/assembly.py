@@ -128,7 +128,7 @@ class Assembler:
         weights = {name: self.weights[name] for name in read if name in self.weights}
         inputs = tuple(name for name in read if name not in weights)
         outer = tuple(map(self._layer_name, inputs))
-        body = Body(inputs, weights, nodes)
+        body = Body(inputs, weights, nodes, (nodes[-1].name,))
         return Layer(self._layer_name(root.name), body, outer, tuple(weights), key=KEY)
 
     def _layer_name(self, name: str) -> str:

@@ -1,0 +1,28 @@
+"""A layer's tensor-parallel plan: which operators have their weights cut, and how.
+
+Plans are written by hand, as torchtitan's are. An operator with no style keeps its weights whole
+and works on whichever part of its input the rank has. `parallel.shard` carries the plan out.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Colwise:
+    """A linear layer of which each rank computes some of the output features."""
+
+    heads: tuple[int, ...] = ()
+    """If the features are heads, how many: one count, or one each for packed q, k and v."""
+
+
+@dataclass(frozen=True)
+class Rowwise:
+    """A linear layer of which each rank reads some of the input features, for a partial sum."""
+
+
+@dataclass(frozen=True)
+class VocabParallel:
+    """An embedding or a head of which each rank holds some of the tokens."""
+
+
+Style = Colwise | Rowwise | VocabParallel

@@ -1,0 +1,254 @@
+"""Tensor and sequence parallelism: one layer's body as a rank along the `tp` axis runs it.
+
+The body's plan says which weights are cut. Every other operator keeps the placement of its input,
+and a collective goes wherever an operator needs another. For half a block:
+
+    placement of      norm's input  gathered    q, k, v    output    summed
+    tensor            Replicate     Replicate   Shard(-1)  Partial   Replicate
+    with sequence     Shard(1)      Replicate   Shard(-1)  Partial   Shard(1)
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, assert_never
+
+from pipesim.errors import ScenarioError
+from pipesim.model.divisors import require_divisor
+from pipesim.model.graph import Body, Node
+from pipesim.model.styles import Colwise, Rowwise, VocabParallel
+from pipesim.ops import collectives
+from pipesim.ops.activations import Activation, Dropout
+from pipesim.ops.attention import Attention
+from pipesim.ops.base import Op, Split
+from pipesim.ops.combining import Add, Concatenate, Multiply
+from pipesim.ops.embeddings import Embedding, Positions, Rotary, TokenType
+from pipesim.ops.losses import CrossEntropy, Loss
+from pipesim.ops.matmul import Linear
+from pipesim.ops.norms import RmsNorm
+from pipesim.ops.tensor_parallel import (
+    PartialPositions,
+    RowParallelLinear,
+    VocabParallelCrossEntropy,
+    VocabParallelEmbedding,
+)
+from pipesim.ops.tensors import Spec
+from pipesim.parallel.mesh import Mesh
+from pipesim.parallel.placements import PARTIAL, REPLICATE, Placement, Shard, local_heads
+
+AXIS, KEY = "tp", "parallel.tensor"
+
+_FEATURES = -1
+_BY_SEQUENCE = Shard(collectives.SEQUENCE_DIM)
+
+
+class ShardedBody(NamedTuple):
+    body: Body
+    placements: Mapping[str, Placement]
+    """Of every tensor, by local name."""
+    gradients: Mapping[str, Placement]
+    """Of each weight's gradient, as the backward pass leaves it."""
+
+
+def shard_body(
+    body: Body,
+    specs: Mapping[str, Spec],
+    inputs: Sequence[Placement],
+    mesh: Mesh,
+    vocab_multiple: int,
+) -> ShardedBody:
+    """`specs` are those of the whole body's tensors."""
+    return _Sharder(body, specs, inputs, mesh, vocab_multiple).sharded()
+
+
+class _Sharder:
+    def __init__(
+        self,
+        body: Body,
+        specs: Mapping[str, Spec],
+        inputs: Sequence[Placement],
+        mesh: Mesh,
+        vocab_multiple: int,
+    ):
+        self._body, self._specs, self._ranks = body, specs, mesh.size(AXIS)
+        self._by_sequence, self._by_token = (
+            mesh.sequence_parallel,
+            Shard(0, multiple=vocab_multiple),
+        )
+        self._placed: dict[str, Placement] = dict(zip(body.inputs, inputs, strict=True))
+        self._gradients: dict[str, Placement] = {}
+        self._nodes: list[Node] = []
+        self._exchanged: dict[str, str] = {}
+        """For a tensor that has been through a collective, the result. Later readers share it."""
+
+    def sharded(self) -> ShardedBody:
+        for node in self._body.nodes:
+            if isinstance(node.op, Attention):
+                self._check_heads(node.op)
+        for node in self._body.nodes:
+            self._shard_node(node)
+        is_loss = isinstance(self._body.nodes[-1].op, Loss)  # which is only ever reported
+        outputs = tuple(name if is_loss else self._summed(name) for name in self._body.outputs)
+        weights = dict(self._body.weights)
+        for name, weight in weights.items():
+            if isinstance(placement := self._placed[name], Shard):
+                spec = placement.local_spec(weight.spec, self._ranks)
+                weights[name] = weight._replace(spec=spec, parameters=None)
+        body = Body(self._body.inputs, weights, tuple(self._nodes), outputs)
+        return ShardedBody(body, self._placed, self._gradients)
+
+    def _check_heads(self, op: Attention) -> None:
+        require_divisor(self._ranks, op.heads, "heads", KEY)
+        if self._ranks % op.kv_heads:  # more ranks than key heads hold copies of them
+            require_divisor(self._ranks, op.kv_heads, "kv_heads", KEY)
+
+    def _shard_node(self, node: Node) -> None:
+        match style := self._body.plan.get(node.name):
+            case Colwise(heads):
+                if not heads:
+                    width = self._specs[node.name].shape[-1]
+                    require_divisor(self._ranks, width, node.name.partition(".")[0], KEY)
+                self._column_parallel(node, Shard(0, heads))
+            case Rowwise():
+                self._row_parallel(node)
+            case VocabParallel() if isinstance(node.op, Embedding):
+                self._hold(node.operands[1:], self._by_token)
+                lookup = VocabParallelEmbedding(**vars(node.op), axis=AXIS)
+                self._emit(node._replace(op=lookup), PARTIAL)
+            case VocabParallel():
+                self._column_parallel(node, self._by_token)
+            case None if isinstance(node.op, Loss):
+                self._loss(node)
+            case None:
+                self._follow(node)
+            case _:
+                assert_never(style)
+
+    def _column_parallel(self, node: Node, rows: Shard) -> None:
+        x, *weights = node.operands
+        is_partial = rows.copies(self._ranks) > 1
+        self._hold(weights, rows, gradient=replace(rows, sums_copies=is_partial))
+        x = self._whole(self._summed(x), node)
+        self._emit(node._replace(operands=(x, *weights)), replace(rows, dim=_FEATURES))
+
+    def _row_parallel(self, node: Node) -> None:
+        x, weight, *bias = node.operands
+        if _dim(self._placed[x]) != _FEATURES:
+            raise _cannot(node, self._placed[x])
+        self._hold([weight], Shard(1))
+        self._hold(bias, REPLICATE)
+        self._emit(node._replace(op=RowParallelLinear(AXIS)), PARTIAL)
+
+    def _loss(self, node: Node) -> None:
+        prediction, target = node.operands
+        placement = self._placed[prediction]
+        if isinstance(node.op, CrossEntropy) and _dim(placement) == _FEATURES:
+            vocab = self._specs[prediction].shape[-1]
+            self._emit(
+                node._replace(op=VocabParallelCrossEntropy(AXIS, self._ranks, vocab)), REPLICATE
+            )
+        else:  # each rank scores its own part, against its part of the targets
+            self._placed[target] = placement
+            self._emit(node, REPLICATE if placement == REPLICATE else PARTIAL)
+
+    def _follow(self, node: Node) -> None:
+        weights = [name for name in node.operands if name in self._body.weights]
+        if isinstance(node.op, Positions) and self._placed[node.operands[0]] == PARTIAL:
+            self._hold(weights, REPLICATE)
+            self._emit(node._replace(op=PartialPositions(**vars(node.op), axis=AXIS)), PARTIAL)
+            return
+        operands = tuple(name if name in weights else self._summed(name) for name in node.operands)
+        first, *others = [self._placed[name] for name in operands if name not in weights]
+        if any(_dim(other) != _dim(first) for other in others):
+            raise _cannot(node, first, *others)
+        if not isinstance(first, Shard):
+            self._hold(weights, REPLICATE)
+            self._emit(node._replace(operands=operands), REPLICATE)
+            return
+        if (op := _on_shard(node.op, first.dim, self._ranks)) is None:
+            raise _cannot(node, first)
+        # A rank sees only its part of the input, so it has only a part of these gradients.
+        self._hold(weights, REPLICATE, gradient=PARTIAL)
+        self._emit(
+            Node(node.name, op, operands), Shard(first.dim) if isinstance(op, Attention) else first
+        )
+
+    def _summed(self, name: str) -> str:
+        """The tensor, or its sum if the ranks hold only partial ones."""
+        if self._placed[name] != PARTIAL:
+            return name
+        if not self._by_sequence:
+            return self._exchange(name, name, "sum", collectives.ReduceFromRegion, REPLICATE)
+        if (seq := self._specs[name].shape[_BY_SEQUENCE.dim]) % self._ranks:
+            message = (
+                f"needs batch.seq = {seq} to be a multiple of the tensor degree {self._ranks}."
+            )
+            raise ScenarioError(message, "parallel.sequence")
+        op = collectives.ReduceScatterToSequenceRegion
+        return self._exchange(name, name, "sum", op, _BY_SEQUENCE)
+
+    def _whole(self, name: str, reader: Node) -> str:
+        """The tensor on every rank, for readers that each give it a part of its gradient."""
+        ops = {
+            REPLICATE: collectives.CopyToRegion,
+            _BY_SEQUENCE: collectives.GatherFromSequenceRegion,
+        }
+        if (op := ops.get(self._placed[name])) is None:
+            raise _cannot(reader, self._placed[name])
+        return self._exchange(name, reader.name, "input", op, REPLICATE)
+
+    def _exchange(
+        self,
+        name: str,
+        beside: str,
+        role: str,
+        op: type[collectives.RegionBoundary],
+        result: Placement,
+    ) -> str:
+        """The new node is named for its role, such as `ffn.sum` beside `ffn.down`."""
+        if self._ranks == 1:
+            self._placed[name] = result
+            return name
+        if name not in self._exchanged:
+            scope, dot, _ = beside.rpartition(".")
+            short = scope + dot + role
+            own = f"{beside}.{role}" if short in self._placed or short in self._specs else short
+            self._emit(Node(own, op(AXIS, self._ranks), (name,)), result)
+            self._exchanged[name] = own
+        return self._exchanged[name]
+
+    def _hold(
+        self, weights: Sequence[str], placement: Placement, gradient: Placement | None = None
+    ) -> None:
+        self._placed |= dict.fromkeys(weights, placement)
+        self._gradients |= dict.fromkeys(weights, gradient or placement)
+
+    def _emit(self, node: Node, placement: Placement) -> None:
+        self._nodes.append(node)
+        self._placed[node.name] = placement
+
+
+def _on_shard(op: Op, dim: int, ranks: int) -> Op | None:
+    """The operator for a rank that has only its part of that dimension. None if it needs it all."""
+    match op:
+        case Activation() | Add() | Multiply():
+            return op
+        case Dropout():
+            return replace(op, splits=(*op.splits, Split(AXIS, ranks, dim)))
+        case Attention() if dim == _FEATURES:
+            heads, kv_heads = local_heads(op.heads, ranks), local_heads(op.kv_heads, ranks)
+            splits = (*op.splits, Split(AXIS, ranks, 1))
+            return replace(op, heads=heads, kv_heads=kv_heads, splits=splits)
+        case Rotary() if dim == _FEATURES:
+            return replace(op, heads=local_heads(op.heads, ranks))
+        case Linear() | RmsNorm() | TokenType() | Concatenate(axis=-1) if dim != _FEATURES:
+            return op
+    return None
+
+
+def _dim(placement: Placement) -> int | None:
+    return placement.dim if isinstance(placement, Shard) else None
+
+
+def _cannot(node: Node, *placements: Placement) -> ScenarioError:
+    found = " and ".join(map(str, placements))
+    return ScenarioError(f"{node.name!r} ({node.op.name}) cannot run on {found}. Set it to 1.", KEY)
