@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipesim.scenario.layout import SCHEDULE_NAMES
+from pipesim.schedule.catalogue import SCHEDULES
 
 ROOT = Path(__file__).parents[1]
 TIMER = """
@@ -170,7 +170,7 @@ FEATURES = {
     "recsys": recsys,
     "sparse input": sparse_input,
     "onnx": onnx_graph,
-    **{f"schedule {name}": partial(schedule, name) for name in SCHEDULE_NAMES},
+    **{f"schedule {name}": partial(schedule, name) for name in SCHEDULES},
     "schedule file": schedule_file,
     "verify": verify,
     "verify, miniature": verify_miniature,

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 import pipesim
 from pipesim.cli import main
 from pipesim.hardware.device import PRESETS
-from pipesim.scenario.layout import SCHEDULE_NAMES
 from pipesim.scenario.loading import bundled_scenarios
+from pipesim.schedule.catalogue import SCHEDULES
 
 TINY = {"model_type": "gpt2", "n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 8}
 LLAMA_70B = {
@@ -78,7 +78,7 @@ def test_a_refused_model_leaves_no_file(config, device, words):
 
 def test_list_names_all_that_is_bundled():
     listed = json.loads(CliRunner().invoke(main, ["list", "--json"]).stdout)
-    wanted = {"scenarios": bundled_scenarios(), "devices": PRESETS, "schedules": SCHEDULE_NAMES}
+    wanted = {"scenarios": bundled_scenarios(), "devices": PRESETS, "schedules": SCHEDULES}
     for kind, names in wanted.items():
         assert sorted(entry["name"] for entry in listed[kind]) == sorted(names)
     order = [entry["name"] for entry in listed["scenarios"]]

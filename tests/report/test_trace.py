@@ -8,7 +8,7 @@ import pytest
 from scenario_kit import tiny_lm, unit_costs
 
 import pipesim
-from pipesim.scenario.layout import SCHEDULE_NAMES
+from pipesim.schedule.catalogue import SCHEDULES
 
 
 def nanoseconds(microseconds):
@@ -58,7 +58,7 @@ def around(events, point):
     return None
 
 
-@pytest.mark.parametrize("schedule", SCHEDULE_NAMES)
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_schedule_keeps_the_rules(trace, schedule):
     estimate = pipesim.estimate(tiny_lm(pipeline__schedule=schedule))
     events = trace(estimate)

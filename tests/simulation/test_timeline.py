@@ -13,9 +13,9 @@ from pipesim.engine.simulate import simulate
 from pipesim.engine.workload import Workload
 from pipesim.program.costs import Phase
 from pipesim.program.lowering import lower
-from pipesim.scenario.layout import SCHEDULE_NAMES
+from pipesim.schedule.catalogue import SCHEDULES
 
-FIXED = [name for name in SCHEDULE_NAMES if name != "auto"]
+FIXED = [name for name in SCHEDULES if name != "auto"]
 
 
 def random_scenario(seed):
