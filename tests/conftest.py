@@ -9,3 +9,14 @@ def interruptible():
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, earlier)
+
+
+@pytest.fixture
+def toy_family(monkeypatch):
+    """Adds `family: toy`, whose blocks differ. The scenario generator then draws it too."""
+    from toy_family import TOY
+
+    from pipesim.model.families import FAMILIES
+
+    monkeypatch.setitem(FAMILIES, "toy", TOY)
+    return TOY

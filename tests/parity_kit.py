@@ -5,19 +5,23 @@ import random
 import numpy as np
 from scenario_kit import tiny_lm, with_keys
 
+from pipesim.model.families import FAMILIES
+
 ONE_CHUNK = ["gpipe", "1f1b", "zb-h1", "lockstep", "auto"]
 LOOPED = ["interleaved-1f1b", "interleaved-zb", "looped-bfs"]
 FOLDED = ["zb-v", "dualpipe-v"]
 
 
 def random_transformer(rng, stages):
-    family = rng.choice(["gpt2", "llama", "qwen2", "bert"])
+    family = rng.choice(list(FAMILIES))
     layers = stages + rng.randrange(3)
     sizes = {"family": family, "layers": layers, "hidden": 8, "heads": 2, "ffn": 12, "vocab": 19}
     sizes["tied"] = rng.random() < 0.85
     if rng.random() < 0.3:
         sizes["distinct_blocks"] = rng.randint(1, layers)
-    if family != "bert" and rng.random() < 0.2:
+        if family == "toy":  # only blocks of one kind can share weights
+            sizes["distinct_blocks"] = min(layers, 3)
+    if not FAMILIES[family].is_encoder and rng.random() < 0.2:
         sizes["extra_heads"] = 1
     model = {"transformer": sizes, "dropout": rng.choice([0, 0.1])}
     if rng.random() < 0.15:
@@ -57,7 +61,7 @@ def random_scenario(seed):
     pipeline["split"] = np.diff(cuts).tolist()
     batch = {"micro_batch_size": rng.randint(1, 3), "batches_per_step": rng.randint(1, 6)}
     replicas = {"data": rng.choice([1, 1, 2, 3]), "zero": rng.randrange(4)}
-    return {
+    scenario = {
         "seed": seed,
         "model": model | {"dtype": rng.choice(["fp32", "fp32", "fp64", "bf16", "fp16"])},
         "batch": batch | {"padding": rng.choice([0, 0.3])} | ({} if is_graph else {"seq": 5}),
@@ -72,6 +76,27 @@ def random_scenario(seed):
         },
         "runtime": {"sends": rng.choice(["async", "blocking"])},
     }
+    return scenario if is_graph or rng.random() < 0.5 else with_tensor_ranks(rng, scenario)
+
+
+def with_tensor_ranks(rng, scenario):
+    """Of the two vocabularies, the smaller leaves all ranks but the first with only padding."""
+    tensor, sequence = rng.choice([2, 2, 3, 4]), rng.random() < 0.6
+    heads = 6 if tensor == 3 else 4
+    kv_heads = rng.choice([1, heads // 2, heads])
+    sizes = {
+        "hidden": 2 * heads,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "vocab": rng.choice([19, 150]),
+    }
+    return with_keys(
+        scenario,
+        model__transformer=scenario["model"]["transformer"] | sizes,
+        batch__seq=heads if sequence else 5,
+        parallel__tensor=tensor,
+        parallel__sequence=sequence,
+    )
 
 
 def huge(**keys):

@@ -21,6 +21,10 @@ def tiny_lm(**keys):
     return with_keys(scenario, **keys)
 
 
+def inference(scenario):
+    return {key: value for key, value in scenario.items() if key != "training"}
+
+
 def unit_costs(devices, micro_batches, schedule="1f1b", **keys):
     scenario = {
         "model": {"costs": {"forward": 1, "input_grad": 1, "weight_grad": 1}},

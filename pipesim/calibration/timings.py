@@ -10,8 +10,8 @@ from inspect import signature
 from pathlib import Path
 
 from pipesim import limits
-from pipesim.cost import eager
-from pipesim.cost.work import Rule, Site, Work, own_work, sweeps
+from pipesim.cost.kernel_rules import eager
+from pipesim.cost.kernel_rules.work import Rule, Site, Work, memory_bound, own_work
 from pipesim.errors import ScenarioError, suggest
 from pipesim.files import read_rows
 from pipesim.formats import FLOAT_FORMATS
@@ -69,13 +69,15 @@ def _norm(op: RmsNorm) -> Callable[..., Work]:
 
 def _softmax(dtype: str, rows: int, width: int) -> Work:
     x = Spec((rows, width), dtype)
-    return Work(sweeps("softmax", x, 2), sweeps("elementwise", x, 3, 3))
+    return Work(memory_bound("softmax", x, 2), memory_bound("elementwise", x, 3, 3))
 
 
 def _broadcast_product(dtype: str, rows: int, width: int) -> Work:
     x = Spec((rows, width), dtype)
-    forward = sweeps("strided", x, 2)
-    return Work(forward, forward, sweeps("elementwise", x, 3) + sweeps("reduction", x, 1))
+    forward = memory_bound("strided", x, 2)
+    return Work(
+        forward, forward, memory_bound("elementwise", x, 3) + memory_bound("reduction", x, 1)
+    )
 
 
 _WORK: dict[str, Callable[..., Work]] = {
@@ -98,8 +100,10 @@ _WORK: dict[str, Callable[..., Work]] = {
     "embedding": lambda dtype, rows, vocab, width: _work(
         Embedding(), [Spec((rows,), "int64")], [Spec((vocab, width), dtype)], eager.embedding
     ),
-    "adamw_fused": lambda dtype, params: Work(sweeps("optimizer", Spec((params,), dtype), 7)),
-    "copy_on_device": lambda dtype, bytes: Work(sweeps("elementwise", Spec((bytes,), "uint8"), 2)),
+    "adamw_fused": lambda dtype, params: Work(memory_bound("optimizer", Spec((params,), dtype), 7)),
+    "copy_on_device": lambda dtype, bytes: Work(
+        memory_bound("elementwise", Spec((bytes,), "uint8"), 2)
+    ),
 }
 _OPERATORS: dict[str, tuple[str, tuple[int, ...]]] = {
     **{name: (name, (0,)) for name in _WORK},

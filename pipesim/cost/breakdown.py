@@ -35,9 +35,9 @@ def by_op(costs: StageCosts) -> list[OpEstimate]:
     sums: defaultdict[tuple[str, str], np.ndarray] = defaultdict(lambda: np.zeros(6))
     variants = costs.layers.by_micro_batch or [costs.layers]
     for index, stage in enumerate(costs.partition.stages):
-        rank = stage.devices[0]
-        for variant, total in zip(variants, costs.totals(index, rank), strict=True):
-            ops = list(_stage_ops(variant, stage.all_layers, rank))
+        pp_rank = stage.devices[0]
+        for variant, total in zip(variants, costs.totals(index, pp_rank), strict=True):
+            ops = list(_stage_ops(variant, stage.all_layers, pp_rank))
             waits_s = np.subtract(total[:3], summed(op.times_s for op in ops))
             if waits_s.max() > 1e-9 * sum(total[:3]):
                 ops.append(OpCost("waiting for launches", "host", tuple(waits_s.clip(min=0))))
@@ -52,14 +52,14 @@ def by_op(costs: StageCosts) -> list[OpEstimate]:
     return sorted(rows, key=lambda row: -row.time_s)
 
 
-def _stage_ops(costs: LayerCosts, layers: tuple[Layer, ...], rank: int) -> Iterator[OpCost]:
+def _stage_ops(costs: LayerCosts, layers: tuple[Layer, ...], pp_rank: int) -> Iterator[OpCost]:
     for layer in layers:
-        ops = costs.of(layer, rank).ops
+        ops = costs.of(layer, pp_rank).ops
         for op in ops:
             if any(op.times_s):
                 owner = "block" if layer.is_block else layer.name
                 yield op._replace(name=f"{owner}.{op.name}" if len(ops) > 1 else owner)
-    if stream_s := streaming_s(costs, layers, rank):
+    if stream_s := streaming_s(costs, layers, pp_rank):
         yield OpCost("host streams", "host", (stream_s, 0.0, 0.0))
 
 

@@ -30,7 +30,7 @@ class LayerCost(NamedTuple):
     input_grad_s: float
     weight_grad_s: float
     kept_bytes: int
-    """Without what another layer might keep too."""
+    """Saved for backward, less any tensor that another layer might save too."""
     host_s: Passes
     """How long the host takes to launch each pass."""
     memory: LayerMemory
@@ -69,7 +69,7 @@ class LayerCosts:
             memo.shards[key] = shard(graph, mesh, self.vocab_multiple)
         self.sharded = memo.shards[key]
         self.shard = self.sharded.local
-        """The graph as one tensor-parallel rank holds it."""
+        """The graph as one rank of the mesh runs it."""
         self.state = ModelState(job, self.shard, self.profile)
         self.ranks = self._ranks()
         self._recompute = job.training.recompute if job.training else "none"
@@ -91,17 +91,17 @@ class LayerCosts:
         """Whoever shards a vocabulary has to pad it, and keeps the rows aligned while at it."""
         return max(self.profile.vocab_multiple, 8 if self.cluster.mesh.size("tp") > 1 else 1)
 
-    def of(self, layer: Layer, rank: int) -> LayerCost:
-        place = self.ranks[rank]
-        if (cost := self._by_name.get((layer.name, place))) is None:
+    def of(self, layer: Layer, pp_rank: int) -> LayerCost:
+        timer = self.ranks[pp_rank]
+        if (cost := self._by_name.get((layer.name, timer))) is None:
             own = self._layers[layer.name]
             losses = self.graph.losses_on(layer)
-            cooling_s = sum(sum(self.of(loss, rank)[:3]) for loss in losses)
+            non_matmul_s = sum(sum(self.of(loss, pp_rank)[:3]) for loss in losses)
             shares_inputs = not self._read_once.issuperset(own.inputs)
-            key = (self.shard.likeness(own), shares_inputs, cooling_s, place)
+            key = (self.shard.likeness(own), shares_inputs, non_matmul_s, timer)
             if (cost := self._by_body.get(key)) is None:
-                cost = self._by_body[key] = self._work_out(own, place, cooling_s)
-            self._by_name[layer.name, place] = cost
+                cost = self._by_body[key] = self._work_out(own, timer, non_matmul_s)
+            self._by_name[layer.name, timer] = cost
         return cost
 
     def size_bytes(self, tensors: Iterable[str]) -> int:
@@ -112,11 +112,11 @@ class LayerCosts:
     def on_rank(self, layers: Iterable[Layer]) -> list[Layer]:
         return [self._layers[layer.name] for layer in layers]
 
-    def total_s(self, rank: int) -> list[float]:
+    def total_s(self, pp_rank: int) -> list[float]:
         """For each layer, the time of all its passes. A loss counts with the layer it reads."""
-        totals = {layer.name: self._alone_s(layer, rank) for layer in self.graph.layers}
+        totals = {layer.name: self._alone_s(layer, pp_rank) for layer in self.graph.layers}
         for loss in self.graph.losses:
-            totals[self.graph.producers[loss.inputs[0]].name] += self._alone_s(loss, rank)
+            totals[self.graph.producers[loss.inputs[0]].name] += self._alone_s(loss, pp_rank)
         return list(totals.values())
 
     @cached_property
@@ -138,8 +138,8 @@ class LayerCosts:
                 raise ScenarioError(message, "runtime.cross_entropy")
             yield from (head.name, loss.name)
 
-    def _alone_s(self, layer: Layer, rank: int) -> float:
-        cost = self.of(layer, rank)
+    def _alone_s(self, layer: Layer, pp_rank: int) -> float:
+        cost = self.of(layer, pp_rank)
         backward_s = max(cost.input_grad_s + cost.weight_grad_s, sum(cost.host_s[1:]))
         return max(cost.forward_s, cost.host_s[0]) + backward_s
 
@@ -152,25 +152,25 @@ class LayerCosts:
             ranks.append(known.setdefault((id(device), *rings.values()), fresh))
         return ranks
 
-    def _work_out(self, layer: Layer, rank: RankTimer, cooling_s: float) -> LayerCost:
+    def _work_out(self, layer: Layer, timer: RankTimer, non_matmul_s: float) -> LayerCost:
         graph, state = self.shard, self.state
         chunks = self._chunks.get(layer.name, 1)
         specs = _specs_of_chunk(graph, layer, chunks)
         recomputes = self._recompute == "full" and graph.recomputes(layer)
-        device = self.cluster.devices.index(rank.device)
-        rings = [rank.rings[axis] for axis in self.cluster.mesh.model_axes]
-        key = (graph, layer.name, self._recompute, device, cooling_s, *rings)
+        device = self.cluster.devices.index(timer.device)
+        rings = [timer.rings[axis] for axis in self.cluster.mesh.model_axes]
+        key = (graph, layer.name, self._recompute, device, non_matmul_s, *rings)
         if key not in self._memo.kernels:
             lowered = lower(layer.body, specs, graph.gradients_inside(layer), self._settings)
-            own = tuple(rank.op_costs(lowered, recomputes, cooling_s))
+            own = tuple(timer.op_costs(lowered, recomputes, non_matmul_s))
             memory = footprint(lowered, recomputes)
             if chunks > 1:
                 own = tuple(op.repeated(chunks) for op in own)
-                memory = memory.of_chunk(keeps_inputs=layer not in graph.losses)
+                memory = memory.of_chunk(saves_inputs=layer not in graph.losses)
             self._memo.kernels[key] = lowered, own, memory
         lowered, own, memory = self._memo.kernels[key]
         held = state.holding(layer.weights)
-        ops = [*own, *rank.zero_costs(state, held, summed(op.times_s for op in own))]
+        ops = [*own, *timer.zero_costs(state, held, summed(op.times_s for op in own))]
         if self.profile.stops_for_loss and layer in graph.losses:
             ops.append(OpCost("report", "host", (self.profile.overheads.loss_s, 0.0, 0.0)))
 
@@ -183,7 +183,7 @@ class LayerCosts:
         )
         kept_bytes = memory.inner_bytes
         if self._read_once.issuperset(layer.inputs):
-            inputs = zip(layer.body.inputs, memory.keeps_inputs, strict=True)
+            inputs = zip(layer.body.inputs, memory.saves_inputs, strict=True)
             kept_bytes += sum(specs[name].size_bytes for name, is_kept in inputs if is_kept)
 
         matrices = {

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
+from pipesim.cost.kernel_rules.unfused_attention import unfused_attention
+from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, own_work
 from pipesim.cost.profiles import Profile
-from pipesim.cost.scores import unfused_attention
-from pipesim.cost.work import Site, Work, own_work, sweeps
 from pipesim.formats import ITEM_BYTES
 from pipesim.model.graph import Body, Node
 from pipesim.ops.attention import Attention
@@ -40,26 +40,26 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
     for node in body.nodes:
         for name in node.operands:
             readers[name].append(node.op)
-    merged = _merged_products(body) if settings.profile.merges_projections else {}
+    merged = _merged_matmuls(body) if settings.profile.merges_projections else {}
     gradients_so_far: Counter[str] = Counter()
     work = {}
     for node in body.nodes:
         site = _site(node, body, specs, trained, readers[node.name])
         group = merged.get(node.name, [node])
         if node is not group[0]:
-            work[node.name] = Work(kept=node.op.saved_for_backward(site.operands, site.output))
+            work[node.name] = Work(saved=node.op.saved_for_backward(site.operands, site.output))
             continue
         if len(group) > 1:
             site = _widened(site, sum(specs[each.name].shape[-1] for each in group))
         done = _work_at(site, settings)
         for name, is_wanted in zip(node.operands, site.of_inputs, strict=True):
             if is_wanted and gradients_so_far[name]:  # a tensor that is read twice
-                summing = sweeps("elementwise", specs[name], 3)
+                summing = memory_bound("elementwise", specs[name], 3)
                 done = done._replace(input_grad=[*done.input_grad, *summing])
             gradients_so_far[name] += is_wanted
         work[node.name] = done
     for name in work.keys() - trained:
-        work[name] = work[name]._replace(kept=SavedForBackward())
+        work[name] = work[name]._replace(saved=SavedForBackward())
     return Lowered(body, specs, trained, work)
 
 
@@ -72,7 +72,7 @@ def _site(
     return Site(node.op, operands, specs[node.name], of_inputs, of_weights, readers)
 
 
-def _merged_products(body: Body) -> dict[str, list[Node]]:
+def _merged_matmuls(body: Body) -> dict[str, list[Node]]:
     """For each linear node, all that read the same input."""
     by_input: defaultdict[str, list[Node]] = defaultdict(list)
     for node in body.nodes:
@@ -98,14 +98,14 @@ def _work_at(site: Site, settings: Settings) -> Work:
     if isinstance(op, Attention) and settings.recomputes_scores:
         work = work._replace(
             input_grad=[*work.forward, *work.input_grad],
-            kept=SavedForBackward(work.kept.operands),
-            forward_scratch_bytes=work.forward_scratch_bytes + work.kept.extra_bytes,
-            backward_scratch_bytes=work.backward_scratch_bytes + work.kept.extra_bytes,
+            saved=SavedForBackward(work.saved.operands),
+            forward_scratch_bytes=work.forward_scratch_bytes + work.saved.extra_bytes,
+            backward_scratch_bytes=work.backward_scratch_bytes + work.saved.extra_bytes,
         )
     if isinstance(op, RegionInput):  # only the shard is kept, and gathered again
         work = work._replace(input_grad=[*work.forward, *work.input_grad], is_rebuilt=True)
     if isinstance(op, Linear) and not site.of_weights[1]:  # only that gradient needs the input
-        work = work._replace(kept=SavedForBackward())
+        work = work._replace(saved=SavedForBackward())
     if not any(site.of_inputs):
         work = work._replace(input_grad=())
     if not any(site.of_weights):
@@ -124,12 +124,12 @@ def _accumulating(site: Site, work: Work, settings: Settings) -> Work:
             continue
         summed = settings.gradient_formats.get(weight.dtype, weight.dtype)
         passes = 1 + 2 * ITEM_BYTES[summed] / ITEM_BYTES[weight.dtype]
-        in_product = kernels and kernels[0].kind == "matmul_transposed" and len(weight.shape) == 2
-        if profile.fuses_accumulation and in_product:
+        in_matmul = kernels and kernels[0].kind == "matmul_transposed" and len(weight.shape) == 2
+        if profile.fuses_accumulation and in_matmul:
             moved_bytes = kernels[0].moved_bytes + (passes - 2) * weight.size_bytes
             kernels[0] = kernels[0]._replace(moved_bytes=moved_bytes)
         elif profile.is_eager:  # autograd hands over a whole tensor
-            kernels += sweeps("accumulate", weight, passes)
+            kernels += memory_bound("accumulate", weight, passes)
             scratch_bytes += weight.size_bytes
     return work._replace(
         weight_grad=kernels, backward_scratch_bytes=work.backward_scratch_bytes + scratch_bytes

@@ -1,12 +1,12 @@
-"""Kernel profiles: what each framework fuses, what it keeps, and how slow its host code is."""
+"""Kernel profiles: what each framework fuses, what it saves, and how slow its host code is."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pipesim.cost import fused
-from pipesim.cost.scores import Softmax
-from pipesim.cost.work import Rule
+from pipesim.cost.kernel_rules import fused
+from pipesim.cost.kernel_rules.unfused_attention import Softmax
+from pipesim.cost.kernel_rules.work import Rule
 from pipesim.hardware.device import Device
 from pipesim.hardware.tuning import fitted
 from pipesim.job import Job
@@ -22,7 +22,7 @@ class Overheads(NamedTuple):
     """Host time for each kernel of a forward pass, in bare launches."""
     backward_dispatch: float = 1.0
     hooked_dispatch: float = 1.0
-    """The forward's, where hooks intercept every kept tensor."""
+    """The forward's, where hooks intercept every saved tensor."""
     opening_launches: float = 0.0
     """What the host does before a pass over a stage's blocks gets going, in bare launches."""
     collective_launches: float = 0.0
@@ -42,35 +42,37 @@ class Overheads(NamedTuple):
 class Profile:
     name: str
     rules: Mapping[type[Op], Rule] = field(default_factory=dict)
-    """By exact operator type. An operator without one runs fully fused."""
+    """By `Op.kind`. An operator without one runs fully fused."""
     overheads: Overheads = field(default_factory=Overheads)
     vocab_multiple: int = 1
     merges_projections: bool = False
-    """Products of one input are one product: queries with keys and values, gate with up."""
+    """Matmuls of one input are one matmul: queries with keys and values, gate with up."""
     softmax: Softmax = "fused"
     """In unfused attention."""
     fuses_accumulation: bool = True
-    """A product adds its weight gradient straight to the sum over micro-batches."""
+    """Megatron's `gradient_accumulation_fusion`: the matmul adds to the micro-batches' sum."""
     fp32_gradients: bool = False
     """For bf16 weights."""
-    widens_gradients: bool = False
-    """The optimizer takes an fp32 copy of 16-bit gradients, and goes over it step by step."""
+    copies_to_main_grad: bool = False
+    """The optimizer copies 16-bit gradients to an fp32 `main_grad`, then unscales and clips it."""
     frees_gradients: bool = False
-    """Gradients exist only from a step's first backward pass."""
+    """As after `zero_grad(set_to_none=True)`: gradients exist only from the first backward."""
     buckets_gradients: bool = False
     """Replicas all-reduce a lasting copy of the gradients, as `DistributedDataParallel` does."""
     scatters_gradients: bool = True
     """Under ZeRO 1 and 2. Otherwise replicas all-reduce them, and each keeps its share."""
     hides_backward_collectives: bool = False
-    """Even without `overlap`, a sharded product's backward runs beside its collectives."""
-    recomputes_by_hooks: bool = False
-    """That is slow on the host, but ends as soon as the last kept tensor is there."""
+    """Even without `overlap`, a sharded matmul's backward runs beside its collectives."""
+    non_reentrant_checkpoint: bool = False
+    """PyTorch's `use_reentrant=False`: its hooks are slow on the host, but it stops early."""
     holds_sent_outputs: bool = False
+    """A stage's inputs and outputs stay allocated until its backward pass."""
     buffers_every_micro_batch: bool = False
     """A pipeline stage allocates all of a step's receive buffers once, and never frees them."""
     loss_chunks: int = 1
     """The head and the cross-entropy run on this many slices of the tokens, one after another."""
     stops_for_loss: bool = False
+    """The trainer synchronises with the device to report each micro-batch's loss."""
     placeholder_gradients: bool = False
     """For each shape of matrix, a 16-bit stand-in for its gradient stays allocated."""
 

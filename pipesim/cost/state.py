@@ -15,14 +15,14 @@ _WIDE = ITEM_BYTES["fp32"]
 
 
 class ParameterState(NamedTuple):
-    """Some weights on one tensor-parallel rank, before ZeRO divides anything. Holdings add up."""
+    """The state of some parameters on one tensor rank, before ZeRO shards it. These add up."""
 
     weight_bytes: int = 0
     trained_bytes: int = 0
     gradient_bytes: int = 0
     optimizer_bytes: int = 0
     widened_bytes: int = 0
-    """The optimizer's passing fp32 copy of the gradients."""
+    """The fp32 `main_grad` to which the optimizer copies 16-bit gradients during its step."""
     parameters: int = 0
     """Those that train."""
     untouched_bytes: int = 0
@@ -88,16 +88,16 @@ class ModelState:
         if not held.parameters:
             return []
         rewritten = held.optimizer_bytes + held.trained_bytes - held.untouched_bytes
-        stepping = held.gradient_bytes + 2 * rewritten
-        sweeping = 0
-        if profile.widens_gradients:  # copy, unscale and take the norm; afterwards copy back
-            sweeping += 3 * held.widened_bytes + 2 * _WIDE * held.parameters
+        step_bytes = held.gradient_bytes + 2 * rewritten
+        other_bytes = 0
+        if profile.copies_to_main_grad:  # copy, unscale and take the norm; afterwards copy back
+            other_bytes += 3 * held.widened_bytes + 2 * _WIDE * held.parameters
         elif self._training and self._training.clip_grad_norm:
-            sweeping += 3 * held.gradient_bytes
+            other_bytes += 3 * held.gradient_bytes
         clearing = 0 if profile.frees_gradients else held.gradient_bytes / self.gradient_shards
         return [
-            Kernel("optimizer", held.parameters / shards, stepping / shards, "fp32"),
-            Kernel("elementwise", 0, sweeping / shards + clearing, "fp32"),
+            Kernel("optimizer", held.parameters / shards, step_bytes / shards, "fp32"),
+            Kernel("elementwise", 0, other_bytes / shards + clearing, "fp32"),
         ]
 
     def _one(self, spec: Spec, trains: bool, rows: int | None) -> ParameterState:
@@ -108,7 +108,7 @@ class ModelState:
         gradient = ITEM_BYTES[self.gradient_formats.get(spec.dtype, spec.dtype)]
         has_master = self._has_master and own < _WIDE
         optimizer = _WIDE * (1 + self._moments) if has_master else own * self._moments
-        widens = has_master and gradient < _WIDE and self._profile.widens_gradients
+        widens = has_master and gradient < _WIDE and self._profile.copies_to_main_grad
         sizes = (own, own, gradient, optimizer, _WIDE * widens, 1)
         whole = ParameterState(*(spec.elements * size for size in sizes))
         if rows is None:

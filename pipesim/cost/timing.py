@@ -36,7 +36,7 @@ class OpCost(NamedTuple):
 
 
 class _Load(NamedTuple):
-    """Some kernels, before clocks drop and before anything overlaps."""
+    """The sum over some kernels, before power throttling and before anything overlaps."""
 
     tensor_s: float = 0.0
     other_s: float = 0.0
@@ -48,7 +48,7 @@ class _Load(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RankTimer:
-    """What sets the costs on a pipeline rank. Ranks that are alike share one of these."""
+    """Times kernels on one pipeline rank. Ranks with equal devices and links share one."""
 
     device: Device
     rings: Mapping[str, Ring]
@@ -57,20 +57,20 @@ class RankTimer:
     runtime: Runtime
 
     def exposed_s(self, traffic_s: float, beside_s: float, traffic: Traffic = "data") -> float:
-        """What traffic adds when it may run beside that much compute."""
+        """The part of a communication time that is not hidden by overlapping that much compute."""
         overheads = self.profile.overheads
         cost = overheads.tensor_overlap_cost if traffic == "tensor" else overheads.data_overlap_cost
         return traffic_s - min(traffic_s, beside_s) * (1 - cost)
 
-    def op_costs(self, lowered: Lowered, recomputes: bool, cooling_s: float) -> list[OpCost]:
-        """`cooling_s` is light work that always runs next to this layer."""
+    def op_costs(self, lowered: Lowered, recomputes: bool, non_matmul_s: float) -> list[OpCost]:
+        """`non_matmul_s` is other kernels' time beside this layer, which eases power throttling."""
         again = _recomputed(lowered, self.profile) if recomputes else set()
         loads = {
             name: [self._load(each) for each in (work.forward, work.input_grad, work.weight_grad)]
             for name, work in lowered.work.items()
         }
         totals = [_total(each) for each in zip(*loads.values(), strict=True)]
-        slowdown = self._slowdown(_total(totals), cooling_s)
+        slowdown = self._slowdown(_total(totals), non_matmul_s)
         sent, returned, entered = self._exposed_shares(totals)
         forward_launch_s, backward_launch_s = self._launch_costs_s(recomputes)
 
@@ -124,12 +124,12 @@ class RankTimer:
                 other_s += kernel_s(kernel, self.device)
         return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes)
 
-    def _slowdown(self, load: _Load, cooling_s: float) -> float:
-        whole_s = load.tensor_s + load.other_s + cooling_s
+    def _slowdown(self, load: _Load, non_matmul_s: float) -> float:
+        whole_s = load.tensor_s + load.other_s + non_matmul_s
         return throttled(whole_s and load.tensor_s / whole_s, self.device)
 
     def _exposed_shares(self, totals: Sequence[_Load]) -> Passes:
-        """Of tensor-parallel traffic: in forward, in backward, and in a column shard's backward."""
+        """Of tensor traffic: in forward, in backward, and in a column-parallel backward."""
         forward, backward = (
             load.traffic_s
             and self.exposed_s(load.traffic_s, load.tensor_s, "tensor") / load.traffic_s
@@ -141,7 +141,7 @@ class RankTimer:
 
     def _launch_costs_s(self, recomputes: bool) -> tuple[float, float]:
         overheads, launch_s = self.profile.overheads, self.device.tuning.launch_s
-        hooked = recomputes and self.profile.recomputes_by_hooks
+        hooked = recomputes and self.profile.non_reentrant_checkpoint
         forward = overheads.hooked_dispatch if hooked else overheads.forward_dispatch
         return launch_s * forward, launch_s * overheads.backward_dispatch
 
@@ -161,12 +161,13 @@ def _total(loads: Iterable[_Load]) -> _Load:
 
 
 def _recomputed(lowered: Lowered, profile: Profile) -> Set[str]:
+    """The nodes that run again. Early stopping skips those after the last saved tensor."""
     names = list(lowered.work)
-    while profile.recomputes_by_hooks and len(names) > 1:
-        kept = lowered.work[names[-1]].kept
-        if kept.output or kept.extra_bytes:
+    while profile.non_reentrant_checkpoint and len(names) > 1:
+        saved = lowered.work[names[-1]].saved
+        if saved.output or saved.extra_bytes:
             break
         names.pop()
-        if kept.operands:  # they are saved before the kernel would run
+        if saved.operands:  # they are saved before the kernel would run
             break
     return set(names)

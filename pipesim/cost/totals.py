@@ -19,10 +19,10 @@ class StageTotal(NamedTuple):
     kept_bytes: int
     """What the device holds from the forward pass until the weight gradient."""
     activation_bytes: int
-    """What forward allocates and keeps: without the stage's input, but with its output."""
+    """What forward allocates and saves: without the stage's input, but with its output."""
     forward_rise_bytes: int
     backward_rise_bytes: int
-    """How far each pass rises above what is kept."""
+    """How far each pass rises above what is saved."""
     first_backward_rise_bytes: int
     """The same where the pass also allocates the gradients."""
     placeholders: frozenset[Spec]
@@ -33,45 +33,45 @@ class StageTotal(NamedTuple):
 
 
 def stage_total(
-    layer_costs: LayerCosts, layers: Sequence[Layer], sent: set[str], rank: int
+    layer_costs: LayerCosts, layers: Sequence[Layer], sent: set[str], pp_rank: int
 ) -> StageTotal:
     """`sent` names the results that later stages read."""
     graph = layer_costs.shard
-    costs = [layer_costs.of(layer, rank) for layer in layers]
+    costs = [layer_costs.of(layer, pp_rank) for layer in layers]
     made = {name for layer in layers for name in layer.outputs}
     sent = sent | (made.intersection(graph.outputs) if not graph.losses else set())
     size_bytes = layer_costs.size_bytes
 
-    kept: set[str] = set()
+    saved: set[str] = set()
     added_bytes = []
     for layer, cost in zip(layers, costs, strict=True):
         memory = cost.memory
         names = set(
-            compress(layer.inputs + layer.outputs, memory.keeps_inputs + memory.keeps_outputs)
+            compress(layer.inputs + layer.outputs, memory.saves_inputs + memory.saves_outputs)
         )
-        names -= kept
+        names -= saved
         added_bytes.append(memory.inner_bytes + size_bytes(names))
-        kept |= names
+        saved |= names
     kept_bytes = sum(added_bytes)
-    activation_bytes = kept_bytes - size_bytes(kept - made) + size_bytes(sent - kept)
+    activation_bytes = kept_bytes - size_bytes(saved - made) + size_bytes(sent - saved)
     if layer_costs.profile.holds_sent_outputs and graph.losses:
         received = {name for layer in layers for name in layer.inputs} - made
-        kept_bytes += size_bytes((sent | received) - kept)
+        kept_bytes += size_bytes((sent | received) - saved)
 
-    forward_peak = _forward_peak(layer_costs, layers, costs, kept, sent)
+    forward_peak = _forward_peak(layer_costs, layers, costs, saved, sent)
     return StageTotal(
-        *_times_s(layer_costs, layers, costs, rank),
+        *_times_s(layer_costs, layers, costs, pp_rank),
         kept_bytes,
         activation_bytes,
-        max(0, forward_peak + size_bytes(kept - made) - kept_bytes),
+        max(0, forward_peak + size_bytes(saved - made) - kept_bytes),
         *_backward_rises(costs, added_bytes),
         frozenset().union(*(cost.placeholders for cost in costs)),
     )
 
 
-def streaming_s(layer_costs: LayerCosts, layers: Sequence[Layer], rank: int) -> float:
+def streaming_s(layer_costs: LayerCosts, layers: Sequence[Layer], pp_rank: int) -> float:
     """How long a device such as an IPU stands still for the host's inputs and outputs."""
-    graph, link = layer_costs.shard, layer_costs.cluster.devices[rank].host_link
+    graph, link = layer_costs.shard, layer_costs.cluster.devices[pp_rank].host_link
     if link is None:
         return 0.0
     inputs = {name for layer in layers for name in layer.inputs if name in graph.inputs}
@@ -85,12 +85,12 @@ def streaming_s(layer_costs: LayerCosts, layers: Sequence[Layer], rank: int) -> 
 
 
 def _times_s(
-    layer_costs: LayerCosts, layers: Sequence[Layer], costs: Sequence[LayerCost], rank: int
+    layer_costs: LayerCosts, layers: Sequence[Layer], costs: Sequence[LayerCost], pp_rank: int
 ) -> Passes:
     """The host queues kernels ahead of the device, which waits wherever it catches up."""
     opening_s = 0.0
     if any(layer.is_block for layer in layers):
-        launch_s = layer_costs.cluster.devices[rank].tuning.launch_s
+        launch_s = layer_costs.cluster.devices[pp_rank].tuning.launch_s
         opening_s = launch_s * layer_costs.profile.overheads.opening_launches
     # Nothing runs during the forward's opening, which includes a synchronisation.
     forward = [(cost.host_s[0], cost.forward_s) for cost in costs]
@@ -99,7 +99,7 @@ def _times_s(
     lead_s = 0.0
     if layers[-1] in layer_costs.graph.losses:
         lead_s = forward_s - sum([host_s for host_s, _ in forward])
-    forward_s += opening_s + streaming_s(layer_costs, layers, rank)
+    forward_s += opening_s + streaming_s(layer_costs, layers, pp_rank)
     backward = [cost for cost in reversed(costs) if cost.input_grad_s or cost.weight_grad_s]
     start_s = opening_s - lead_s
     input_s = _queued_s([(cost.host_s[1], cost.input_grad_s) for cost in backward], start_s)
@@ -121,20 +121,20 @@ def _forward_peak(
     layer_costs: LayerCosts,
     layers: Sequence[Layer],
     costs: Sequence[LayerCost],
-    kept: set[str],
+    saved: set[str],
     sent: set[str],
 ) -> int:
-    """A layer's output lives until its last reader has run, unless it is kept or sent."""
+    """A layer's output lives until its last reader has run, unless it is saved or sent."""
     graph = layer_costs.shard
     last_reader = {name: layer for layer in layers for name in layer.inputs}
-    live = {name for name in last_reader if name in graph.inputs} - kept
+    live = {name for name in last_reader if name in graph.inputs} - saved
     live_bytes = peak_bytes = sum(graph.specs[name].size_bytes for name in live)
     for layer, cost in zip(layers, costs, strict=True):
         peak_bytes = max(peak_bytes, live_bytes + cost.memory.forward_peak_bytes)
         live_bytes += cost.memory.inner_bytes + layer_costs.size_bytes(outputs := layer.outputs)
         live.update(outputs)
         for name in layer.inputs:
-            if name in live and last_reader[name] is layer and not (name in kept or name in sent):
+            if name in live and last_reader[name] is layer and not (name in saved or name in sent):
                 live_bytes -= layer_costs.size_bytes([name])
                 live.remove(name)
     return peak_bytes

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pipesim.cost import eager
+from pipesim.cost.kernel_rules import eager
+from pipesim.cost.kernel_rules.work import Rule
 from pipesim.cost.profiles import Profile
-from pipesim.cost.work import Rule
 from pipesim.frameworks.base import (
     ALWAYS,
     EITHER,
@@ -36,7 +36,7 @@ _KERNELS = Profile(
     fuses_accumulation=False,
     frees_gradients=True,
     buckets_gradients=True,
-    recomputes_by_hooks=True,
+    non_reentrant_checkpoint=True,
     holds_sent_outputs=True,
     buffers_every_micro_batch=True,
 )

@@ -22,7 +22,7 @@ def sharded_graph(setup: Setup) -> ShardedGraph:
     """As it is costed. Without tensor ranks, padding a vocabulary could change no value."""
     assert setup.graph
     mesh = Mesh.of(setup.job.parallel)
-    return shard(setup.graph, mesh, vocab_multiple(setup) if mesh.size("tp") > 1 else 1)
+    return shard(setup.graph, mesh, vocab_multiple(setup) if mesh.model_size > 1 else 1)
 
 
 def vocab_multiple(setup: Setup) -> int:

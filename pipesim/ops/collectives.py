@@ -69,10 +69,6 @@ class RegionBoundary(GroupOp):
     in_backward: ClassVar[str | None] = None
     """Names in `COLLECTIVES`. None passes each rank's tensor through."""
 
-    @property
-    def name(self) -> str:
-        return self.in_forward or super().name
-
     def output(self, *operands: Spec) -> Spec:
         return operands[0]
 
@@ -104,6 +100,18 @@ def _exchanged(collective: str | None, parts: Sequence[Array]) -> Sequence[Array
 class RegionInput(RegionBoundary):
     """Before a column-parallel matmul, each rank needs the whole input."""
 
+    @property
+    def kind(self) -> type[Op]:
+        return RegionInput
+
+
+class RegionOutput(RegionBoundary):
+    """After a row-parallel matmul, the ranks' partial results are summed."""
+
+    @property
+    def kind(self) -> type[Op]:
+        return RegionOutput
+
 
 class CopyToRegion(RegionInput):
     in_backward = "all_reduce"
@@ -117,11 +125,11 @@ class GatherFromSequenceRegion(RegionInput):
         return operands[0].reshaped(batch, seq * self.ranks, width)
 
 
-class ReduceFromRegion(RegionBoundary):
+class ReduceFromRegion(RegionOutput):
     in_forward = "all_reduce"
 
 
-class ReduceScatterToSequenceRegion(RegionBoundary):
+class ReduceScatterToSequenceRegion(RegionOutput):
     in_forward, in_backward = "reduce_scatter", "all_gather"
 
     def output(self, *operands: Spec) -> Spec:

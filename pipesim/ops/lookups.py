@@ -23,7 +23,7 @@ from pipesim.ops.base import (
 )
 from pipesim.ops.matmul import matmul_kernel
 from pipesim.ops.quantized import FusedRows
-from pipesim.ops.sparse import product_kernel, those_wanted
+from pipesim.ops.sparse import sparse_matmul_kernel, those_wanted
 from pipesim.ops.tensors import Array, Csr, Spec, csr, map_values
 
 
@@ -59,7 +59,7 @@ class EmbeddingBag(Op):
         return parts
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
-        pooling = product_kernel("embedding_bag", operands[0], operands[1], output.dtype)
+        pooling = sparse_matmul_kernel("embedding_bag", operands[0], operands[1], output.dtype)
         gathered = output.reshaped(operands[0].nonzeros or 0)
         return [*(streaming("gather", 0, gathered, gathered) for _ in operands[2:]), pooling]
 
@@ -67,7 +67,9 @@ class EmbeddingBag(Op):
         self, operands: Sequence[Spec], output: Spec, wanted: Wanted
     ) -> list[Kernel]:
         kinds = ("embedding_bag", "csr_transpose_dot", "embedding_bag")
-        kernels = [product_kernel(kind, operands[0], operands[1], output.dtype) for kind in kinds]
+        kernels = [
+            sparse_matmul_kernel(kind, operands[0], operands[1], output.dtype) for kind in kinds
+        ]
         return those_wanted(kernels, wanted)
 
     def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:

@@ -24,7 +24,7 @@ from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, Csr, RowSparse, Spec, csr, dense
 
 
-def product_kernel(kind: str, sparse: Spec, table: Spec, dtype: str) -> Kernel:
+def sparse_matmul_kernel(kind: str, sparse: Spec, table: Spec, dtype: str) -> Kernel:
     """Each non-zero meets one row of a dense table. The shape is rows, non-zeros, table bytes."""
     rows, nonzeros, width = sparse.shape[0], sparse.nonzeros or 0, table.shape[1]
     vectors_bytes = (nonzeros * ITEM_BYTES[table.dtype] + rows * ITEM_BYTES[dtype]) * width
@@ -126,14 +126,17 @@ class CsrTimesDense(Op):
         ]
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
-        return [product_kernel("csr_dot", operands[0], self._table(operands[1]), output.dtype)]
+        return [
+            sparse_matmul_kernel("csr_dot", operands[0], self._table(operands[1]), output.dtype)
+        ]
 
     def gradient_kernels(
         self, operands: Sequence[Spec], output: Spec, wanted: Wanted
     ) -> list[Kernel]:
         x, table = operands[0], self._table(operands[1])
         kernels = [
-            product_kernel(k, x, table, output.dtype) for k in ("csr_dot", "csr_transpose_dot")
+            sparse_matmul_kernel(k, x, table, output.dtype)
+            for k in ("csr_dot", "csr_transpose_dot")
         ]
         return those_wanted([*kernels, streaming("reduction", output.elements, output)], wanted)
 
@@ -221,7 +224,7 @@ class DenseTimesCsr(Op):
         """A library keeps such a weight transposed, which makes this a CSR product."""
         x, values = operands[:2]
         weight = Spec((self.width, x.shape[-1]), values.dtype, values.elements)
-        return [product_kernel("csr_dot", weight, x.reshaped(x.shape[-1], x.rows), x.dtype)]
+        return [sparse_matmul_kernel("csr_dot", weight, x.reshaped(x.shape[-1], x.rows), x.dtype)]
 
     def gradient_kernels(
         self, operands: Sequence[Spec], output: Spec, wanted: Wanted

@@ -61,6 +61,11 @@ class Mesh:
         """Those whose ranks share the work of one layer on one micro-batch."""
         return tuple(name for name in self.sizes if name not in (*self.batch_axes, "pp"))
 
+    @property
+    def model_size(self) -> int:
+        """Devices in each pipeline rank of one replica."""
+        return self.size(*self.model_axes)
+
     @cached_property
     def coordinates(self) -> list[Mapping[str, int]]:
         """For each rank, its place along each axis."""

@@ -1,5 +1,7 @@
 """Seeded random scenarios: no right one fails, and each planted fault is caught and named."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 from parity_kit import random_scenario
@@ -8,6 +10,9 @@ from scenario_kit import with_keys
 import pipesim
 from pipesim.parity.simulated import verification
 from pipesim.parity.simulated.faults import COMMON_FAULTS, FAULTS
+
+pytestmark = pytest.mark.usefixtures("toy_family")
+REPLICA_FAULT = next(fault for fault in FAULTS if fault.switch == "replica_gradient")
 
 
 def changes_numbers(right, faulty):
@@ -36,6 +41,17 @@ def check(seed, faults, in_fp64=True):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_sample(seed):
     check(seed, [FAULTS[seed]])
+
+
+def sequence_parallel_seeds(count):
+    seeds = (seed for seed in range(1000) if random_scenario(seed)["parallel"].get("sequence"))
+    return islice(seeds, count)
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(60, marks=pytest.mark.slow)])
+def test_replicas_that_keep_their_own_gradients_are_named(count):
+    for seed in sequence_parallel_seeds(count):
+        check(seed, [REPLICA_FAULT])
 
 
 @pytest.mark.slow

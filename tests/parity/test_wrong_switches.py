@@ -18,6 +18,7 @@ from pipesim.search.prepare import prepare
 WRONG = (*FAULTS, *HANGING_FAULTS)
 NO_FAULTS = {
     "framework",
+    "remedies",
     "decayed_weights",
     "attention",
     "cross_entropy",

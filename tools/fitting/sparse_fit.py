@@ -14,7 +14,7 @@ from pipesim import files
 from pipesim.hardware.device import find_device
 from pipesim.hardware.sparse import FITTED_FILE, SPARSE_KINDS, Constants, sparse_s
 from pipesim.ops.base import Kernel
-from pipesim.ops.sparse import cast_kernel, product_kernel
+from pipesim.ops.sparse import cast_kernel, sparse_matmul_kernel
 from pipesim.ops.tensors import Array, Spec
 
 MEASUREMENTS = Path(__file__).parents[2] / "benchmarks" / "measurements" / "h100_sparse.csv"
@@ -51,7 +51,7 @@ def read_timings(path: Path = MEASUREMENTS) -> Iterator[Timing]:
             m, k, n = (int(sizes[name]) for name in "mkn")
             nonzeros = round(m * k * sizes["density"])
         sparse = Spec((m, k), "fp32", nonzeros)
-        kernel = product_kernel(kind, sparse, Spec((k, n), "fp32"), "fp32")
+        kernel = sparse_matmul_kernel(kind, sparse, Spec((k, n), "fp32"), "fp32")
         if kind == "dense_to_csr":
             kernel = cast_kernel(sparse.reshaped(m, k), sparse)
         if kind in SPARSE_KINDS:

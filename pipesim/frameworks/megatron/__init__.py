@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, get_args
 
-from pipesim.cost import eager, fused
+from pipesim.cost.kernel_rules import eager, fused
 from pipesim.cost.profiles import Profile
 from pipesim.frameworks import flags
 from pipesim.frameworks.base import (
@@ -51,7 +51,7 @@ _KERNELS = Profile(
     merges_projections=True,
     softmax="fused_if_small",
     fp32_gradients=True,
-    widens_gradients=True,
+    copies_to_main_grad=True,
     hides_backward_collectives=True,
     stops_for_loss=True,
 )

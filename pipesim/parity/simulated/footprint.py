@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pipesim.model.graph import Graph, bindings
 from pipesim.numerics.device import sharded_graph
 from pipesim.numerics.optimizers import updates_only_touched_rows
+from pipesim.parallel.mesh import Mesh
 from pipesim.simulation.setup import Setup
 
 _ALWAYS_THERE_BYTES = 128 * 2**20
@@ -43,7 +44,7 @@ def footprint(setup: Setup) -> Footprint:
     passes = 3 * training.steps if training else 1
     # The batch, a second one that probes it, and what it takes to draw them.
     activation_bytes += 4 * sum(each.spec.size_bytes for each in graph.inputs.values())
-    local, ranks = sharded_graph(setup).local, job.parallel.tensor
+    local, ranks = sharded_graph(setup).local, Mesh.of(job.parallel).model_size
     operators = ranks * sum(len(layer.body.nodes) for layer in local.all_layers)
     if ranks > 1:  # each rank has its own copy of the activations that are not sharded
         on_ranks_bytes = ranks * _one_micro_batch(local, keeps_all=training is not None)[1]
@@ -51,7 +52,7 @@ def footprint(setup: Setup) -> Footprint:
     return Footprint(
         flops=2 * passes * micro_batches * flops,
         operator_calls=passes * micro_batches * operators,
-        memory_bytes=_weight_bytes(setup, graph) + micro_batches * activation_bytes,
+        memory_bytes=_weight_bytes(setup, graph, ranks > 1) + micro_batches * activation_bytes,
     )
 
 
@@ -74,7 +75,7 @@ def _one_micro_batch(graph: Graph, keeps_all: bool) -> tuple[float, int]:
     return flops, kept_bytes + 2 * max(inside_bytes)
 
 
-def _weight_bytes(setup: Setup, graph: Graph) -> int:
+def _weight_bytes(setup: Setup, graph: Graph, has_shards: bool) -> int:
     training, replicas = setup.job.training, setup.job.replicas
     keeps_state = training is not None and training.optimizer == "adamw"
     updated_in_place = tables(graph) if training and updates_only_touched_rows(training) else []
@@ -87,8 +88,7 @@ def _weight_bytes(setup: Setup, graph: Graph) -> int:
         if name in graph.needs_gradient and name not in updated_in_place:
             each = 4 if keeps_state else 2  # the weight, its gradient and Adam's two moments
             arrays = each * (replicas + (name not in seen))
-        is_copied = setup.job.parallel.tensor > 1  # a shard shares no memory with the reference
-        total_bytes += (arrays + is_copied) * size_bytes
+        total_bytes += (arrays + has_shards) * size_bytes  # a shard is a copy of the reference's
         seen.add(name)
     return total_bytes
 

@@ -1,8 +1,19 @@
 """PyTorch's eager kernels, and the chains of them that Hugging Face's models are written in."""
 
-from pipesim.cost.work import Site, Work, casts, in_fp32, sweeps
-from pipesim.ops.base import SavedForBackward
+from pipesim.cost.kernel_rules.work import Site, Work, casts, in_fp32, memory_bound
+from pipesim.ops.base import Kernel, SavedForBackward
 from pipesim.ops.tensors import Spec
+
+_TENSORS_MOVED = {
+    "zero": 1,
+    **dict.fromkeys(("add.Scalar", "mul.Scalar", "pow", "rsqrt", "tanh"), 2),
+    **dict.fromkeys(("add", "mul", "tanh_backward"), 3),
+}
+"""By each of ATen's elementwise kernels: its tensor operands and its result."""
+
+
+def _aten(over: Spec, names: str) -> list[Kernel]:
+    return memory_bound("elementwise", over, *(_TENSORS_MOVED[name] for name in names.split()))
 
 
 def embedding(site: Site, own: Work) -> Work:
@@ -10,19 +21,19 @@ def embedding(site: Site, own: Work) -> Work:
     if site.op.sparse_gradient_rows(site.operands) is not None:
         return own
     indices, table = site.operands[:2]
-    zeroing = sweeps("elementwise", table, 1) + sweeps("elementwise", indices, *[2] * 16)
-    summing = sweeps("scatter", in_fp32(site.output), 3)
+    zeroing = _aten(table, "zero") + memory_bound("elementwise", indices, *[2] * 16)
+    summing = memory_bound("scatter", in_fp32(site.output), 3)
     return own._replace(weight_grad=[*zeroing, *summing, *own.weight_grad])
 
 
 def cross_entropy(site: Site, own: Work) -> Work:
     """A log-softmax that reads its input three times, and a one-hot gradient."""
     logits, targets = site.operands[:2]
-    picking = sweeps("elementwise", targets, 2)
+    picking = memory_bound("elementwise", targets, 2)
     return Work(
-        forward=sweeps("elementwise", logits, 4) + picking,
-        input_grad=picking + sweeps("elementwise", logits, 1, 4),
-        kept=SavedForBackward(operands=(1,), extra_bytes=logits.size_bytes),
+        forward=memory_bound("elementwise", logits, 4) + picking,
+        input_grad=picking + memory_bound("elementwise", logits, 1, 4),
+        saved=SavedForBackward(operands=(1,), extra_bytes=logits.size_bytes),
         backward_scratch_bytes=logits.size_bytes,
     )
 
@@ -45,26 +56,27 @@ def rms_norm(site: Site, own: Work) -> Work:
     x, wide = site.output, in_fp32(site.output)
     rows = Spec((x.rows,), wide.dtype)
     widen, narrow = casts(x)
-    both_ways = widen + narrow + sweeps("reduction", wide, 1) + sweeps("strided", x, 2)
-    both_ways += sweeps("strided", wide, 2) + sweeps("elementwise", rows, 2, 2)
-    of_square = sweeps("strided", wide, 1) + sweeps("elementwise", wide, 3, 2, 2, 3, 3)
+    both_ways = widen + narrow + memory_bound("reduction", wide, 1) + memory_bound("strided", x, 2)
+    both_ways += memory_bound("strided", wide, 2) + _aten(rows, "add.Scalar rsqrt")
+    of_square = memory_bound("strided", wide, 1) + _aten(wide, "mul pow mul.Scalar mul add")
     return Work(
-        forward=both_ways + sweeps("elementwise", wide, 2),
-        input_grad=both_ways + sweeps("elementwise", rows, 3) + of_square,
-        weight_grad=sweeps("elementwise", x, 3) + sweeps("reduction", x, 1),
-        kept=SavedForBackward(extra_bytes=wide.size_bytes + x.size_bytes + rows.size_bytes),
+        forward=both_ways + _aten(wide, "pow"),
+        input_grad=both_ways + _aten(rows, "mul") + of_square,
+        weight_grad=_aten(x, "mul") + memory_bound("reduction", x, 1),
+        saved=SavedForBackward(extra_bytes=wide.size_bytes + x.size_bytes + rows.size_bytes),
         forward_scratch_bytes=wide.size_bytes,
         backward_scratch_bytes=4 * wide.size_bytes,
     )
 
 
 def gelu_tanh(site: Site, own: Work) -> Work:
-    """`0.5 * x * (1 + tanh(a * (x + b * x.pow(3))))`. It keeps x, both factors and the tanh."""
+    """`0.5 * x * (1 + tanh(a * (x + b * x.pow(3))))`. It saves x, both factors and the tanh."""
     x = site.output
     return Work(
-        forward=sweeps("elementwise", x, 2, 2, 2, 3, 2, 2, 2, 3),
-        input_grad=sweeps("elementwise", x, 3, 3, 3, 2, 2, 2, 2, 3, 2, 3, 3),
-        kept=SavedForBackward(operands=(0,), extra_bytes=3 * x.size_bytes),
+        forward=_aten(x, "mul.Scalar pow mul.Scalar add mul.Scalar tanh add.Scalar mul"),
+        input_grad=_aten(x, "mul mul tanh_backward mul.Scalar mul.Scalar")
+        + _aten(x, "pow mul.Scalar mul mul.Scalar add add"),
+        saved=SavedForBackward(operands=(0,), extra_bytes=3 * x.size_bytes),
         backward_scratch_bytes=x.size_bytes,
     )
 
@@ -74,10 +86,10 @@ def rotary(site: Site, own: Work) -> Work:
     x = site.output
     half = Spec((x.elements // 2,), x.dtype)
     return own._replace(
-        forward=sweeps("strided", x, 2, 2, 2, 3) + sweeps("strided", half, 2),
-        input_grad=sweeps("strided", x, 2, 2, 3, 2)
-        + sweeps("strided", half, 2, 2, 2)
-        + sweeps("elementwise", x, 1, 1, 3),
+        forward=memory_bound("strided", x, 2, 2, 2, 3) + memory_bound("strided", half, 2),
+        input_grad=memory_bound("strided", x, 2, 2, 3, 2)
+        + memory_bound("strided", half, 2, 2, 2)
+        + _aten(x, "zero zero add"),
         forward_scratch_bytes=2 * x.size_bytes,
         backward_scratch_bytes=2 * x.size_bytes,
     )
@@ -87,4 +99,4 @@ def packed_attention(site: Site, own: Work) -> Work:
     """Where queries, keys and values are one tensor, their gradients are joined again."""
     if len(site.operands) > 1:
         return own
-    return own._replace(input_grad=[*own.input_grad, *sweeps("strided", site.operands[0], 2)])
+    return own._replace(input_grad=[*own.input_grad, *memory_bound("strided", site.operands[0], 2)])

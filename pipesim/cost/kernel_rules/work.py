@@ -1,4 +1,4 @@
-"""What one operator launches and keeps. A framework's rules start from the operator's own."""
+"""What one operator launches and saves. A framework's rules start from the operator's own."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -25,12 +25,12 @@ class Work(NamedTuple):
     forward: Sequence[Kernel] = ()
     input_grad: Sequence[Kernel] = ()
     weight_grad: Sequence[Kernel] = ()
-    kept: SavedForBackward = SavedForBackward()
+    saved: SavedForBackward = SavedForBackward()
     forward_scratch_bytes: int = 0
     backward_scratch_bytes: int = 0
     """Beyond the results of each pass. Negative where a result takes an operand's place."""
     is_rebuilt: bool = False
-    """Whoever would keep the output keeps the first operand instead."""
+    """The output is computed again in backward, so the first operand is saved in its place."""
 
 
 Rule = Callable[[Site, Work], Work]
@@ -43,7 +43,7 @@ def own_work(site: Site) -> Work:
         op.gradient_kernels(operands, output, wanted) if any(wanted) else []
         for wanted in (site.of_inputs, site.of_weights)
     )
-    if isinstance(op, Linear):  # this product runs down the columns of both operands
+    if isinstance(op, Linear):  # this matmul runs down the columns of both operands
         of_weights = [
             each._replace(kind="matmul_transposed") if each.kind == "matmul" else each
             for each in of_weights
@@ -53,8 +53,11 @@ def own_work(site: Site) -> Work:
     )
 
 
-def sweeps(kind: str, over: Spec, *passes: float) -> list[Kernel]:
-    """A kernel for each entry of `passes`, which moves that many times the tensor's bytes."""
+def memory_bound(kind: str, over: Spec, *passes: float) -> list[Kernel]:
+    """A kernel for each entry of `passes`, which reads and writes that many such tensors.
+
+    A fill or a sum is 1, `x * 2` is 2, and `x * y` is 3.
+    """
     return [Kernel(kind, over.elements, each * over.size_bytes, over.dtype) for each in passes]
 
 
@@ -66,4 +69,4 @@ def casts(narrow: Spec) -> tuple[list[Kernel], list[Kernel]]:
     """To fp32, and back. A tensor that is that wide already needs neither."""
     if in_fp32(narrow) is narrow:
         return [], []
-    return sweeps("strided", narrow, 3), sweeps("elementwise", narrow, 3)
+    return memory_bound("strided", narrow, 3), memory_bound("elementwise", narrow, 3)

@@ -1,6 +1,6 @@
 """Megatron-LM's kernels, and Transformer Engine's."""
 
-from pipesim.cost.work import Site, Work, casts, in_fp32, sweeps
+from pipesim.cost.kernel_rules.work import Site, Work, casts, in_fp32, memory_bound
 from pipesim.ops.base import SavedForBackward
 from pipesim.ops.combining import Add, Multiply
 
@@ -8,13 +8,15 @@ from pipesim.ops.combining import Add, Multiply
 def activation(site: Site, own: Work) -> Work:
     """Before a gate's product, it runs inside that product's kernels."""
     if any(isinstance(reader, Multiply) for reader in site.readers):
-        return Work(kept=own.kept if not own.kept.output else SavedForBackward(), is_rebuilt=True)
+        return Work(
+            saved=own.saved if not own.saved.output else SavedForBackward(), is_rebuilt=True
+        )
     return own
 
 
 def gate(site: Site, own: Work) -> Work:
     """One kernel reads the gradient and both halves, and writes both of their gradients."""
-    return own._replace(input_grad=sweeps("elementwise", site.output, 5))
+    return own._replace(input_grad=memory_bound("elementwise", site.output, 5))
 
 
 def dropout(site: Site, own: Work) -> Work:
@@ -26,12 +28,12 @@ def cross_entropy(site: Site, own: Work) -> Work:
     """Over a sharded vocabulary: in fp32, one step at a time, leaving the softmax in place."""
     logits, wide = site.operands[0], in_fp32(site.operands[0])
     widen, narrow = casts(logits)
-    softmax = sweeps("reduction", wide, 1, 1) + sweeps("strided", wide, 2, 2)
-    softmax += sweeps("elementwise", wide, 2)
+    softmax = memory_bound("reduction", wide, 1, 1) + memory_bound("strided", wide, 2, 2)
+    softmax += memory_bound("elementwise", wide, 2)
     return Work(
         forward=widen + softmax,
-        input_grad=sweeps("strided", wide, 2) + narrow,
-        kept=SavedForBackward(operands=(1,), extra_bytes=wide.size_bytes),
+        input_grad=memory_bound("strided", wide, 2) + narrow,
+        saved=SavedForBackward(operands=(1,), extra_bytes=wide.size_bytes),
     )
 
 
@@ -39,7 +41,7 @@ def cross_entropy_in_place(site: Site, own: Work) -> Work:
     """Transformer Engine overwrites the logits with their gradient during the forward pass."""
     logits = site.operands[0]
     return own._replace(
-        forward=sweeps("softmax", logits, 1, 2),
-        input_grad=sweeps("elementwise", logits, 2),
+        forward=memory_bound("softmax", logits, 1, 2),
+        input_grad=memory_bound("elementwise", logits, 2),
         backward_scratch_bytes=-logits.size_bytes,
     )

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pipesim.cost.work import Site, Work, casts, in_fp32, sweeps
+from pipesim.cost.kernel_rules.work import Site, Work, casts, in_fp32, memory_bound
 from pipesim.formats import ITEM_BYTES
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Kernel, SavedForBackward
@@ -30,33 +30,33 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax) -> Work:
         return matmul_kernel(matrices, m, n, k, output.dtype)
 
     forward = [matmul(queries, keys, qk_width), matmul(queries, value_width, keys)]
-    forward += sweeps("scores", probs, 2) + sweeps("strided", output, 2)
+    forward += memory_bound("scores", probs, 2) + memory_bound("strided", output, 2)
     # The gradients of the probabilities, the values, the queries and the keys.
     backward = [matmul(queries, keys, value_width), matmul(keys, value_width, queries)]
     backward += [matmul(queries, qk_width, keys), matmul(keys, qk_width, queries)]
-    backward += sweeps("scores", probs, 3) + sweeps("strided", output, 2, 2, 2, 2)
+    backward += memory_bound("scores", probs, 3) + memory_bound("strided", output, 2, 2, 2, 2)
     kept_bytes = probs.size_bytes
     if softmax != "fused":
-        forward += sweeps("elementwise", scores, 2) + sweeps("strided", scores, 2)
-        backward += sweeps("elementwise", scores, 2) + sweeps("elementwise", probs, 3)
+        forward += memory_bound("elementwise", scores, 2) + memory_bound("strided", scores, 2)
+        backward += memory_bound("elementwise", scores, 2) + memory_bound("elementwise", probs, 3)
     if probs is not scores:
         widen, narrow = casts(scores)
         forward, backward = forward + widen + narrow, backward + widen + narrow
     if op.dropout:
-        dropping = sweeps("scores", scores, 2 + scores.elements / scores.size_bytes)
+        dropping = memory_bound("scores", scores, 2 + scores.elements / scores.size_bytes)
         forward, backward = forward + dropping, backward + dropping
         kept_bytes += scores.elements
     if op.dropout or probs is not scores:  # what multiplies the values is a tensor of its own
         kept_bytes += scores.size_bytes
     if op.kv_heads < op.heads:  # keys and values are repeated for each head, and kept that way
-        forward += sweeps("strided", output, 1, 1)
-        backward += sweeps("reduction", output, 1, 1)
+        forward += memory_bound("strided", output, 1, 1)
+        backward += memory_bound("reduction", output, 1, 1)
         repeated = output.reshaped(batch, keys, op.heads - op.kv_heads, qk_width + value_width)
         kept_bytes += repeated.size_bytes
     return Work(
         forward,
         backward,
-        kept=SavedForBackward(own.kept.operands, extra_bytes=kept_bytes),
+        saved=SavedForBackward(own.saved.operands, extra_bytes=kept_bytes),
         forward_scratch_bytes=probs.size_bytes,
         backward_scratch_bytes=probs.size_bytes * (1 if softmax == "fused" else 2),
     )

@@ -1,0 +1,1 @@
+"""The kernels that a framework launches for an operator, where it is not one fused kernel."""
