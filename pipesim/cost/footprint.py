@@ -40,7 +40,7 @@ def footprint(lowered: Lowered, recomputes: bool) -> LayerMemory:
 
 
 def _first_savers(lowered: Lowered) -> dict[str, str]:
-    """For each saved tensor, the first node that saves it, whose backward is the last to need it."""
+    """For each saved tensor, the first node to save it, whose backward is the last to need it."""
     stands_for: dict[str, str] = {}
     savers: dict[str, str] = {}
     for name, _, operands in lowered.body.nodes:

@@ -20,7 +20,7 @@ from pipesim.model.objective import loss_of
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
-from pipesim.parallel.shard import ShardedGraph, shard
+from pipesim.parallel.shard import shard
 
 
 class LayerCost(NamedTuple):
@@ -43,7 +43,6 @@ class LayerCost(NamedTuple):
 class Memo:
     """Shared by costings of one model whose jobs differ only in layout, batch or recompute."""
 
-    shards: dict[object, ShardedGraph] = field(default_factory=dict)
     kernels: dict[object, tuple[Lowered, tuple[OpCost, ...], LayerMemory]] = field(
         default_factory=dict
     )
@@ -62,13 +61,8 @@ class LayerCosts:
     ):
         self.job, self.graph, self.cluster = job, graph, cluster
         self.profile = profile or profile_for(job, graph, cluster.devices[0])
-        self._memo = memo = memo or Memo()
-        mesh = cluster.mesh
-        key = (graph, *map(mesh.size, mesh.model_axes), mesh.sequence_parallel)
-        if key not in memo.shards:
-            memo.shards[key] = shard(graph, mesh, self.vocab_multiple)
-        self.sharded = memo.shards[key]
-        self.shard = self.sharded.local
+        self._memo = memo or Memo()
+        self.shard = shard(graph, cluster.mesh, self.vocab_multiple).local
         """The graph as one rank of the mesh runs it."""
         self.state = ModelState(job, self.shard, self.profile)
         self.ranks = self._ranks()

@@ -9,7 +9,7 @@ out for a body is worked out once.
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -174,6 +174,21 @@ class Graph:
     def is_shardable(self) -> bool:
         """Whether it has a plan for tensor parallelism."""
         return any(body.plan for body in self.bodies)
+
+    @cached_property
+    def has_sparse_gradients(self) -> bool:
+        """Whether some lookup gives its table a gradient for only the rows that it read."""
+        for layer in {each.body: each for each in self.layers}.values():
+            specs = self.specs_inside(layer)
+            for _, op, operands in layer.body.nodes:
+                if op.sparse_gradient_rows([specs[name] for name in operands]) is not None:
+                    return True
+        return False
+
+    @cached_property
+    def shards(self) -> dict[Hashable, Any]:
+        """Where `parallel.shard` remembers its results for this graph."""
+        return {}
 
     @cached_property
     def producers(self) -> dict[str, Layer]:

@@ -9,6 +9,8 @@ With tp = 2, dp = 2 and pp = 2, the ranks are numbered as in Megatron-LM:
 import math
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple, Self
 
 from pipesim.scenario.layout import Parallel
@@ -27,6 +29,10 @@ AXES = (Axis("tp", "tensor"), Axis("dp", "data", splits_batch=True), Axis("pp", 
 
 
 class Mesh:
+    batch_axes = tuple(axis.name for axis in AXES if axis.splits_batch)
+    model_axes = tuple(axis.name for axis in AXES if not axis.splits_batch and axis.name != "pp")
+    """Those whose ranks share the work of one layer on one micro-batch."""
+
     def __init__(self, *, sequence_parallel: bool = False, **sizes: int):
         """An axis that is left out has size 1."""
         self.sizes = {axis.name: sizes.pop(axis.name, 1) for axis in AXES}
@@ -34,7 +40,8 @@ class Mesh:
             raise ValueError(f"the mesh has no axis {', '.join(sizes)}")
         self.sequence_parallel = sequence_parallel and self.sizes["tp"] > 1
         """Whether the tensor ranks split the sequence between their regions."""
-        self.world_size = math.prod(self.sizes.values())
+        *strides, self.world_size = accumulate(self.sizes.values(), mul, initial=1)
+        self._strides = dict(zip(self.sizes, strides, strict=True))
         self.stage_size = self.world_size // self.sizes["pp"]
         """Devices in each pipeline rank."""
         self._groups: dict[tuple[str, ...], list[list[int]]] = {}
@@ -52,15 +59,6 @@ class Mesh:
         sizes = self.sizes | dict.fromkeys(axes, 1)
         return Mesh(sequence_parallel=self.sequence_parallel, **sizes)
 
-    @cached_property
-    def batch_axes(self) -> tuple[str, ...]:
-        return tuple(axis.name for axis in AXES if axis.splits_batch)
-
-    @cached_property
-    def model_axes(self) -> tuple[str, ...]:
-        """Those whose ranks share the work of one layer on one micro-batch."""
-        return tuple(name for name in self.sizes if name not in (*self.batch_axes, "pp"))
-
     @property
     def model_size(self) -> int:
         """Devices in each pipeline rank of one replica."""
@@ -70,7 +68,7 @@ class Mesh:
     def coordinates(self) -> list[Mapping[str, int]]:
         """For each rank, its place along each axis."""
         return [
-            {axis: rank // self._stride(axis) % size for axis, size in self.sizes.items()}
+            {axis: rank // self._strides[axis] % size for axis, size in self.sizes.items()}
             for rank in range(self.world_size)
         ]
 
@@ -98,10 +96,6 @@ class Mesh:
 
         Unlike `groups`, it takes no longer on a large mesh.
         """
-        length = self._stride(axis) * self.sizes[axis]
+        length = self._strides[axis] * self.sizes[axis]
         starts = self.ranks_between(pp_rank, pp_rank)[::length][:most]
         return [range(start, start + length) for start in starts]
-
-    def _stride(self, axis: str) -> int:
-        names = list(self.sizes)
-        return self.size(*names[: names.index(axis)])

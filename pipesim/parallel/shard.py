@@ -44,6 +44,14 @@ class ShardedGraph:
 
 def shard(graph: Graph, mesh: Mesh, vocab_multiple: int = 1) -> ShardedGraph:
     """Each rank's share of a vocabulary is padded to a multiple of `vocab_multiple`."""
+    key = (*map(mesh.size, mesh.model_axes), mesh.sequence_parallel, vocab_multiple)
+    if key not in graph.shards:
+        graph.shards[key] = _sharded(graph, mesh, vocab_multiple)
+    result: ShardedGraph = graph.shards[key]
+    return result
+
+
+def _sharded(graph: Graph, mesh: Mesh, vocab_multiple: int) -> ShardedGraph:
     ranks = mesh.size(AXIS)
     if ranks == 1 and not _needs_padding(graph, vocab_multiple):
         return ShardedGraph(graph, graph, {})

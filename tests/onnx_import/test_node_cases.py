@@ -16,7 +16,7 @@ from pipesim.model.importers.onnx.rules import RULES
 from pipesim.model.importers.onnx.tracing import Tracer
 from pipesim.model.importers.onnx.values import evaluate
 from pipesim.ops.base import ShapeError
-from pipesim.ops.pointwise import computed_as
+from pipesim.ops.forward_only.pointwise import computed_as
 from pipesim.ops.tensors import Spec
 
 pytestmark = pytest.mark.slow

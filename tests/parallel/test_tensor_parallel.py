@@ -77,7 +77,7 @@ def test_the_devices_hold_and_run_what_is_costed():
     precision, costed = np.dtype(np.float64), setup.layout.costs.layers.shard
     run = PipelinedRun(setup, initial_weights(setup.graph, 0, precision), Arithmetic(precision))
     ran = [layer for stage in run.blueprint.partition.stages for layer in stage.all_layers]
-    assert [each.body.nodes for each in ran] == [each.body.nodes for each in costed.all_layers]
+    assert ran == list(costed.all_layers)
     assert [len(devices) for devices in run.devices] == [4, 4]
     for device in run.devices[0] + run.devices[1]:
         for name, value in device.weights.items():

@@ -44,6 +44,8 @@ def verify(
     result.warnings[:0] = setup.layout.warnings
     if job.model.recsys and result.outputs and not result.miniature:
         _add_error_against_fp32(result, job)
+    if result.verdict == "pass" and graph.dtype in NARROW_FORMATS and not result.drift:
+        result.notes.append(f"The run in {graph.dtype} is left out, since it would take long.")
     if result.miniature:
         result.notes.insert(0, miniature.describe(setup, subject))
     return result

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.ops.base import Context, Kernel, Op
-from pipesim.ops.rearranging import Copy
+from pipesim.ops.forward_only.rearranging import Copy
 from pipesim.ops.tensors import Array, Spec
 from pipesim.ops.views import View
 

@@ -10,7 +10,7 @@ from onnx import helper
 
 from pipesim.model.importers.onnx.values import Value, applied, evaluate, literal
 from pipesim.ops.base import Op, require
-from pipesim.ops.pointwise import Pointwise
+from pipesim.ops.forward_only.pointwise import Pointwise
 from pipesim.ops.views import Reshape
 
 Rule = Callable[..., Value | Sequence[Value | None]]

@@ -10,8 +10,8 @@ from pipesim.errors import ScenarioError
 from pipesim.model.importers.onnx.file import KEY
 from pipesim.model.importers.onnx.values import Value, ancestry
 from pipesim.model.inputs import Indices, Input, Values
-from pipesim.ops.pointwise import Cast, computed_as
-from pipesim.ops.rearranging import CoordinateLookup, Copy, Lookup
+from pipesim.ops.forward_only.pointwise import Cast, computed_as
+from pipesim.ops.forward_only.rearranging import CoordinateLookup, Copy, Lookup
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array, Spec
 from pipesim.ops.views import Reshape

@@ -17,8 +17,8 @@ from pipesim.model.importers.onnx.rules.arithmetic import COMMUTATIVE
 from pipesim.model.importers.onnx.ties import find_copies
 from pipesim.model.importers.onnx.values import Value, applied, literal
 from pipesim.ops.base import ShapeError, require
-from pipesim.ops.pointwise import computed_as
-from pipesim.ops.rearranging import Transpose
+from pipesim.ops.forward_only.pointwise import computed_as
+from pipesim.ops.forward_only.rearranging import Transpose
 from pipesim.ops.tensors import Array, Spec
 
 Trace = dict[str, Value]

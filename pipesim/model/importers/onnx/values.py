@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.ops.base import Context, Op, require
-from pipesim.ops.pointwise import computed_as
+from pipesim.ops.forward_only.pointwise import computed_as
 from pipesim.ops.tensors import Array, Spec
 from pipesim.ops.views import View
 

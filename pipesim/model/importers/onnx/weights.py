@@ -9,12 +9,12 @@ from pipesim.model.graph import Initializer, Weight, normal, ones
 from pipesim.model.importers.onnx.values import Value, ancestry
 from pipesim.ops.batch_norm import BatchNorm
 from pipesim.ops.combining import Multiply
+from pipesim.ops.forward_only.pointwise import Pointwise
+from pipesim.ops.forward_only.rearranging import Copy
+from pipesim.ops.forward_only.windows import Convolution
 from pipesim.ops.norms import RmsNorm
-from pipesim.ops.pointwise import Pointwise
-from pipesim.ops.rearranging import Copy
 from pipesim.ops.tensors import Array
 from pipesim.ops.views import Reshape
-from pipesim.ops.windows import Convolution
 
 
 def declared_weights(values: Iterable[Value]) -> dict[str, Weight]:

@@ -12,8 +12,8 @@ from pipesim.model.importers.onnx.values import Value
 from pipesim.ops.activations import Gelu, GeluTanh, Relu, Sigmoid
 from pipesim.ops.base import Op, require
 from pipesim.ops.combining import Add, Multiply
-from pipesim.ops.pointwise import Cast, Pointwise, computed_as
-from pipesim.ops.reductions import Locate, Reduce, RunningSum, Softmax, bounds
+from pipesim.ops.forward_only.pointwise import Cast, Pointwise, computed_as
+from pipesim.ops.forward_only.reductions import Locate, Reduce, RunningSum, Softmax, bounds
 
 _SAME_FORMAT = (
     "Abs Atan Ceil Celu Cos Div Elu Erf Exp Floor HardSigmoid HardSwish LeakyRelu Log Max Mean Min "

@@ -11,12 +11,12 @@ from pipesim.model.importers.onnx.values import Value
 from pipesim.ops.base import require
 from pipesim.ops.batch_norm import BatchNorm
 from pipesim.ops.combining import Add, Multiply
+from pipesim.ops.forward_only.rearranging import Transpose
+from pipesim.ops.forward_only.reductions import Reduce, Standardize
+from pipesim.ops.forward_only.resampling import ROUNDINGS, Resize, SampleGrid
+from pipesim.ops.forward_only.windows import Convolution, Pool, TransposedConvolution, WindowAxis
 from pipesim.ops.matmul import BroadcastMatmul, Einsum, Linear, Matmul
 from pipesim.ops.norms import LayerNorm, RmsNorm
-from pipesim.ops.rearranging import Transpose
-from pipesim.ops.reductions import Reduce, Standardize
-from pipesim.ops.resampling import ROUNDINGS, Resize, SampleGrid
-from pipesim.ops.windows import Convolution, Pool, TransposedConvolution, WindowAxis
 
 _FLIP = Transpose((1, 0))
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from pipesim.model.importers.onnx.call import Call, Rule, positive_axes
 from pipesim.model.importers.onnx.values import Value
-from pipesim.ops import rearranging
 from pipesim.ops.base import require
 from pipesim.ops.combining import Add, Concatenate, Multiply
-from pipesim.ops.rearranging import Expand, Slice, Transpose
-from pipesim.ops.reductions import RunningSum
+from pipesim.ops.forward_only import rearranging
+from pipesim.ops.forward_only.rearranging import Expand, Slice, Transpose
+from pipesim.ops.forward_only.reductions import RunningSum
 
 
 def _constant(call: Call) -> Value:

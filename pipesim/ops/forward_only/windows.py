@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pipesim.ops.base import Context, Kernel, Op, require, streaming
+from pipesim.ops.forward_only.rearranging import Pad
+from pipesim.ops.forward_only.reductions import bounds
 from pipesim.ops.matmul import matmul_kernel
-from pipesim.ops.rearranging import Pad
-from pipesim.ops.reductions import bounds
 from pipesim.ops.tensors import Array, Spec
 
 

@@ -1,0 +1,1 @@
+"""Operators with no backward pass, which imported inference graphs need."""
