@@ -1,14 +1,16 @@
 """Each device's memory over a step, worked out from the finished timeline."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from pipesim.cost.stages import StageCosts
-from pipesim.cost.state import ParameterState
+from pipesim.cost.state import ModelState, ParameterState
 from pipesim.engine.workload import Timeline
-from pipesim.ops.tensors import Array
+from pipesim.ops.tensors import Array, Spec
 from pipesim.program.program import Program
 from pipesim.schedule.actions import Kind
 from pipesim.schedule.catalogue import entry_for
@@ -54,23 +56,48 @@ class MemoryCurve:
         return {kind: int(held[point]) for kind, held in self.bytes_by_kind.items()}
 
 
+class HeldState(NamedTuple):
+    """What a device holds for its weights, in bytes. The planner's bounds start from this too."""
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+    buckets: int
+    update_rise: int
+    """What the optimizer's step allocates for a while."""
+
+    @property
+    def lasting_bytes(self) -> int:
+        """What is there throughout the step, which gradients may not be."""
+        return self.weights + self.optimizer_state + self.buckets
+
+
+def held_state(
+    state: ModelState, held: ParameterState, placeholders: Iterable[Spec] = ()
+) -> HeldState:
+    weights, gradients, optimizer_state = state.static(held)
+    gradients += sum(each.size_bytes for each in placeholders)
+    rise_bytes = held.widened_bytes // state.optimizer_shards
+    return HeldState(weights, gradients, optimizer_state, state.bucket_bytes(held), rise_bytes)
+
+
 def memory_curve(
     costs: StageCosts, program: Program, timeline: Timeline, device: int
 ) -> MemoryCurve:
     row, state, job = _Row(costs, program, device), costs.layers.state, costs.job
-    static = state.static(row.held)
+    placeholders = {spec for total in row.totals for spec in total.placeholders}
+    static = held_state(state, row.held, placeholders)
     copied = (tie.weight for tie in costs.partition.ties if device in tie.devices[1:])
     copies_bytes = costs.size_bytes(tuple(copied))
-    placeholders = {spec for total in row.totals for spec in total.placeholders}
     by_kind: dict[str, Array | int] = {
         "weights": static.weights - copies_bytes,
         "tied_copies": copies_bytes,
-        "gradients": static.gradients + sum(each.size_bytes for each in placeholders),
+        "gradients": static.gradients,
         "optimizer_state": static.optimizer_state,
         "activations": row.in_flight([total.kept_bytes for total in row.totals]),
-        "transfer_buffers": costs.buffers_bytes[device] + state.bucket_bytes(row.held),
+        "transfer_buffers": costs.buffers_bytes[device] + static.buckets,
     }
-    rise = row.rises()
+    rise = row.rises(static.update_rise)
     if not job.trains:
         arena_bytes = max(costs.arenas[stage].size_bytes for stage in row.stages)
         by_kind["activations"] = arena_bytes
@@ -163,7 +190,7 @@ class _Row:
         merged[last_pass] = made.sum()
         return held, merged
 
-    def rises(self) -> Array:
+    def rises(self, update_bytes: int) -> Array:
         """For each task, its temporaries at their highest."""
         table = np.zeros((len(Kind), len(self.stages)))
         table[Kind.F] = [total.forward_rise_bytes for total in self.totals]
@@ -171,7 +198,7 @@ class _Row:
         rise: Array = table[self._kind, self._chunk]
         for task in np.flatnonzero(self._kind == Kind.PHASE.value):
             if self._phases[self.span.start + task].kind == "update":
-                rise[task] = self.held.widened_bytes // self._costs.layers.state.optimizer_shards
+                rise[task] = update_bytes
         return rise
 
 

@@ -9,12 +9,12 @@ from pipesim.progress import silent
 from pipesim.schedule.catalogue import PLAIN
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.planner import Planner
-from pipesim.search.plan.space import Candidate, Space, Spread
+from pipesim.search.plan.space import Candidate, ParallelConfig, Space
+from pipesim.search.plan.split_search import Split, Trial, estimate_layout
 from pipesim.search.results import Gain, Plan
-from pipesim.search.trial import Split, Trial, estimate_layout
 from pipesim.search.workers import Workers
 
-_SPREAD_WORDS = {
+_CONFIG_WORDS = {
     "pipeline": "pipeline",
     "tensor": "tensor",
     "data": "data",
@@ -27,7 +27,7 @@ _SPREAD_WORDS = {
 
 def plan_of(space: Space, candidate: Candidate, split: Split | None) -> Plan:
     estimate, requires = estimate_layout(space, candidate, split)
-    partition, choices = estimate.setup.partition, candidate.spread._asdict()
+    partition, choices = estimate.setup.partition, candidate.config._asdict()
     headrooms = [
         device.capacity_bytes - device.peak_memory_bytes
         for device in estimate.devices
@@ -41,7 +41,7 @@ def plan_of(space: Space, candidate: Candidate, split: Split | None) -> Plan:
         headroom_bytes=min(headrooms, default=None),
         batches_per_step=choices.pop("micro_batches"),
         **choices,
-        schedule=candidate.order.schedule,
+        schedule=candidate.choice.schedule,
         chunks=max(map(len, partition.stages_on)),
         split=list(split) if split else None,
         placement=[devices[0] for devices in partition.placement],
@@ -60,30 +60,30 @@ class Baseline:
     @classmethod
     def find(cls, explorer: Explorer, winner: Trial, workers: Workers) -> Self | None:
         """The fastest plain layout that fits or, if none does, the winner's degrees made plain."""
-        scenario, spread = explorer.space.scenario, winner.candidate.spread
+        scenario, config = explorer.space.scenario, winner.candidate.config
         plain: dict[str, Any] = {"schedule": PLAIN.name, "max_in_flight": None}
         if explorer.space.graph:
             plain |= {"split": "even", "chunks": 1, "placement": None, "stages": None}
         scenario = scenario.updated(pipeline=plain)
         # What the replaced keys had implied stays fixed.
-        spreads = explorer.space.spreads
-        if all(each.pipeline == spread.pipeline for each in spreads):
-            scenario = scenario.updated(parallel={"pipeline": spread.pipeline})
+        configs = explorer.space.configs
+        if all(each.pipeline == config.pipeline for each in configs):
+            scenario = scenario.updated(parallel={"pipeline": config.pipeline})
         if explorer.space.written:
-            scenario = scenario.updated(batch={"batches_per_step": spread.micro_batches})
+            scenario = scenario.updated(batch={"batches_per_step": config.micro_batches})
         explorer = explorer.with_scenario(scenario)
         planner = Planner(explorer, top=1)
         planner.run(workers, silent)
         if planner.best:
             best = planner.best[0]
             return cls(explorer.space, plan_of(explorer.space, best.candidate, best.split))
-        plan = _plain(explorer.space, spread)
+        plan = _plain(explorer.space, config)
         return cls(explorer.space, plan) if plan else None
 
     def compare(self, plan: Plan, space: Space, trial: Trial) -> None:
         """Go from the baseline to the plan one change at a time, timing each with the engine."""
         plan.speedup = self.plan.step_time_s / plan.step_time_s if plan.step_time_s else None
-        stops = (_plain(self.space, trial.candidate.spread), _evenly(space, trial.candidate), plan)
+        stops = (_plain(self.space, trial.candidate.config), _evenly(space, trial.candidate), plan)
         before = self.plan
         for stop in filter(None, stops):
             if change := ", ".join(_changes(before, stop, with_split=stop is plan)):
@@ -91,22 +91,22 @@ class Baseline:
                 before = stop
 
 
-def _plain(space: Space, spread: Spread) -> Plan | None:
-    orders = space.orders(spread)
-    return _evenly(space, Candidate(spread, orders[0])) if orders else None
+def _plain(space: Space, config: ParallelConfig) -> Plan | None:
+    choices = space.choices(config)
+    return _evenly(space, Candidate(config, choices[0])) if choices else None
 
 
 def _evenly(space: Space, candidate: Candidate) -> Plan | None:
     if space.scenario.pipeline.stages:
         return None
     try:
-        return plan_of(space, candidate, space.even_split(candidate.order))
+        return plan_of(space, candidate, space.even_split(candidate.choice))
     except ScenarioError:  # such as more stages than blocks
         return None
 
 
 def _changes(before: Plan, after: Plan, with_split: bool) -> Iterator[str]:
-    for key, word in _SPREAD_WORDS.items():
+    for key, word in _CONFIG_WORDS.items():
         if (value := getattr(after, key)) != getattr(before, key):
             yield f"{word} { ({True: 'on', False: 'off'}[value] if key == 'sequence' else value) }"
     is_reordered = (after.schedule, after.chunks) != (before.schedule, before.chunks)

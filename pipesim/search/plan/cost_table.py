@@ -1,8 +1,7 @@
-"""What any run of layers costs under one spread, looked up for many splits at once."""
+"""What any run of layers costs under one config, looked up for many splits at once."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -10,171 +9,189 @@ import numpy as np
 
 from pipesim.cost import optimizer_step
 from pipesim.cost.layers import LayerCosts
+from pipesim.cost.memory import held_state
 from pipesim.cost.state import ModelState, ParameterState
 from pipesim.cost.totals import stage_total
 from pipesim.cost.transfers import transfer
-from pipesim.model.graph import Graph, Layer
+from pipesim.model.graph import Layer
 from pipesim.ops.tensors import Array
-from pipesim.partition.split import unit_positions
+from pipesim.partition.split import balanced_counts
 from pipesim.program.costs import Route
 from pipesim.schedule.actions import Kind
+from pipesim.search.plan.outline import Outline
 
-# A stage's figures. The times are in the order of `Kind`.
-TIMES, KEPT, RISE = slice(0, 4), 4, 5
-# A device's figures.
-STATE, GRADIENTS, WIDENED, UPDATE, TRAFFIC, UNHIDDEN = 0, 1, 2, 3, slice(4, 6), slice(6, 8)
+# The columns of what adds up over layers. The times are in the order of `Kind`.
+TIMES, ACTIVATIONS = slice(0, 4), 4
+_MOST_CHEAP_UNITS = 2
+"""This many units, such as a frozen one, may cost less without lowering the price of the rest."""
 
 
-class Whole(NamedTuple):
+class StageFigures(NamedTuple):
+    """Each is [split, slot], for one micro-batch."""
+
+    times_s: Array
+    """With a last axis in the order of `Kind`."""
+    activation_bytes: Array
+    backward_rise_bytes: Array
+
+
+class RankFigures(NamedTuple):
+    """Each is [split, rank]."""
+
+    lasting_bytes: Array
+    gradient_bytes: Array
+    update_rise_bytes: Array
+    update_s: Array
+    traffic_s: Array
+    """With a last axis for the gradient reduction and the gathering of weights."""
+    unhidden_s: Array
+    """What is left of that beside any amount of compute."""
+
+
+class LinearCost(NamedTuple):
+    """Any n units cost at least `n * unit - discount`. Lead and tail precede and follow them."""
+
+    lead: Array
+    unit: Array
+    tail: Array
+    discount: Array
+
+    @classmethod
+    def of(cls, lead: Array, units: Array, tail: Array) -> "LinearCost":
+        """`units` has the units on its first axis."""
+        unit = np.sort(units, axis=0)[min(_MOST_CHEAP_UNITS, len(units) // 4)]
+        return cls(lead, unit, tail, (unit - units).clip(min=0).sum(axis=0))
+
+
+class RoundTrip(NamedTuple):
     """The least that one micro-batch takes of the whole pipeline."""
 
     work_s: float
     latency_s: float
-    kept_bytes: float
+    activation_bytes: float
     byte_seconds: float
     """Each layer keeps its bytes until the micro-batch has been to the end and come back."""
 
 
-class Outline:
-    """A graph as the search sees it: a row of layers, and the places where it may be cut."""
-
-    def __init__(self, graph: Graph):
-        layers, positions = graph.layers, unit_positions(graph)
-        self.units = len(positions)
-        self.starts = np.array([*positions, positions[-1] + 1])
-        """The layer at which each unit begins, and the one after the last."""
-        self.layers = len(layers)
-        self.is_stack = graph.transformer is not None and not graph.frozen
-        """Its blocks cost the same, and every cut is crossed by a tensor of one size."""
-        self.is_chain = all(one.name in other.inputs for one, other in pairwise(layers)) and (
-            not graph.losses or layers[0].name in graph.needs_gradient
-        )
-        """However it is cut, each stage waits for its neighbour, forward and backward."""
-        self.stand_ins = np.arange(len(layers))
-        """For each layer, the first that costs the same."""
-        if self.is_stack:
-            self.stand_ins[positions] = positions[0]
-        # Random 64-bit tags, summed with wrap-around, name a set of layers by one number.
-        tags = np.random.default_rng(0).integers(-(2**62), 2**62, len(layers) + 1)
-        self.rank_tag, self.tag_sums = tags[-1], np.cumsum([0, *tags[self.stand_ins]])
-
-    def cuts(self, splits: Array) -> Array:
-        """For each split, the layer at which each stage begins, and the end."""
-        cuts = np.zeros((len(splits), splits.shape[1] + 1), int)
-        cuts[:, 1:] = self.starts[np.cumsum(splits, axis=1)]
-        cuts[:, -1] = self.layers
-        return cuts
-
-    def least_counts(self, stages: int) -> Array:
-        """A stage at either end may hold no block if it has other layers."""
-        least = np.ones(stages, int)
-        least[0] -= self.starts[0] > 0
-        least[-1] -= self.starts[-1] < self.layers
-        return least.clip(min=0)
-
-
-class Prices:
+class CostTable:
     """Every figure is at most what the cost model would give, and most are exactly that."""
 
     def __init__(self, costs: LayerCosts, outline: Outline):
         self.costs, self.outline = costs, outline
-        self.twins = np.array([costs.ranks.index(rank) for rank in costs.ranks])
+        self.rank_class = np.array([costs.ranks.index(rank) for rank in costs.ranks])
         """For each rank, the first on which everything costs the same."""
         slow = costs.job.variation.slow_devices
-        self.pace = np.array([slow.get(rank, 1.0) for rank in range(len(costs.ranks))])
+        self.slowdown = np.array([slow.get(rank, 1.0) for rank in range(len(costs.ranks))])
         self.capacity_bytes = np.array([each.capacity_bytes for each in costs.cluster.devices])
+        self._rank_tags = self.rank_class.astype(np.uint64) * outline.rank_tag
         self._variants = costs.by_micro_batch or [costs]
         self._stages: dict[int, Sequence[float]] = {}
-        self._devices: dict[int, Sequence[float]] = {}
+        self._ranks: dict[int, Sequence[float]] = {}
         self._delays: dict[tuple[int, int], Sequence[float]] = {}
+        self._balanced: dict[tuple[int, ...], list[int]] = {}
 
     @cached_property
-    def layer_sums(self) -> Array:
-        """[rank, i, figure]: the times and kept bytes of the first i layers, added up."""
-        by_twin = {int(rank): self._layer_sums(int(rank)) for rank in set(self.twins)}
-        return np.array([by_twin[rank] for rank in self.twins])
-
-    @cached_property
-    def whole(self) -> Whole:
+    def round_trip(self) -> RoundTrip:
         """With each layer on the rank where it costs least."""
-        layers = np.diff(self.layer_sums[np.unique(self.twins)], axis=1).min(axis=0)
+        layers = np.diff(self._prefix_sums[np.unique(self.rank_class)], axis=1).min(axis=0)
         work_s = layers[:, Kind.F].sum() + layers[:, Kind.B].sum()
         if not self.outline.is_chain:
-            return Whole(work_s, 0.0, 0.0, 0.0)
-        there_and_back_s = np.cumsum((layers[:, Kind.F] + layers[:, Kind.I])[::-1])[::-1]
-        kept_bytes = layers[:, KEPT]
-        return Whole(work_s, there_and_back_s[0], kept_bytes.sum(), kept_bytes @ there_and_back_s)
+            return RoundTrip(work_s, 0.0, 0.0, 0.0)
+        and_back_s = np.cumsum((layers[:, Kind.F] + layers[:, Kind.I])[::-1])[::-1]
+        saved_bytes = layers[:, ACTIVATIONS]
+        return RoundTrip(work_s, and_back_s[0], saved_bytes.sum(), saved_bytes @ and_back_s)
 
     @cached_property
-    def parts(self) -> Array:
-        """[part, rank, figure] for what precedes the units, the cheapest unit, and what follows."""
-        sums, starts = self.layer_sums, self.outline.starts
-        unit = np.diff(sums[:, starts], axis=1).min(axis=1)
-        parts = np.array([sums[:, starts[0]], unit, sums[:, -1] - sums[:, starts[-1]]])
-        parts[:, :, TIMES] *= self.pace[:, None]
-        return parts
+    def passes(self) -> LinearCost:
+        """[rank, column]: times and activations."""
+        sums, starts = self._prefix_sums.swapaxes(0, 1).copy(), self.outline.starts
+        sums[:, :, TIMES] *= self.slowdown[:, None]
+        units = np.diff(sums[starts], axis=0)
+        return LinearCost.of(sums[starts[0]], units, sums[-1] - sums[starts[-1]])
 
     @cached_property
-    def part_bytes(self) -> list[tuple[int, ...]]:
-        """The state and the gradients of what precedes the blocks, one block, and what follows."""
-        starts, layers, state = self.outline.starts, self.costs.graph.layers, self.costs.state
-        parts = (layers[: starts[0]], layers[starts[0] : starts[1]], layers[starts[-1] :])
-        return [held_bytes(state, holding(state, part))[:WIDENED] for part in parts]
+    def state(self) -> LinearCost:
+        """The lasting bytes and the gradients. A shared weight may be on the rank already, so a
+        unit is charged only for those that are its own."""
+        outline, graph, state = self.outline, self.costs.graph, self.costs.state
 
-    def stages(self, cuts: Array, stage: Array, rank: Array) -> Array:
-        """[split, slot, figure], where slot i is `stage[i]` on `rank[i]`."""
-        keys = self._tags(cuts)[:, stage] + self.twins[rank] * self.outline.rank_tag
+        def bytes_of(start: int, end: int, only_own: bool = False) -> Array:
+            names = weights_of(graph.layers[start:end])
+            own = tuple(name for name in names if not only_own or len(graph.users[name]) == 1)
+            held = held_state(state, state.holding(own))
+            return np.array([held.lasting_bytes, held.gradients])
+
+        starts = outline.starts
+        kinds = [bytes_of(starts[i], starts[i + 1], only_own=True) for i in outline.distinct_units]
+        ends = bytes_of(0, starts[0]), bytes_of(starts[-1], outline.layers)
+        return LinearCost.of(ends[0], np.array(kinds)[outline.unit_kind], ends[1])
+
+    @cached_property
+    def unevenness(self) -> float:
+        """How far the units' times are from all being the price of one, in such units."""
+        sums = self._prefix_sums[0, self.outline.starts]
+        units_s, price_s = np.diff(sums[:, Kind.F] + sums[:, Kind.B]), self.passes.unit[0, :2].sum()
+        return float(np.abs(units_s * self.slowdown[0] - price_s).sum() / (price_s or 1e-30))
+
+    def balanced(self, ranks: Array) -> list[int]:
+        """The split whose slowest stage is fastest, for stages on these ranks."""
+        if (classes := tuple(self.rank_class[ranks].tolist())) not in self._balanced:
+            totals_s = {rank: self.costs.total_s(rank) for rank in set(classes)}
+            counts = balanced_counts(self.costs.graph, [totals_s[rank] for rank in classes])
+            self._balanced[classes] = counts
+        return self._balanced[classes]
+
+    def stages(self, cuts: Array, stage: Array, rank: Array) -> StageFigures:
+        """Slot i is `stage[i]` on `rank[i]`."""
+        keys = self.outline.run_hashes(cuts)[:, stage] + self._rank_tags[rank]
 
         def work_out(row: int, slot: int) -> Sequence[float]:
             return self._stage(cuts[row, stage[slot]], cuts[row, stage[slot] + 1], rank[slot])
 
-        return _looked_up(keys, self._stages, work_out)
+        table = _looked_up(keys, self._stages, work_out)
+        return StageFigures(table[..., :4], table[..., 4], table[..., 5])
 
-    def devices(self, cuts: Array, holds: Array) -> Array:
-        """[split, rank, figure], where `holds[stage, rank]` says who has which stage."""
-        keys = self._tags(cuts) @ holds + self.twins * self.outline.rank_tag
+    def ranks(self, cuts: Array, holds: Array) -> RankFigures:
+        """`holds[stage, rank]` says who has which stage."""
+        keys = self.outline.set_hashes(cuts) @ holds.astype(np.uint64) + self._rank_tags
 
         def work_out(row: int, rank: int) -> Sequence[float]:
             layers = self.costs.graph.layers
             runs = (cuts[row, stage : stage + 2] for stage in np.flatnonzero(holds[:, rank]))
-            return self._device([each for start, end in runs for each in layers[start:end]], rank)
+            return self._rank([each for start, end in runs for each in layers[start:end]], rank)
 
-        return _looked_up(keys, self._devices, work_out)
+        table = _looked_up(keys, self._ranks, work_out)
+        lasting, gradients, rise, update_s = (table[..., column] for column in range(4))
+        return RankFigures(lasting, gradients, rise, update_s, table[..., 4:6], table[..., 6:])
 
-    def _device(self, layers: Sequence[Layer], rank: int) -> Sequence[float]:
-        costs, state = self.costs, self.costs.state
-        held = holding(state, layers)
-        state_bytes, gradient_bytes, widened_bytes = held_bytes(state, held)
+    def delays_s(self, source: int, target: int) -> Sequence[float]:
+        """How long a tensor takes between two ranks, and how long it stalls the sender."""
+        if source == target or (tensor := self.outline.crossing) is None:
+            return 0.0, 0.0
+        if (source, target) not in self._delays:
+            sent = transfer(self.costs, Route(0, 1, source, target, (tensor,), is_gradient=False))
+            delays_s = (sent.wire_s + sent.latency_s, sent.sender_stall_s)
+            self._delays[source, target] = [*map(float, delays_s)]
+        return self._delays[source, target]
+
+    def _rank(self, layers: Sequence[Layer], rank: int) -> Sequence[float]:
+        costs, held = self.costs, parameter_state(self.costs.state, layers)
         placeholders = {spec for layer in layers for spec in costs.of(layer, rank).placeholders}
-        gradient_bytes += sum(spec.size_bytes for spec in placeholders)
+        memory = held_state(costs.state, held, placeholders)
         traffic_s = [
             optimizer_step.reduction_s(costs, rank, held),
             optimizer_step.gathering_s(costs, rank, held),
         ]
         unhidden_s = [costs.ranks[rank].exposed_s(each_s, inf) for each_s in traffic_s]
-        update_s = optimizer_step.update_s(costs, rank, held)
-        return state_bytes, gradient_bytes, widened_bytes, update_s, *traffic_s, *unhidden_s
-
-    def delays_s(self, source: int, target: int) -> Sequence[float]:
-        """How long a tensor takes between two ranks, and how long it stalls the sender."""
-        if source == target or not self.outline.is_stack:
-            return 0.0, 0.0
-        if (source, target) not in self._delays:
-            tensors = (self.costs.graph.layers[0].name,)
-            sent = transfer(self.costs, Route(0, 1, source, target, tensors, is_gradient=False))
-            delays_s = (sent.wire_s + sent.latency_s, sent.sender_stall_s)
-            self._delays[source, target] = [*map(float, delays_s)]
-        return self._delays[source, target]
-
-    def _tags(self, cuts: Array) -> Array:
-        return np.diff(self.outline.tag_sums[cuts], axis=1)
+        sizes = (memory.lasting_bytes, memory.gradients, memory.update_rise)
+        return *sizes, optimizer_step.update_s(costs, rank, held), *traffic_s, *unhidden_s
 
     def _with_losses(self, layers: Sequence[Layer]) -> list[Layer]:
         return [*layers, *self.costs.graph.losses_on(*layers)]
 
     def _stage(self, start: int, end: int, rank: int) -> Sequence[float]:
         layers = self.costs.graph.layers[start:end]
-        sent = {layers[-1].name} if self.outline.is_stack and end < self.outline.layers else set()
+        sent = {layers[-1].name} if self.outline.is_chain and end < self.outline.layers else set()
         whole = self._with_losses(layers)
         totals = [stage_total(each, whole, sent, rank) for each in self._variants]
         forward_s, input_s, weight_s = map(min, zip(*(t.times_s for t in totals), strict=True))
@@ -182,27 +199,30 @@ class Prices:
         rise_bytes = max(total.backward_rise_bytes for total in totals)
         return forward_s, input_s + weight_s, input_s, weight_s, kept_bytes, rise_bytes
 
-    def _layer_sums(self, rank: int) -> Array:
-        graph, stand_ins = self.costs.graph, self.outline.stand_ins
-        table = np.zeros((len(graph.layers), KEPT + 1))
-        for index in set(stand_ins.tolist()):
+    @cached_property
+    def _prefix_sums(self) -> Array:
+        """[rank, i, column]: the times and activations of the first i layers, added up."""
+        by_class = {rank: self._prefix_sums_on(rank) for rank in set(self.rank_class.tolist())}
+        return np.array([by_class[rank] for rank in self.rank_class])
+
+    def _prefix_sums_on(self, rank: int) -> Array:
+        graph, cost_class = self.costs.graph, self.outline.cost_class
+        table = np.zeros((len(graph.layers), ACTIVATIONS + 1))
+        for index in set(cost_class.tolist()):
             for layer in self._with_losses(graph.layers[index : index + 1]):
-                table[index] += np.min([_figures(each, layer, rank) for each in self._variants], 0)
-        return np.vstack([np.zeros(KEPT + 1), np.cumsum(table[stand_ins], axis=0)])
+                table[index] += np.min([_columns(each, layer, rank) for each in self._variants], 0)
+        return np.vstack([np.zeros(ACTIVATIONS + 1), np.cumsum(table[cost_class], axis=0)])
 
 
-def holding(state: ModelState, layers: Sequence[Layer]) -> ParameterState:
-    return state.holding(tuple(dict.fromkeys([name for each in layers for name in each.weights])))
+def weights_of(layers: Sequence[Layer]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([name for each in layers for name in each.weights]))
 
 
-def held_bytes(state: ModelState, held: ParameterState) -> tuple[int, int, int]:
-    """What a device holds throughout, its gradients, and what it adds to those in the update."""
-    static = state.static(held)
-    state_bytes = static.weights + static.optimizer_state + state.bucket_bytes(held)
-    return state_bytes, static.gradients, held.widened_bytes // state.optimizer_shards
+def parameter_state(state: ModelState, layers: Sequence[Layer]) -> ParameterState:
+    return state.holding(weights_of(layers))
 
 
-def _figures(costs: LayerCosts, layer: Layer, rank: int) -> Sequence[float]:
+def _columns(costs: LayerCosts, layer: Layer, rank: int) -> Sequence[float]:
     forward_s, input_s, weight_s, kept_bytes = costs.of(layer, rank)[:4]
     return forward_s, input_s + weight_s, input_s, weight_s, kept_bytes
 

@@ -9,7 +9,7 @@ from pipesim.schedule.catalogue import PLAIN
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.planner import Planner
 from pipesim.search.plan.space import Candidate
-from pipesim.search.trial import Trial
+from pipesim.search.plan.split_search import Trial
 from pipesim.search.workers import Workers
 
 _FINALISTS = 6
@@ -19,7 +19,9 @@ def leanest(explorer: Explorer, known: Trial | None) -> Trial | None:
     """The layout that overflows least."""
     explorer = explorer.with_scenario(_lean(explorer))
     space = explorer.space
-    candidates = [Candidate(each, order) for each in space.spreads for order in space.orders(each)]
+    candidates = [
+        Candidate(each, choice) for each in space.configs for choice in space.choices(each)
+    ]
     finalists = sorted(candidates, key=explorer.first_excess_bytes)[:_FINALISTS]
     trials = filter(None, [known, *(explorer.leanest(each).best for each in finalists)])
     return min(trials, key=lambda trial: (trial.excess_bytes, trial.step_s), default=None)
@@ -27,8 +29,8 @@ def leanest(explorer: Explorer, known: Trial | None) -> Trial | None:
 
 def fewest_devices(explorer: Explorer) -> tuple[int | None, bool]:
     """The count, and whether the stated degrees and split had to give way for it."""
-    scenario, spread = _lean(explorer), explorer.space.spreads[0]
-    present = spread.pipeline * spread.tensor * spread.data
+    scenario, config = _lean(explorer), explorer.space.configs[0]
+    present = config.pipeline * config.tensor * config.data
     if count := _fewest(explorer, scenario, present):
         return count, False
     freed = scenario.model_copy(update={"parallel": Parallel.model_validate({})}).updated(
@@ -64,7 +66,7 @@ def _lean(explorer: Explorer) -> Scenario:
         scenario = scenario.updated(batch={"micro_batch_size": scenario.batch.micro_batch_size})
     if scenario.training and not scenario.training.states("recompute"):
         scenario = scenario.updated(training={"recompute": "full"})
-    pipelined = (spread for spread in space.spreads if spread.pipeline > 1)
-    if any(order.entry is PLAIN for spread in pipelined for order in space.orders(spread)):
+    pipelined = (config for config in space.configs if config.pipeline > 1)
+    if any(choice.entry is PLAIN for config in pipelined for choice in space.choices(config)):
         scenario = scenario.updated(pipeline={"schedule": PLAIN.name})
     return scenario

@@ -5,19 +5,22 @@ Actions are sorted into waves, each of which needs only earlier waves, so that N
 every device and every split together.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from pipesim.engine.simulate import simulate
 from pipesim.engine.workload import Workload
 from pipesim.ops.tensors import Array
 from pipesim.schedule.actions import Kind, Schedule
-from pipesim.search.plan.paths import KINDS, Slots
+from pipesim.search.plan.paths import KINDS, Slots, of_any_schedule, paths_and_peaks
+from pipesim.search.plan.space import ScheduleChoice
 
 _MOST_CELLS = 4_000_000
 """Of ends that are remembered at once."""
 
 
-class Waves:
+class LongestPath:
     """For stages that form a chain. Each table is [wave, device]."""
 
     def __init__(self, schedule: Schedule, slots: Slots):
@@ -67,6 +70,36 @@ class Waves:
         return clock_s.T
 
 
+class ScheduleAnalysis:
+    """What the bounds need of a schedule. It depends only on the placement and the number of
+    micro-batches, so one serves many configs."""
+
+    def __init__(self, choice: ScheduleChoice, micro_batches: int, trains: bool, is_chain: bool):
+        self.entry, self.slots = choice.entry, Slots(choice.placement)
+        self._arguments, self._is_chain = (choice.placement, micro_batches, trains), is_chain
+        self.is_known = self.entry.generate is not None
+        """The order is the same for every split, and known without reading or searching."""
+        if self.is_known:
+            self.paths, self.peaks = paths_and_peaks(self._generate(), self.slots, is_chain)
+        else:
+            self.paths, self.peaks = of_any_schedule(self.slots, micro_batches, trains)
+
+    @cached_property
+    def fullest(self) -> tuple[Array, Array]:
+        """Each rank's peak with the most in flight, and how many each slot holds then."""
+        slots, in_flight = self.slots, self.peaks.in_flight
+        peak = (in_flight.sum(axis=1)[:, None] * slots.on_device).argmax(axis=0)
+        return peak, in_flight[peak[slots.rank], np.arange(slots.count)]
+
+    @cached_property
+    def longest_path(self) -> LongestPath | None:
+        has_one = self.is_known and self._is_chain
+        return LongestPath(self._generate(), self.slots) if has_one else None
+
+    def _generate(self) -> Schedule:
+        return self.entry.schedule(*self._arguments)
+
+
 def _dependencies(passes: Schedule, stages: int) -> tuple[Array, Array]:
     """Each action that needs a result from another device, and the action that gives it."""
     stage, batch = passes.stage.astype(int), passes.micro_batch
@@ -82,8 +115,8 @@ def _dependencies(passes: Schedule, stages: int) -> tuple[Array, Array]:
 
 def _wave_of(passes: Schedule, devices: int, receiver: Array, sender: Array) -> Array:
     """When each action would start if all took one second."""
-    order, free = np.argsort(sender), np.zeros(len(sender))
+    by_sender, free = np.argsort(sender), np.zeros(len(sender))
     lane_starts = np.searchsorted(passes.device, np.arange(devices + 1))
-    ends = (sender[order], receiver[order])
+    ends = (sender[by_sender], receiver[by_sender])
     workload = Workload(lane_starts, np.ones(len(passes)), *ends, free.astype(int), free, free)
     return simulate(workload).start_s.astype(int)

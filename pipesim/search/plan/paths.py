@@ -7,7 +7,7 @@ row, and then follow the last micro-batch home. For 1F1B on two devices, one is 
     F0 f1 .  b0 f2 b1 .  B2
     .  F0 B0 F1 B1 F2 B2
 
-A moment is a point at which a device holds many micro-batches, so no peak is lower than any moment.
+Likewise, the activations in flight at any point of a device's row bound its peak memory from below.
 """
 
 from dataclasses import dataclass
@@ -66,30 +66,42 @@ class Paths:
     """[path, slot * KINDS + kind]: how many such actions are followed by the next in their row."""
     passed_on: Array
     """The same for actions that are followed by the one that takes their result."""
-    last_device: Array
-    """Whose closing phases follow the path."""
+    last_slot: Array
+    """Its rank's part of the step's end follows the path."""
+    latest_last_slot: Array
+    """A gradient stops short of frozen stages, so each moves `last_slot` on by one, up to this."""
+    most_frozen: Array
+    """With more frozen stages than this, the path awaits a gradient that is never sent."""
+
+    @classmethod
+    def along_rows(cls, counts: Array, slots: Slots) -> "Paths":
+        """One for each device, which waits for no other."""
+        own_slot = slots.on_device.argmax(axis=0)
+        return cls(counts, 0 * counts, own_slot, own_slot, np.full(slots.devices, slots.stages))
 
 
 @dataclass(frozen=True)
-class Moments:
+class InFlightPeaks:
     """One for each slot, at the start of one of its backward passes."""
 
     in_flight: Array
-    """[moment, slot]."""
+    """[peak, slot]."""
     has_gradients: Array
     """Whether each of the device's stages has finished a backward pass by then."""
 
 
-def paths_and_moments(schedule: Schedule, slots: Slots, is_chain: bool) -> tuple[Paths, Moments]:
+def paths_and_peaks(
+    schedule: Schedule, slots: Slots, is_chain: bool
+) -> tuple[Paths, InFlightPeaks]:
     rows = _Rows(schedule.select(schedule.kind < KINDS), slots)
-    return _chained(rows) if is_chain else _whole_rows(rows), _moments(rows)
+    return _chained(rows) if is_chain else _trip_rows(rows), _peaks(rows)
 
 
-def of_any_schedule(slots: Slots, micro_batches: int, trains: bool) -> tuple[Paths, Moments]:
+def of_any_schedule(slots: Slots, micro_batches: int, trains: bool) -> tuple[Paths, InFlightPeaks]:
     """All that is known is that each device does its work, and holds one micro-batch at a time."""
     counts = np.kron(slots.on_device.T, [1, trains, 0, 0]) * (micro_batches // slots.copies)
-    moments = Moments(np.eye(slots.count), np.zeros(slots.count, bool))
-    return Paths(counts, 0 * counts, np.arange(slots.devices)), moments
+    peaks = InFlightPeaks(np.eye(slots.count), np.zeros(slots.count, bool))
+    return Paths.along_rows(counts, slots), peaks
 
 
 class _Rows:
@@ -111,12 +123,12 @@ class _Rows:
         cells = np.repeat(np.arange(1, len(marks)) * columns, np.diff(marks)) + self.column
         before = np.bincount(cells, minlength=len(marks) * columns).reshape(-1, columns).cumsum(0)
         counts: Array = before[marks.searchsorted(ends)] - before[marks.searchsorted(starts)]
-        return counts.astype(np.float32)  # exact, and many shapes are kept
+        return counts.astype(np.float32)  # exact, and many analyses are kept
 
 
-def _whole_rows(rows: _Rows) -> Paths:
+def _trip_rows(rows: _Rows) -> Paths:
     counts = rows.counts(rows.starts[:-1], rows.starts[1:])
-    return Paths(counts, 0 * counts, np.arange(rows.slots.devices))
+    return Paths.along_rows(counts, rows.slots)
 
 
 def _chained(rows: _Rows) -> Paths:
@@ -150,20 +162,23 @@ def _chained(rows: _Rows) -> Paths:
     before = step < step_of[slot, entry][:, None]
     after = (step >= step_of[slot, exit_][:, None]) & ~stays[:, None]
     same_copy = np.repeat(copy, KINDS) == copy[slot][:, None]
-    home = slots.rank[copy[slot] * stages + (0 if trains else stages - 1)]
     passed_on = (before.astype(np.uint8) + after) * same_copy
-    return Paths(rows.counts(start, end), passed_on, np.where(stays, slots.rank[slot], home))
+    first_slot, last_slot = copy[slot] * stages, (copy[slot] + 1) * stages - 1
+    home = np.where(stays, slot, first_slot if trains else last_slot)
+    latest_home = np.where(stays | (exit_ == 1), slot, last_slot)
+    most_frozen = np.where(entry == 1, stage[slot], stages)
+    return Paths(rows.counts(start, end), passed_on, home, latest_home, most_frozen)
 
 
-def _moments(rows: _Rows) -> Moments:
+def _peaks(rows: _Rows) -> InFlightPeaks:
     """For each slot, the last of its backward passes at which its device holds the most."""
     slots, change = rows.slots, np.array([1, -1, 0, -1])
     held = np.cumsum(change[rows.kind]) - change[rows.kind]
     backward = np.flatnonzero((rows.kind == Kind.B.value) | (rows.kind == Kind.I.value))
     best = np.zeros(slots.count, int)
     np.maximum.at(best, rows.slot[backward], held[backward] * len(held) + backward)
-    moment = best % len(held)
-    counts = rows.counts(np.zeros_like(moment), moment).reshape(slots.count, -1, KINDS)
+    peak = best % len(held)
+    counts = rows.counts(np.zeros_like(peak), peak).reshape(slots.count, -1, KINDS)
     first_done = rows.first[:, [Kind.B, Kind.W]].min(axis=1)
     all_done = (first_done[:, None] * slots.on_device).max(axis=0)
-    return Moments(counts @ change, moment > all_done[slots.rank])
+    return InFlightPeaks(counts @ change, peak > all_done[slots.rank])

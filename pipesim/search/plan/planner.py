@@ -15,36 +15,38 @@ from pipesim.errors import ScenarioError
 from pipesim.progress import Progress
 from pipesim.schedule.catalogue import entry_for
 from pipesim.search.plan.bounds import ROUNDING
-from pipesim.search.plan.explorer import Explorer, Lead
-from pipesim.search.plan.space import Candidate, Order, Spread
-from pipesim.search.plan.split_search import Findings
+from pipesim.search.plan.explorer import Explorer, SearchNode
+from pipesim.search.plan.space import Candidate, ParallelConfig, ScheduleChoice
+from pipesim.search.plan.split_search import Expansion, Trial
 from pipesim.search.results import Effort
-from pipesim.search.trial import Trial
 from pipesim.search.workers import Workers
 
 _WIDEST_ROUND = 32
 _MOST_SIMULATIONS = 20_000
+_MOST_UNBOUNDED_SIMULATIONS = 2000
+"""Where the stages are no chain, so that bounds rule out little."""
 _MOST_AUTO_SIMULATIONS = 50
 """Each is a search through dozens of schedules."""
 
 
 class Planner:
-    """Finds the best layout of each of the `top` best families."""
+    """Finds the best layout of each of the `top` best groups. See `_grouping`."""
 
     def __init__(self, explorer: Explorer, top: int, to_beat_s: float = inf):
         self._explorer, self._top, self._to_beat_s = explorer, top, to_beat_s
         space = explorer.space
-        self._spreads = [spread for spread in space.spreads if space.orders(spread)]
-        self._candidates = sum(len(space.orders(spread)) for spread in self._spreads)
-        self._family = _family_rule(self._spreads, space.orders)
+        self._configs = [config for config in space.configs if space.choices(config)]
+        self._candidates = sum(len(space.choices(config)) for config in self._configs)
+        self._group = _grouping(self._configs, space.choices)
         self._best: dict[Hashable, Trial] = {}
-        self._leads: list[tuple[float, int, Lead]] = []
+        self._nodes: list[tuple[float, int, SearchNode]] = []
         self._arrivals = count()
         self._open: dict[Candidate, float] = {}
         self._simulated: set[Candidate] = set()
         self._simulations = 0
         is_auto = entry_for(space.scenario.pipeline.schedule).is_searched
-        self._most_simulations = _MOST_AUTO_SIMULATIONS if is_auto else _MOST_SIMULATIONS
+        most = _MOST_SIMULATIONS if explorer.has_tight_bounds else _MOST_UNBOUNDED_SIMULATIONS
+        self._most_simulations = _MOST_AUTO_SIMULATIONS if is_auto else most
         self.best: list[Trial] = []
         self.closest: Trial | None = None
         """Of the simulated layouts that do not fit."""
@@ -57,111 +59,115 @@ class Planner:
 
     @property
     def effort(self) -> Effort:
-        unsettled = {each for each, floor_s in self._open.items() if self._may_win(each, floor_s)}
+        unsettled = {each for each, bound_s in self._open.items() if self._may_win(each, bound_s)}
         simulated, passed_over = len(self._simulated), len(unsettled - self._simulated)
         pruned = self._candidates - simulated - passed_over
         return Effort(self._candidates, pruned, simulated, passed_over, self._simulations)
 
     def run(self, workers: Workers, progress: Progress, until_one_fits: bool = False) -> None:
-        outlooks = zip(map(self._explorer.outlook, self._spreads), self._spreads, strict=True)
-        waiting = sorted(outlooks)
+        config_bounds = zip(
+            map(self._explorer.config_bound, self._configs), self._configs, strict=True
+        )
+        waiting = sorted(config_bounds)
         for index in count(1):
             width = min(index, _WIDEST_ROUND)
-            waiting = [entry for entry in waiting if entry[0].floor_s < self._bar_s]
-            spreads, waiting = [spread for _, spread in waiting[:width]], waiting[width:]
-            leads = self._next_leads(width, only_probes=bool(spreads))
-            if not (leads or spreads) or (until_one_fits and self._best):
+            waiting = [entry for entry in waiting if entry[0].bound_s < self._bar_s]
+            configs, waiting = [config for _, config in waiting[:width]], waiting[width:]
+            nodes = self._next_nodes(width, only_probes=bool(configs))
+            if not (nodes or configs) or (until_one_fits and self._best):
                 return
-            answers = workers.map(_call, [*map(self._pursuit, leads), *map(self._survey, spreads)])
-            for lead, found in zip(leads, answers, strict=False):
-                self._record(lead, found)
-            for lead in chain.from_iterable(answers[len(leads) :]):
-                self._queue(lead)
-            left = len(self._leads) + sum(len(self._explorer.space.orders(s)) for _, s in waiting)
+            answers = workers.map(
+                _call, [*map(self._expansion, nodes), *map(self._branch, configs)]
+            )
+            for node, found in zip(nodes, answers, strict=False):
+                self._record(node, found)
+            for node in chain.from_iterable(answers[len(nodes) :]):
+                self._queue(node)
+            left = len(self._nodes) + sum(len(self._explorer.space.choices(s)) for _, s in waiting)
             progress("planning", max(0, self._candidates - left), self._candidates)
 
-    def _next_leads(self, width: int, only_probes: bool) -> list[Lead]:
-        """While spreads remain, only a few that promise a better cutoff to survey them with."""
-        leads: list[Lead] = []
+    def _next_nodes(self, width: int, only_probes: bool) -> list[SearchNode]:
+        """While configs remain, only a few that are likely to lower the cutoff for those."""
+        nodes: list[SearchNode] = []
         rivals, put_back = set(), []
-        while self._leads and len(leads) < (self._top if only_probes else width):
-            entry = heappop(self._leads)
-            lead, family = entry[-1], self._family(entry[-1].candidate)
-            is_ahead = lead.promise_s < self._cutoff_s(lead.candidate)
-            if not self._may_win(lead.candidate, lead.floor_s):
+        while self._nodes and len(nodes) < (self._top if only_probes else width):
+            entry = heappop(self._nodes)
+            node, group = entry[-1], self._group(entry[-1].candidate)
+            is_ahead = node.heuristic_s < self._cutoff_s(node.candidate)
+            if not self._may_win(node.candidate, node.bound_s):
                 continue
             if self._simulations > self._most_simulations:
-                self._open[lead.candidate] = lead.floor_s
-            elif only_probes and lead.promise_s >= self._bar_s:
+                self._open[node.candidate] = node.bound_s
+            elif only_probes and node.heuristic_s >= self._bar_s:
                 put_back.append(entry)
                 break
-            elif only_probes and (lead.is_probed or not (is_ahead and lead.has_fitting_guess)):
+            elif only_probes and (node.is_probed or not (is_ahead and node.has_fitting_guess)):
                 put_back.append(entry)
-            elif is_ahead and family in rivals:
+            elif is_ahead and group in rivals:
                 put_back.append(entry)  # a rival that goes first may settle it
             else:
-                leads.append(lead)
-                rivals.add(family)
+                nodes.append(node)
+                rivals.add(group)
         for entry in put_back:
-            heappush(self._leads, entry)
-        return leads
+            heappush(self._nodes, entry)
+        return nodes
 
-    def _queue(self, lead: Lead) -> None:
-        heappush(self._leads, (_rounded(lead.promise_s), next(self._arrivals), lead))
+    def _queue(self, node: SearchNode) -> None:
+        heappush(self._nodes, (_rounded(node.heuristic_s), next(self._arrivals), node))
 
-    def _survey(self, spread: Spread) -> Callable[[], list[Lead]]:
-        orders = self._explorer.space.orders(spread)
-        cutoffs_s = [(order, self._cutoff_s(Candidate(spread, order))) for order in orders]
-        return partial(Explorer.survey, self._explorer, spread, cutoffs_s)
+    def _branch(self, config: ParallelConfig) -> Callable[[], list[SearchNode]]:
+        choices = self._explorer.space.choices(config)
+        cutoffs_s = [(choice, self._cutoff_s(Candidate(config, choice))) for choice in choices]
+        return partial(Explorer.branch, self._explorer, config, cutoffs_s)
 
-    def _pursuit(self, lead: Lead) -> Callable[[], Findings]:
-        return partial(Explorer.pursue, self._explorer, lead, self._cutoff_s(lead.candidate))
+    def _expansion(self, node: SearchNode) -> Callable[[], Expansion]:
+        return partial(Explorer.expand, self._explorer, node, self._cutoff_s(node.candidate))
 
-    def _record(self, lead: Lead, found: Findings) -> None:
+    def _record(self, node: SearchNode, found: Expansion) -> None:
         self._simulations += found.simulations
         self.errors += found.errors
         if found.simulations:
-            self._simulated.add(lead.candidate)
+            self._simulated.add(node.candidate)
         if found.open_s < inf:
-            self._open[lead.candidate] = found.open_s
-        if found.promise_s < inf:
-            self._queue(lead._replace(promise_s=found.promise_s, is_probed=True))
+            self._open[node.candidate] = found.open_s
+        if found.heuristic_s < inf:
+            self._queue(node._replace(heuristic_s=found.heuristic_s, is_probed=True))
         if (trial := found.best) is None:
             return
-        family = self._family(trial.candidate)
+        group = self._group(trial.candidate)
         if not trial.fits:
             self.closest = min(self.closest or trial, trial, key=_rank)
         else:
-            self._best[family] = min(self._best.get(family, trial), trial, key=_rank)
+            self._best[group] = min(self._best.get(group, trial), trial, key=_rank)
             self.best = sorted(self._best.values(), key=_rank)[: self._top]
 
     @property
     def _bar_s(self) -> float:
-        """What a new family has to beat."""
+        """What a new group has to beat."""
         last_s = self.best[-1].step_s if len(self.best) == self._top else inf
         return min(last_s, self._to_beat_s)
 
     def _cutoff_s(self, candidate: Candidate) -> float:
-        own = self._best.get(self._family(candidate))
+        own = self._best.get(self._group(candidate))
         return min(self._bar_s, own.step_s if own else inf)
 
-    def _may_win(self, candidate: Candidate, floor_s: float) -> bool:
-        return floor_s < self._cutoff_s(candidate) * (1 - ROUNDING)
+    def _may_win(self, candidate: Candidate, bound_s: float) -> bool:
+        return bound_s < self._cutoff_s(candidate) * (1 - ROUNDING)
 
 
-def _family_rule(
-    spreads: Sequence[Spread], orders: Callable[[Spread], list[Order]]
+def _grouping(
+    configs: Sequence[ParallelConfig], choices: Callable[[ParallelConfig], list[ScheduleChoice]]
 ) -> Callable[[Candidate], Hashable]:
     """Plans really differ if their degrees or schedules do. Where the scenario fixes all of those,
     any difference but the split will do."""
 
     def by_degrees_and_schedule(candidate: Candidate) -> Hashable:
-        return candidate.spread[:3], candidate.order.schedule
+        return candidate.config[:3], candidate.choice.schedule
 
-    candidates = (Candidate(spread, order) for spread in spreads for order in orders(spread))
-    families = map(by_degrees_and_schedule, candidates)
-    first = next(families, None)
-    return by_degrees_and_schedule if any(each != first for each in families) else lambda each: each
+    candidates = (Candidate(config, choice) for config in configs for choice in choices(config))
+    groups = map(by_degrees_and_schedule, candidates)
+    first = next(groups, None)
+    return by_degrees_and_schedule if any(each != first for each in groups) else lambda each: each
 
 
 def _rank(trial: Trial) -> tuple[int, float]:

@@ -84,7 +84,7 @@ def _check(space: Space, top: int) -> None:
         raise ScenarioError(message, "variation.jitter")
     if space.graph and isinstance(split, list):
         by_counts(space.graph, split)
-    if not any(map(space.orders, space.spreads)):
+    if not any(map(space.choices, space.configs)):
         raise _why_empty(space)
 
 

@@ -27,7 +27,7 @@ _MOST_UNEVEN_CHUNKS = 8
 """Past this, only chunk counts that divide the blocks evenly are tried."""
 
 
-class Spread(NamedTuple):
+class ParallelConfig(NamedTuple):
     """The choices that set what a layer costs."""
 
     pipeline: int
@@ -40,8 +40,8 @@ class Spread(NamedTuple):
     recompute: str
 
 
-class Order(NamedTuple):
-    """Where the stages are, and in what order they work."""
+class ScheduleChoice(NamedTuple):
+    """A schedule, and where its stages are."""
 
     schedule: str
     """A name, or `written` for the scenario's own rows."""
@@ -57,8 +57,8 @@ class Order(NamedTuple):
 class Candidate(NamedTuple):
     """A layout but for its split."""
 
-    spread: Spread
-    order: Order
+    config: ParallelConfig
+    choice: ScheduleChoice
 
 
 class Space:
@@ -70,38 +70,38 @@ class Space:
         self.scenario = scenario.model_copy(update={"sweep": None})
         self.objections: list[ScenarioError] = []
         """Why choices were left out, for when none remains."""
-        self._orders: dict[object, list[Order]] = {}
-        self._runnable: dict[Spread, bool] = {}
-        self._possible_orders: dict[int, list[Order]] = {}
+        self._choices: dict[object, list[ScheduleChoice]] = {}
+        self._runnable: dict[ParallelConfig, bool] = {}
+        self._possible_choices: dict[int, list[ScheduleChoice]] = {}
 
     @cached_property
     def written(self) -> WrittenSchedule | None:
         return written_schedule(self.scenario.pipeline)
 
     @cached_property
-    def spreads(self) -> list[Spread]:
+    def configs(self) -> list[ParallelConfig]:
         return [
-            Spread(pipeline, tensor, data, size, count, *options)
+            ParallelConfig(pipeline, tensor, data, size, count, *options)
             for pipeline, tensor, data in self._degrees()
             for size, count in self._batches(data)
             for options in product(self._zeros(data), self._sequences(tensor), self._recomputes())
         ]
 
-    def orders(self, spread: Spread) -> list[Order]:
+    def choices(self, config: ParallelConfig) -> list[ScheduleChoice]:
         """Those that the scenario allows and its framework can run."""
-        if not self._runs(spread):
+        if not self._runs(config):
             return []
-        key = (spread.pipeline, spread.micro_batches, spread.zero, spread.data > 1)
-        if key not in self._orders:
-            job, possible = self.job_of(spread), self._possible(spread.pipeline)
-            allowed = [order for order in possible if self._allows(job, order)]
+        key = (config.pipeline, config.micro_batches, config.zero, config.data > 1)
+        if key not in self._choices:
+            job, possible = self.job_of(config), self._possible(config.pipeline)
+            allowed = [choice for choice in possible if self._allows(job, choice)]
             # On one device, every schedule takes as long as the first, which holds the least.
-            self._orders[key] = allowed[:1] if spread.pipeline == 1 else allowed
-        return self._orders[key]
+            self._choices[key] = allowed[:1] if config.pipeline == 1 else allowed
+        return self._choices[key]
 
-    def job_of(self, spread: Spread) -> Job:
+    def job_of(self, config: ParallelConfig) -> Job:
         """Enough of a job to cost layers with. No schedule has cheaper transfers."""
-        return Job(self._spread_out(spread, self._for_costing), True, self._device_kind)
+        return Job(self._configured(config, self._for_costing), True, self._device_kind)
 
     @cached_property
     def _for_costing(self) -> Scenario:
@@ -114,21 +114,21 @@ class Space:
         return devices_of(self.scenario.hardware)[0].kind if self.graph else None
 
     def scenario_of(self, candidate: Candidate, split: Sequence[int] | None) -> Scenario:
-        keys = _keys_of(candidate.order) | ({"split": list(split)} if split else {})
-        return self._spread_out(candidate.spread, self.scenario).updated(pipeline=keys)
+        keys = _keys_of(candidate.choice) | ({"split": list(split)} if split else {})
+        return self._configured(candidate.config, self.scenario).updated(pipeline=keys)
 
-    def even_split(self, order: Order) -> tuple[int, ...] | None:
-        return tuple(even_counts(self.graph, len(order.placement))) if self.graph else None
+    def even_split(self, choice: ScheduleChoice) -> tuple[int, ...] | None:
+        return tuple(even_counts(self.graph, len(choice.placement))) if self.graph else None
 
-    def _spread_out(self, spread: Spread, scenario: Scenario) -> Scenario:
-        keys = spread._asdict()
+    def _configured(self, config: ParallelConfig, scenario: Scenario) -> Scenario:
+        keys = config._asdict()
         return scenario.updated(
             parallel={key: keys[key] for key in ("pipeline", "tensor", "data", "zero", "sequence")},
             batch={
-                "micro_batch_size": spread.micro_batch_size,
-                "batches_per_step": spread.micro_batches,
+                "micro_batch_size": config.micro_batch_size,
+                "batches_per_step": config.micro_batches,
             },
-            **({"training": {"recompute": spread.recompute}} if scenario.training else {}),
+            **({"training": {"recompute": config.recompute}} if scenario.training else {}),
         )
 
     @cached_property
@@ -232,17 +232,17 @@ class Space:
             return [training.recompute]
         return ("none", "selective", "full")
 
-    def _possible(self, devices: int) -> list[Order]:
-        """The orders that agree with what the scenario states."""
-        if devices not in self._possible_orders:
-            orders = (self._order(devices, keys) for keys in self._choices(devices))
+    def _possible(self, devices: int) -> list[ScheduleChoice]:
+        """The schedule choices that agree with what the scenario states."""
+        if devices not in self._possible_choices:
+            choices = (self._choice(devices, keys) for keys in self._pipeline_keys(devices))
             unique = {
-                (order.schedule, order.placement): order for order in [*orders][::-1] if order
+                (choice.schedule, choice.placement): choice for choice in [*choices][::-1] if choice
             }
-            self._possible_orders[devices] = sorted(unique.values(), key=_simplicity)
-        return self._possible_orders[devices]
+            self._possible_choices[devices] = sorted(unique.values(), key=_simplicity)
+        return self._possible_choices[devices]
 
-    def _choices(self, devices: int) -> Iterator[dict[str, Any]]:
+    def _pipeline_keys(self, devices: int) -> Iterator[dict[str, Any]]:
         """Keys for the `pipeline` section."""
         pipeline, trains = self.scenario.pipeline, self.scenario.trains
         names: Sequence[Any] = [pipeline.schedule]
@@ -286,7 +286,7 @@ class Space:
     def _has_ties(self) -> bool:
         return bool(self.graph and any(len(users) > 1 for users in self.graph.users.values()))
 
-    def _order(self, devices: int, keys: dict[str, Any]) -> Order | None:
+    def _choice(self, devices: int, keys: dict[str, Any]) -> ScheduleChoice | None:
         entry = entry_for(keys["schedule"])
         try:
             if devices > limits.PIPELINE_RANKS:
@@ -306,10 +306,10 @@ class Space:
             return None
         # Left to itself, `auto` might place the stages otherwise than the bounds assume.
         is_pinned = entry.is_searched and not scenario.pipeline.stages
-        return Order(entry.name, tuple(placement), is_pinned or "placement" in keys)
+        return ScheduleChoice(entry.name, tuple(placement), is_pinned or "placement" in keys)
 
-    def _allows(self, job: Job, order: Order) -> bool:
-        if 3 * len(order.placement) * job.micro_batches > limits.ACTIONS:
+    def _allows(self, job: Job, choice: ScheduleChoice) -> bool:
+        if 3 * len(choice.placement) * job.micro_batches > limits.ACTIONS:
             message = f"makes more than {limits.ACTIONS:,} actions. Use fewer micro-batches."
             self.objections.append(ScenarioError(message, "batch"))
             return False
@@ -319,23 +319,23 @@ class Space:
             return False
         if job.framework.is_ideal:
             return True
-        sizes, placement = self.graph and self.graph.transformer, order.placement
+        sizes, placement = self.graph and self.graph.transformer, choice.placement
         ties = Ties()  # other models' ties depend on the split, and a trial checks them
         if sizes and sizes.tied and len(placement) > 1:
             meet = placement[0] == placement[-1]
             ties = Ties(most_holders=1 if meet else 2, share_a_device=meet)
         interleaves = len(placement) > job.pipeline_ranks
-        job = replace(job.changed(pipeline=_keys_of(order)), interleaves=interleaves)
+        job = replace(job.changed(pipeline=_keys_of(choice)), interleaves=interleaves)
         broken = chain(
             job.framework.schedule_limits(job, placement),
             job.framework.placement_limits(job, placement, ties),
         )
         return self._keeps_to(broken, job)
 
-    def _runs(self, spread: Spread) -> bool:
-        sizeless = spread._replace(micro_batch_size=1, micro_batches=1)
+    def _runs(self, config: ParallelConfig) -> bool:
+        sizeless = config._replace(micro_batch_size=1, micro_batches=1)
         if sizeless not in self._runnable:
-            job = self.job_of(spread)
+            job = self.job_of(config)
             broken = job.framework.parallelism_limits(job, self.graph)
             self._runnable[sizeless] = self._keeps_to(broken, job)
         return self._runnable[sizeless]
@@ -347,17 +347,17 @@ class Space:
         return limit is None
 
 
-def _keys_of(order: Order) -> dict[str, Any]:
-    if order.entry is WRITTEN:
+def _keys_of(choice: ScheduleChoice) -> dict[str, Any]:
+    if choice.entry is WRITTEN:
         return {}
-    ranks = [devices[0] for devices in order.placement]
-    if order.is_custom:
-        return {"schedule": order.schedule, "placement": ranks}
-    chunks = sum(0 in devices for devices in order.placement)
-    is_regular = sum(map(len, order.placement)) == chunks * (1 + max(ranks))
-    return {"schedule": order.schedule} | ({"chunks": chunks} if is_regular else {})
+    ranks = [devices[0] for devices in choice.placement]
+    if choice.is_custom:
+        return {"schedule": choice.schedule, "placement": ranks}
+    chunks = sum(0 in devices for devices in choice.placement)
+    is_regular = sum(map(len, choice.placement)) == chunks * (1 + max(ranks))
+    return {"schedule": choice.schedule} | ({"chunks": chunks} if is_regular else {})
 
 
-def _simplicity(order: Order) -> tuple[int, int, bool]:
-    rank = 0 if order.entry is WRITTEN else list(SCHEDULES).index(order.schedule)
-    return rank, len(order.placement), order.is_custom
+def _simplicity(choice: ScheduleChoice) -> tuple[int, int, bool]:
+    rank = 0 if choice.entry is WRITTEN else list(SCHEDULES).index(choice.schedule)
+    return rank, len(choice.placement), choice.is_custom

@@ -1,17 +1,21 @@
-"""The search among one candidate's splits."""
+"""The search among one candidate's splits, and the simulation of one layout."""
 
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
 from pipesim.errors import DeadlockError, ScenarioError
+from pipesim.frameworks.base import Ties, tie_remedy
 from pipesim.ops.tensors import Array
+from pipesim.partition.split import counts_of
 from pipesim.search.plan import splits
 from pipesim.search.plan.bounds import ROUNDING, Bounds
 from pipesim.search.plan.space import Candidate, Space
-from pipesim.search.trial import Split, Trial, estimate_layout
-from pipesim.simulation.estimate import Estimate
+from pipesim.search.prepare import prepare
+from pipesim.search.remedies import remedies
+from pipesim.simulation.estimate import Estimate, estimate
 
 _MOST_LISTED = 3000
 """A candidate with at most this many splits in the running has them all bounded."""
@@ -19,13 +23,59 @@ _SMALL_STEP = 500
 """A step of at most this many forward passes is simulated as often as it takes to be sure."""
 _PATIENCE = 3
 """Otherwise the search ends after this many simulations in a row without a gain."""
+_PATIENCE_WITHOUT_BOUND = 200
+"""The same for a small step whose stages are no chain, and so have no tight bound."""
+
+
+Split = tuple[int, ...]
+
+
+class Trial(NamedTuple):
+    excess_bytes: int
+    """By how much its fullest device overflows."""
+    step_s: float
+    candidate: Candidate
+    split: Split | None
+
+    @property
+    def fits(self) -> bool:
+        return self.excess_bytes == 0
+
+    def beats(self, other: "Trial") -> bool:
+        return (self.excess_bytes, self.step_s) < (other.excess_bytes, other.step_s)
+
+
+def estimate_layout(
+    space: Space, candidate: Candidate, split: Split | None
+) -> tuple[Estimate, list[str]]:
+    """Exactly as `estimate` would run its scenario, and what the user must add to the framework.
+
+    The estimate includes the cost of that.
+    """
+    scenario = space.scenario_of(candidate, split)
+    setup = prepare(scenario)
+    if reasons := setup.layout.refusals:
+        raise ScenarioError(reasons[0], "runtime.framework")
+    # What the scenario remedies already is required all the same.
+    runtime = scenario.runtime
+    unaided = setup.job.changed(runtime={"remedies": None}) if runtime.remedies else setup.job
+    switches, advice = tie_remedy(unaided, Ties.of(setup.partition))
+    requires = [advice] if advice else []
+    for key in filter(runtime.states, list(switches)):
+        del switches[key]
+        requires.append(f"The plan keeps the scenario's `runtime.{key}`, which gets this wrong.")
+    if switches:
+        added = {"remedies": {**runtime.remedies, runtime.framework: switches}}
+        # A failure that the scenario expects belongs to the framework as it was.
+        setup = prepare(scenario.updated(runtime=added, expect={"parity": None, "cause": None}))
+    return estimate(setup, remedies), requires
 
 
 @dataclass
-class Findings:
+class Expansion:
     best: Trial | None = None
     """The fastest that fits or, failing that, the one that overflows least."""
-    promise_s: float = inf
+    heuristic_s: float = inf
     """After a probe, what the first guesses suggest under the tight bound."""
     open_s: float = inf
     """The bound on the splits that were neither simulated nor ruled out."""
@@ -42,87 +92,105 @@ class Findings:
                 error if isinstance(error, ScenarioError) else ScenarioError(str(error))
             )
             return None
+        if split is None and space.scenario.pipeline.split == "balanced":
+            split = counts_of(estimate.setup.partition)
         trial = Trial(max(0, *_excess_bytes(estimate)), estimate.step_time_s, candidate, split)
         if self.best is None or trial.beats(self.best):
             self.best = trial
         return estimate
 
 
-class Refinement:
+class SplitSearch:
     def __init__(self, space: Space, candidate: Candidate, bounds: Bounds, cutoff_s: float):
         self._space, self._candidate, self._bounds = space, candidate, bounds
-        self._cutoff_s, self._found = cutoff_s, Findings()
+        self._cutoff_s, self._found = cutoff_s, Expansion()
         self._guesses, self.has_one_split = splits.first_guesses(
             bounds, space.scenario.pipeline.split
         )
         self._tried: set[Split] = set()
         self._unseen_bytes = np.zeros(bounds.slots.devices)
         """How far each device's last overflow was past its bound."""
-        self._too_many = np.zeros((0, bounds.slots.stages), int)
-        """For each device that has overflowed, the counts in its stages, and 0 in the others."""
+        self._overflows: list[tuple[Array, Array]] = []
+        """Splits that overflowed, each with [stage, rank]: who holds what, of the ranks that did."""
 
-    def probe(self) -> Findings:
+    def probe(self) -> Expansion:
         """Only the first guesses, which is enough for a cutoff that prunes the others."""
-        floors_s = self._bounds.tight_s(self._guesses)
-        self._found.promise_s = self._bounds.promise_s(floors_s, self._bounds.of(self._guesses))
-        self._work_through(self._guesses, floors_s, inf)
+        bounds_s = self._bounds.longest_path_s(self._guesses)
+        self._found.heuristic_s = self._bounds.heuristic_s(bounds_s, self._bounds.of(self._guesses))
+        self._work_through(self._guesses, bounds_s, inf)
         return self._found
 
-    def search(self, floor_s: float, may_pass_over: bool) -> Findings:
+    def search(self, bound_s: float, may_pass_over: bool) -> Expansion:
         """`floor_s` bounds all splits. Where they are too many to list, it searches locally."""
         bounds, listed = self._bounds, self._guesses
         if not self.has_one_split:
             room = bounds.room(self._cutoff_s)
             if (count := splits.count(bounds, room)) > _MOST_LISTED:
-                self._found.open_s = floor_s
+                self._found.open_s = bound_s
                 return self._found if may_pass_over else self._search_locally()
             listed = splits.every_split(bounds, room) if count else listed[:0]
         listed = self._hopeful(listed)
-        is_small = bounds.slots.stages * self._candidate.spread.micro_batches <= _SMALL_STEP
-        patience = inf if is_small and not self._candidate.order.entry.is_searched else _PATIENCE
-        self._found.open_s = self._work_through(listed, bounds.tight_s(listed), patience)
+        is_small = bounds.slots.stages * self._candidate.config.micro_batches <= _SMALL_STEP
+        patience = inf if bounds.analysis.longest_path else _PATIENCE_WITHOUT_BOUND
+        if self._candidate.choice.entry.is_searched or not is_small:
+            patience = _PATIENCE
+        self._found.open_s = self._work_through(listed, bounds.longest_path_s(listed), patience)
         return self._found
 
-    def leanest(self) -> Findings:
+    def balanced(self, bound_s: float, may_pass_over: bool) -> Expansion:
+        """`split: balanced` is the one split that `estimate` would find. Finding it is slow, so
+        that is done only if some split might win."""
+        room = self._bounds.room(self._cutoff_s)
+        if (count := splits.count(self._bounds, room)) > _MOST_LISTED:
+            if may_pass_over:
+                return Expansion(open_s=bound_s)
+        else:
+            listed = splits.every_split(self._bounds, room) if count else self._guesses[:0]
+            if not (self._bounds.longest_path_s(self._hopeful(listed)) < self._cutoff_s).any():
+                return self._found
+        self._found.simulate(self._space, self._candidate, None)
+        return self._found
+
+    def leanest(self) -> Expansion:
         if len(pool := self._guesses):
             pool = pool if self.has_one_split else splits.descended(self._bounds, pool[-1], 0)[0]
             self._simulate(pool[self._bounds.of(pool).excess_bytes.max(axis=1).argmin()])
         return self._found
 
-    def _search_locally(self) -> Findings:
+    def _search_locally(self) -> Expansion:
         """A split that overflows where its bound did not sends the search further."""
         here = self._guesses[splits.scores(self._bounds, self._guesses, 0).argmin()]
         for _ in range(_PATIENCE):
             unseen_bytes = self._unseen_bytes
-            pool, floors_s = splits.descended(self._bounds, here, unseen_bytes)
-            self._work_through(pool, floors_s, 1)
+            pool, bounds_s = splits.descended(self._bounds, here, unseen_bytes)
+            self._work_through(pool, bounds_s, 1)
             if self._unseen_bytes is unseen_bytes:
                 break
             here = pool[0]
         return self._found
 
-    def _work_through(self, pool: Array, floors_s: Array, patience: float) -> float:
+    def _work_through(self, pool: Array, bounds_s: Array, patience: float) -> float:
         """Simulate the split with the lowest bound until none can beat the best. Gives the lowest
         bound of those that are left when patience runs out."""
         fruitless = 0
         while len(pool):
-            floors = self._bounds.of(pool)
-            floors_s = np.maximum(floors_s, floors.step_s)
-            is_hopeful = floors.fits & (floors_s < self._cutoff_s * (1 - ROUNDING))
-            is_hopeful &= ~np.any(np.all(pool[:, None] >= self._too_many, axis=2), axis=1)
-            order = np.argsort(floors_s.astype(np.float32), kind="stable")
-            order = order[is_hopeful[order]]
-            if not len(order) or fruitless >= patience:
-                return float(floors_s[order].min(initial=inf))
-            fruitless = 0 if self._simulate(pool[order[0]]) else fruitless + 1
-            pool, floors_s = pool[order[1:]], floors_s[order[1:]]
+            lower = self._bounds.of(pool)
+            bounds_s = np.maximum(bounds_s, lower.step_s)
+            is_hopeful = lower.may_fit & (bounds_s < self._cutoff_s * (1 - ROUNDING))
+            is_hopeful &= ~self._must_overflow(pool)
+            queue = np.argsort(bounds_s.astype(np.float32), kind="stable")
+            queue = queue[is_hopeful[queue]]
+            if not len(queue) or fruitless >= patience:
+                return float(bounds_s[queue].min(initial=inf))
+            fruitless = 0 if self._simulate(pool[queue[0]]) else fruitless + 1
+            pool, bounds_s = pool[queue[1:]], bounds_s[queue[1:]]
         return inf
 
     def _hopeful(self, pool: Array) -> Array:
         if not len(pool):
             return pool
-        floors = self._bounds.of(pool)
-        hopeful: Array = pool[floors.fits & (floors.step_s < self._cutoff_s * (1 - ROUNDING))]
+        lower = self._bounds.of(pool)
+        hopeful: Array = pool[lower.may_fit & (lower.step_s < self._cutoff_s * (1 - ROUNDING))]
         return hopeful
 
     def _simulate(self, counts: Array) -> bool:
@@ -132,7 +200,7 @@ class Refinement:
         self._tried.add(split)
         if (estimate := self._found.simulate(self._space, self._candidate, split)) is None:
             return False
-        self._bounds.learn(estimate.setup.program, estimate.timeline)
+        self._bounds.learn(counts, estimate.setup.program, estimate.timeline)
         if not estimate.fits:
             self._note_overflow(counts, np.array(_excess_bytes(estimate)))
         elif estimate.step_time_s < self._cutoff_s:
@@ -141,12 +209,18 @@ class Refinement:
         return False
 
     def _note_overflow(self, counts: Array, excess_bytes: Array) -> None:
-        """In a stack, a device that overflows does so in every split that gives it as much."""
-        bounds = self._bounds
+        bounds, slots = self._bounds, self._bounds.slots
         self._unseen_bytes = excess_bytes - bounds.of(counts[None]).excess_bytes[0]
-        if bounds.prices.outline.is_stack and bounds.shape.is_known and bounds.slots.copies == 1:
-            own_counts = counts * bounds.slots.holds.T[excess_bytes > 0]
-            self._too_many = np.vstack([self._too_many, own_counts])
+        if bounds.table.outline.crossing and bounds.analysis.is_known and slots.copies == 1:
+            self._overflows.append((counts, slots.holds[:, excess_bytes > 0]))
+
+    def _must_overflow(self, pool: Array) -> Array:
+        """A rank that has overflowed does so in every split that gives it as much."""
+        must = np.zeros(len(pool), bool)
+        for counts, holds in self._overflows:
+            lacks = ~self._bounds.table.outline.covers(pool, counts)
+            must |= (lacks @ holds == 0).any(axis=1)
+        return must
 
 
 def _excess_bytes(estimate: Estimate) -> list[int]:

@@ -7,10 +7,12 @@ import numpy as np
 
 from pipesim.errors import ScenarioError
 from pipesim.ops.tensors import Array
-from pipesim.partition.split import balanced_counts, even_counts
+from pipesim.partition.split import even_counts
 from pipesim.schedule.actions import Kind
 from pipesim.search.plan.bounds import Bounds
 
+_NEARLY_ALIKE = 0.5
+"""Up to this `unevenness`, the first guess takes all units to cost the same."""
 _MOST_MOVES = 256
 _MOST_JUDGED = 64
 """Of a split's neighbours, those that the cheap bound likes best get the tight one."""
@@ -25,18 +27,15 @@ def first_guesses(bounds: Bounds, stated: str | list[int] | None) -> tuple[Array
     """Splits to start from, and whether there are no others. One is the even split."""
     if isinstance(stated, list):
         return np.array([stated]), True
-    costs, stages = bounds.prices.costs, bounds.slots.stages
+    table, stages = bounds.table, bounds.slots.stages
     guesses: list[Array | list[int]] = []
-    if stated != "balanced":
-        with suppress(ScenarioError):  # there are more stages than blocks
-            guesses.append(even_counts(costs.graph, stages))
-    if stated is None and bounds.prices.outline.is_stack:
+    with suppress(ScenarioError):  # there are more stages than blocks
+        guesses.append(even_counts(table.costs.graph, stages))
+    if stated != "even":
         guesses.append(_dealt(bounds))
-    elif stated != "even":
-        ranks = bounds.slots.rank[:stages].tolist()
-        totals_s = {rank: costs.total_s(rank) for rank in set(ranks)}
-        guesses.append(balanced_counts(costs.graph, [totals_s[rank] for rank in ranks]))
-    are_all = stated is not None or stages == 1 or bounds.spare_units == 0
+        if table.unevenness > _NEARLY_ALIKE:
+            guesses.append(table.balanced(bounds.slots.rank[:stages]))
+    are_all = stated == "even" or stages == 1 or bounds.spare_units == 0
     return np.array(guesses, int).reshape(-1, stages), are_all
 
 
@@ -72,12 +71,12 @@ def count(bounds: Bounds, room: Array) -> float:
 
 
 def _dealt(bounds: Bounds) -> Array:
-    """A first guess for a stack: each block goes to the idlest device with room for it, and there
-    to the shortest stage."""
+    """A first guess: each unit goes to the idlest device with room for it, and there to the
+    shortest stage."""
     stages, owner = bounds.slots.stages, bounds.slots.owner.tolist()
     least_s, unit_s = (each[:stages, : Kind.I].sum(axis=1) for each in bounds.least_and_unit)
     stage_s, step_s = least_s.tolist(), unit_s.tolist()
-    free_bytes, unit_bytes = (each.tolist() for each in bounds.memory_lines)
+    free_bytes, unit_bytes, _ = (each.tolist() for each in bounds.memory_lines)
     stages_on: dict[int, list[int]] = {}
     for stage, device in enumerate(owner):
         stages_on.setdefault(device, []).append(stage)
@@ -104,15 +103,15 @@ def descended(bounds: Bounds, split: Array, unseen_bytes: Array | int) -> tuple[
     """Move units between stages for as long as that lowers the bounds. Gives the split that it ends
     at, then some of its neighbours, and their tight bounds."""
     generator = np.random.default_rng(0)
-    steps_left = max(3, _MOST_WAVES // max(500, len(bounds.shape.waves or ())))
+    steps_left = max(3, _MOST_WAVES // max(500, len(bounds.analysis.longest_path or ())))
     while True:
         pool = _with_neighbours(split, bounds.least_counts, generator)
         scores_s = scores(bounds, pool, unseen_bytes)
         judged = np.append(0, 1 + np.argsort(scores_s[1:], kind="stable")[:_MOST_JUDGED])
-        pool, floors_s = pool[judged], bounds.tight_s(pool[judged])
-        scores_s = floors_s + 0.1 * scores_s[judged]
-        if scores_s.min() >= scores_s[0] - 1e-6 * floors_s[0] or not steps_left:
-            return pool, floors_s
+        pool, bounds_s = pool[judged], bounds.longest_path_s(pool[judged])
+        scores_s = bounds_s + 0.1 * scores_s[judged]
+        if scores_s.min() >= scores_s[0] - 1e-6 * bounds_s[0] or not steps_left:
+            return pool, bounds_s
         split, steps_left = pool[scores_s.argmin()], steps_left - 1
 
 
@@ -121,11 +120,11 @@ def scores(bounds: Bounds, pool: Array, unseen_bytes: Array | int) -> Array:
 
     `unseen_bytes` is what each device is thought to need beyond its bound.
     """
-    floors = bounds.of(pool)
-    step_s = floors.step_s
+    lower = bounds.of(pool)
+    step_s = lower.step_s
     scale_s = _SOFTNESS * step_s[0] or 1.0
-    near = np.exp((floors.paths_s - step_s[:, None]) / scale_s).sum(axis=1)
-    overflow = (floors.excess_bytes + unseen_bytes).clip(min=0) / bounds.prices.capacity_bytes
+    near = np.exp((lower.paths_s - step_s[:, None]) / scale_s).sum(axis=1)
+    overflow = (lower.excess_bytes + unseen_bytes).clip(min=0) / bounds.table.capacity_bytes
     overflow = np.linalg.norm(overflow, 8, axis=1)  # nearly the most, but each device counts
     scores_s: Array = step_s + scale_s * (np.log(near) + 1e6 * (overflow + (overflow > 0)))
     return scores_s
