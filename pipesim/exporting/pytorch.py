@@ -94,7 +94,7 @@ def _loadable(setup: Setup, source: Setup) -> Schedule:
         raise ScenarioError(f"{message} Use {entry.leaner or PLAIN.name}.", KEY)
     broken = PYTORCH.limits(job, setup.partition)
     if source.job.framework is not PYTORCH:  # a file lifts its classes' own rules
-        lifted = list(PYTORCH.schedule_limits(job, placement))
+        lifted = list(PYTORCH.schedule_limits(job, entry, placement))
         broken = [each for each in broken if each not in lifted]
     retargeting.refuse_limits(PYTORCH, broken)
     retargeting.refuse_overflow(setup)

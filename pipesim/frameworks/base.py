@@ -122,7 +122,7 @@ class Framework:
         if self.is_ideal:
             return []
         return [
-            *self.schedule_limits(job, placement),
+            *self.schedule_limits(job, entry_for(job.pipeline.schedule), placement),
             *self.placement_limits(job, placement, ties),
             *self.parallelism_limits(job, graph),
         ]
@@ -133,8 +133,8 @@ class Framework:
     def runs(self, schedule: Entry) -> bool:
         return schedule.name in self.schedules or (self.loads_schedules and schedule.is_portable)
 
-    def schedule_limits(self, job: Job, placement: Placement) -> Iterator[Limit]:
-        schedule, key = entry_for(job.pipeline.schedule), "pipeline.schedule"
+    def schedule_limits(self, job: Job, schedule: Entry, placement: Placement) -> Iterator[Limit]:
+        key = "pipeline.schedule"
         if len(placement) == 1 and schedule.flushes:  # any other order computes the same
             return
         if not self.runs(schedule):

@@ -5,14 +5,17 @@ from itertools import combinations_with_replacement, islice, pairwise, product
 
 import numpy as np
 import pytest
-from scenario_kit import with_keys
+from parity_kit import random_graph, random_transformer
+from scenario_kit import tiny_lm, with_keys
 
 import pipesim
 from pipesim import ScenarioError
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.space import Candidate
 from pipesim.search.plan.splits import every_split
-from pipesim.search.trial import estimate_layout
+from pipesim.search.plan.split_search import estimate_layout
+
+pytestmark = pytest.mark.usefixtures("toy_family")
 
 ANY_PLACEMENT = ["1f1b", "zb-h1", "gpipe", "lockstep"]
 OWN_PLACEMENT = [
@@ -35,12 +38,15 @@ CHOICES = {
 
 
 def random_model(draw):
-    width = draw.choice([64, 1024, 4096])
-    if draw.random() < 0.7:
-        sizes = {"family": draw.choice(["gpt2", "llama"]), "layers": draw.randint(3, 6)}
-        sizes |= {"hidden": width, "heads": 4, "vocab": draw.choice([512, 50_000])}
-        model = {"transformer": sizes | {"tied": draw.random() < 0.5}, "dtype": "bf16"}
-        return model | ({"frozen": ["embed", "block.0"]} if draw.random() < 0.15 else {})
+    """The parity tests' own, widened until memory and traffic count, or one with two towers."""
+    width, kind = draw.choice([64, 1024, 4096]), draw.random()
+    if kind < 0.7:
+        model, _ = random_transformer(draw, draw.choice([3, 4]))
+        model |= {"frozen": ["embed", "block.0"][: 1 + (kind < 0.08)]} if kind < 0.16 else {}
+        sizes = {"hidden": width, "heads": 4, "ffn": 2 * width, "vocab": draw.choice([512, 50_000])}
+        return model | {"transformer": model["transformer"] | sizes, "dtype": "bf16"}
+    if kind < 0.8:
+        return random_graph(draw, 1)[0]
     layers = [
         {"name": f"l{index}", "op": "linear", "width": width * draw.choice([1, 2, 8])}
         for index in range(draw.randint(4, 6))
@@ -97,6 +103,13 @@ def random_case(draw, most):
         left_open.pop()
 
 
+def shares_weights(model):
+    if sizes := model.get("transformer"):
+        has_shared_blocks = sizes.get("distinct_blocks", sizes["layers"]) < sizes["layers"]
+        return sizes["tied"] or has_shared_blocks or "extra_heads" in sizes
+    return any("weight" in layer for layer in model["layers"])
+
+
 def every_layout(scenario, left_open):
     model = scenario["model"]
     units = model["transformer"]["layers"] if "transformer" in model else len(model["layers"])
@@ -113,7 +126,7 @@ def every_layout(scenario, left_open):
             del options[1]
         if schedule == "dualpipe":
             options = [({}, devices)]
-        if schedule in ANY_PLACEMENT and model.get("transformer", {}).get("tied"):
+        if schedule in ANY_PLACEMENT and shares_weights(model):
             options += [
                 ({"placement": each}, len(each)) for each in ([*ring, 0], ring + ring[::-1])
             ]
@@ -134,6 +147,9 @@ def every_estimate(scenario, left_open):
             yield estimate.step_time_s, estimate.peak_memory_bytes
 
 
+QUICK = [3, 8, 31, 47]
+
+
 def seeds(quick, in_all):
     slow = (
         pytest.param(seed, marks=pytest.mark.slow) for seed in range(in_all) if seed not in quick
@@ -141,9 +157,18 @@ def seeds(quick, in_all):
     return [*quick, *slow]
 
 
-@pytest.mark.parametrize("seed", seeds([0, 1, 2, 3], 28))
+def test_the_quick_seeds_have_shared_frozen_and_unlike_blocks():
+    models = [random_case(random.Random(seed), 0)[0]["model"] for seed in QUICK]
+    sizes = [model["transformer"] for model in models if "transformer" in model]
+    assert any(each.get("distinct_blocks", 99) < each["layers"] for each in sizes)
+    assert any(each["family"] == "toy" for each in sizes)
+    assert ["embed"] in [model.get("frozen") for model in models]
+    assert len(sizes) < len(models)
+
+
+@pytest.mark.parametrize("seed", seeds(QUICK, 60))
 def test_the_plan_is_the_exhaustive_optimum(seed):
-    scenario, left_open = random_case(random.Random(seed), 150 if seed < 4 else 1000)
+    scenario, left_open = random_case(random.Random(seed), 150 if seed in QUICK else 1000)
     found = np.array(list(every_estimate(scenario, left_open)))
     if not len(found):
         with pytest.raises(ScenarioError):
@@ -158,7 +183,7 @@ def test_the_plan_is_the_exhaustive_optimum(seed):
         assert result.optimal
 
 
-@pytest.mark.parametrize("seed", seeds([100, 101, 102, 103], 48))
+@pytest.mark.parametrize("seed", seeds(QUICK, 120))
 def test_no_bound_is_above_what_the_engine_finds(seed):
     draw = random.Random(seed)
     scenario, _ = random_case(draw, 0)
@@ -169,17 +194,42 @@ def test_no_bound_is_above_what_the_engine_finds(seed):
         scenario = with_keys(scenario, pipeline__schedule=schedule, runtime__framework="generic")
     explorer = Explorer(pipesim.load(scenario))
     space = explorer.space
-    candidates = [Candidate(each, order) for each in space.spreads for order in space.orders(each)]
+    candidates = [
+        Candidate(each, choice) for each in space.configs for choice in space.choices(each)
+    ]
     for candidate in draw.choices(candidates, k=12):
         bounds = explorer.bounds(candidate)
-        splits = every_split(bounds, np.full(candidate.spread.pipeline, bounds.spare_units))
-        floor_s = max(explorer.outlook(candidate.spread).floor_s, bounds.floor_s())
+        splits = every_split(bounds, np.full(candidate.config.pipeline, bounds.spare_units))
+        bound_s = max(explorer.config_bound(candidate.config).bound_s, bounds.over_all_splits_s())
         for split in draw.choices(splits, k=3):
-            estimate, _ = estimate_layout(space, candidate, tuple(split.tolist()))
-            floors = bounds.of(split[None])
+            try:
+                estimate, _ = estimate_layout(space, candidate, tuple(split.tolist()))
+            except ScenarioError as error:  # which stages share a weight depends on the split
+                assert "would refuse" in error.message
+                continue
+            lower = bounds.of(split[None])
             excess_bytes = [d.peak_memory_bytes - d.capacity_bytes for d in estimate.devices]
-            assert (floors.excess_bytes[0] <= excess_bytes).all()
-            step_s = max(floors.step_s[0], bounds.tight_s(split[None])[0])
+            assert (lower.excess_bytes[0] <= excess_bytes).all()
+            step_s = max(lower.step_s[0], bounds.longest_path_s(split[None])[0])
             assert step_s <= estimate.step_time_s * (1 + 1e-9)
-            assert floor_s <= estimate.step_time_s * (1 + 1e-9) or not estimate.fits
-            bounds.learn(estimate.setup.program, estimate.timeline)
+            assert bound_s <= estimate.step_time_s * (1 + 1e-9) or not estimate.fits
+            bounds.learn(split, estimate.setup.program, estimate.timeline)
+
+
+@pytest.mark.parametrize("frozen_blocks", [0, 1, 3])
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v", "interleaved-1f1b", "dualpipe"])
+def test_the_longest_path_stays_exact_behind_frozen_stages(schedule, frozen_blocks):
+    scenario = tiny_lm(model__transformer__layers=5, model__transformer__tied=False)
+    frozen = ["embed", *(f"block.{index}" for index in range(frozen_blocks))]
+    scenario = with_keys(scenario, model__frozen=frozen, pipeline={"schedule": schedule})
+    explorer = Explorer(pipesim.load(scenario))
+    config = explorer.space.configs[0]
+    candidate = Candidate(config, explorer.space.choices(config)[-1])
+    bounds = explorer.bounds(candidate)
+    splits = every_split(bounds, np.full(2, bounds.spare_units))[:12]
+    layouts = (estimate_layout(explorer.space, candidate, tuple(each.tolist())) for each in splits)
+    steps_s = np.array([estimate.step_time_s for estimate, _ in layouts])
+    assert (bounds.of(splits).step_s <= bounds.longest_path_s(splits) * (1 + 1e-9)).all()
+    assert (bounds.longest_path_s(splits) <= steps_s * (1 + 1e-9)).all()
+    assert bounds.longest_path_s(splits) == pytest.approx(steps_s, rel=0.02)
+    assert bounds.over_all_splits_s() <= steps_s.min()

@@ -31,6 +31,7 @@ from pipesim.ops.embeddings import Embedding, Rotary
 from pipesim.ops.losses import CrossEntropy
 from pipesim.partition.stages import Partition, Placement
 from pipesim.scenario.runtime import Runtime, Traffic
+from pipesim.schedule.catalogue import Entry
 
 _LOSS_SCALE = 2.0**32
 _BLACKWELL = 10
@@ -101,12 +102,12 @@ class Megatron(Framework):
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
         return _TRANSFORMER_ENGINE if device.transformer_engine else _KERNELS
 
-    def schedule_limits(self, job: Job, placement: Placement) -> Iterator[Limit]:
-        interleaves = job.pipeline.schedule == "interleaved-1f1b" and len(placement) > 1
+    def schedule_limits(self, job: Job, schedule: Entry, placement: Placement) -> Iterator[Limit]:
+        interleaves = schedule.name == "interleaved-1f1b" and len(placement) > 1
         if interleaves and job.pipeline_ranks in (1, len(placement)):
             reason = "it interleaves at least 2 chunks on at least 2 ranks. Use 1f1b"
             yield Limit("pipeline.schedule", reason)
-        yield from super().schedule_limits(job, placement)
+        yield from super().schedule_limits(job, schedule, placement)
 
     def micro_batch_rules(self, job: Job, schedule: str, stages: int) -> Iterator[tuple[bool, str]]:
         if schedule == "interleaved-1f1b":

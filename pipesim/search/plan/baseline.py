@@ -9,15 +9,13 @@ from pipesim.progress import silent
 from pipesim.schedule.catalogue import PLAIN
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.planner import Planner
-from pipesim.search.plan.space import Candidate, ParallelConfig, Space
+from pipesim.search.plan.space import DEGREE_KEYS, Candidate, ParallelConfig, Space
 from pipesim.search.plan.split_search import Split, Trial, estimate_layout
 from pipesim.search.results import Gain, Plan
 from pipesim.search.workers import Workers
 
 _CONFIG_WORDS = {
-    "pipeline": "pipeline",
-    "tensor": "tensor",
-    "data": "data",
+    **{key: key for key in DEGREE_KEYS},
     "micro_batch_size": "micro-batch size",
     "zero": "ZeRO",
     "sequence": "sequence parallelism",
@@ -27,7 +25,7 @@ _CONFIG_WORDS = {
 
 def plan_of(space: Space, candidate: Candidate, split: Split | None) -> Plan:
     estimate, requires = estimate_layout(space, candidate, split)
-    partition, choices = estimate.setup.partition, candidate.config._asdict()
+    partition, config = estimate.setup.partition, candidate.config
     headrooms = [
         device.capacity_bytes - device.peak_memory_bytes
         for device in estimate.devices
@@ -39,8 +37,10 @@ def plan_of(space: Space, candidate: Candidate, split: Split | None) -> Plan:
         fits=estimate.fits,
         peak_memory_bytes=estimate.peak_memory_bytes,
         headroom_bytes=min(headrooms, default=None),
-        batches_per_step=choices.pop("micro_batches"),
-        **choices,
+        **config.parallel,
+        micro_batch_size=config.micro_batch_size,
+        batches_per_step=config.micro_batches,
+        recompute=config.recompute,
         schedule=candidate.choice.schedule,
         chunks=max(map(len, partition.stages_on)),
         split=list(split) if split else None,

@@ -1,5 +1,6 @@
 """What any run of layers costs under one config, looked up for many splits at once."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import inf
@@ -42,6 +43,7 @@ class RankFigures(NamedTuple):
     gradient_bytes: Array
     update_rise_bytes: Array
     update_s: Array
+    tie_s: Array
     traffic_s: Array
     """With a last axis for the gradient reduction and the gathering of weights."""
     unhidden_s: Array
@@ -161,8 +163,10 @@ class CostTable:
             return self._rank([each for start, end in runs for each in layers[start:end]], rank)
 
         table = _looked_up(keys, self._ranks, work_out)
-        lasting, gradients, rise, update_s = (table[..., column] for column in range(4))
-        return RankFigures(lasting, gradients, rise, update_s, table[..., 4:6], table[..., 6:])
+        lasting, gradients, rise, update_s, tie_s = (table[..., column] for column in range(5))
+        return RankFigures(
+            lasting, gradients, rise, update_s, tie_s, table[..., 5:7], table[..., 7:]
+        )
 
     def delays_s(self, source: int, target: int) -> Sequence[float]:
         """How long a tensor takes between two ranks, and how long it stalls the sender."""
@@ -184,7 +188,24 @@ class CostTable:
         ]
         unhidden_s = [costs.ranks[rank].exposed_s(each_s, inf) for each_s in traffic_s]
         sizes = (memory.lasting_bytes, memory.gradients, memory.update_rise)
-        return *sizes, optimizer_step.update_s(costs, rank, held), *traffic_s, *unhidden_s
+        times_s = (optimizer_step.update_s(costs, rank, held), self._tie_s(layers, rank))
+        return *sizes, *times_s, *traffic_s, *unhidden_s
+
+    def _tie_s(self, layers: Sequence[Layer], rank: int) -> float:
+        """At least what summing the gradients of shared blocks takes: that with the nearest rank.
+
+        Other ties are the same in every split, and `Bounds.learn` finds what they cost.
+        """
+        costs, runtime = self.costs, self.costs.job.runtime
+        is_skipped = runtime.tie_group == "ends" or runtime.given().get("tie_gradient") == "none"
+        if is_skipped or not self.outline.units_share_weights:
+            return 0.0
+        uses = Counter(name for layer in layers for name in layer.weights)
+        copied = tuple(name for name in uses if uses[name] < len(costs.graph.users[name]))
+        size_bytes = costs.state.static(costs.state.holding(copied)).gradients
+        others = (other for other in range(len(costs.ranks)) if other != rank)
+        rings = (costs.cluster.pipeline_ring((rank, other)) for other in others)
+        return min((ring.time_s("all_reduce", size_bytes) for ring in rings), default=0.0)
 
     def _with_losses(self, layers: Sequence[Layer]) -> list[Layer]:
         return [*layers, *self.costs.graph.losses_on(*layers)]

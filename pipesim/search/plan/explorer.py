@@ -10,8 +10,8 @@ from math import inf
 from typing import Any, NamedTuple, Self
 from uuid import uuid4
 
-from pipesim.cost.layers import Memo
-from pipesim.cost.memory import held_state
+from pipesim.cost.layers import LayerCosts, Memo
+from pipesim.cost.memory import HeldState, held_state
 from pipesim.cost.state import ModelState, ParameterState
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
@@ -24,7 +24,7 @@ from pipesim.search.plan.bounds import ROUNDING, Bounds
 from pipesim.search.plan.cost_table import CostTable, parameter_state
 from pipesim.search.plan.longest_path import ScheduleAnalysis
 from pipesim.search.plan.outline import Outline
-from pipesim.search.plan.space import Candidate, ParallelConfig, ScheduleChoice, Space
+from pipesim.search.plan.space import Candidate, Degrees, ParallelConfig, ScheduleChoice, Space
 from pipesim.search.plan.split_search import Expansion, SplitSearch
 from pipesim.simulation.layout import cost_layers
 
@@ -63,7 +63,8 @@ class Explorer:
         self._rings: dict[object, frozenset[object]] = {}
         self._like: dict[object, CostTable] = {}
         self._memo = Memo()
-        self._parameters: dict[int, ParameterState] = {}
+        self._parameters: dict[Degrees, ParameterState] = {}
+        self._held: dict[object, HeldState] = {}
         self._too_large: dict[ParallelConfig, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,7 +86,13 @@ class Explorer:
         if config.micro_batch_size >= self._too_large.get(sizeless, inf):
             return ConfigBound(inf, inf)
         rings = self._tensor_rings(config)
-        key = (self._batch_of(config), config.tensor, config.sequence, config.recompute, rings)
+        key = (
+            self._batch_of(config),
+            config.model_degrees,
+            config.sequence,
+            config.recompute,
+            rings,
+        )
         try:
             if key not in self._like:
                 self._like[key] = self._table(config._replace(zero=0))
@@ -97,19 +104,15 @@ class Explorer:
         return config_bound
 
     def _config_bound(self, config: ParallelConfig, table: CostTable) -> ConfigBound:
-        job = self.space.job_of(config)
-        costs, trip = table.costs, table.round_trip
-        if config.tensor not in self._parameters or not self._is_dense:
-            self._parameters[config.tensor] = parameter_state(costs.state, costs.graph.layers)
-        state = ModelState(job, costs.shard, costs.profile)
-        held = held_state(state, self._parameters[config.tensor])
+        job, trip, held = table.costs.job, table.round_trip, self._held_state(config, table.costs)
         devices, batches = config.pipeline, config.micro_batches
         free_bytes = devices * table.capacity_bytes.max() - held.lasting_bytes
         spare_bytes = free_bytes - held.gradients
-        if not costs.profile.frees_gradients:
+        if not table.costs.profile.frees_gradients:
             free_bytes = spare_bytes
         if (
-            spare_bytes < held.update_rise * entry_for(job.pipeline.schedule).flushes
+            spare_bytes
+            < held.update_rise * entry_for(self.space.scenario.pipeline.schedule).flushes
             or free_bytes < trip.activation_bytes
         ):
             return ConfigBound(inf, inf)
@@ -121,6 +124,17 @@ class Explorer:
         crowding = max(1, min(devices, batches) * trip.activation_bytes / max(1, free_bytes))
         penalty = (devices - 1) / (8 * batches) + 0.01 * config.zero * (config.zero > 1)
         return ConfigBound(float(bound_s * crowding * (1 + penalty)), float(bound_s))
+
+    def _held_state(self, config: ParallelConfig, costs: LayerCosts) -> HeldState:
+        """Of the whole model. `costs` may be those of another ZeRO stage."""
+        key = (config.degrees, config.zero) if self._is_dense else config
+        if key not in self._held:
+            if config.model_degrees not in self._parameters or not self._is_dense:
+                whole = parameter_state(costs.state, costs.graph.layers)
+                self._parameters[config.model_degrees] = whole
+            state = ModelState(self.space.job_of(config), costs.shard, costs.profile)
+            self._held[key] = held_state(state, self._parameters[config.model_degrees])
+        return self._held[key]
 
     def branch(
         self, config: ParallelConfig, cutoffs_s: Sequence[tuple[ScheduleChoice, float]]
@@ -187,7 +201,7 @@ class Explorer:
 
     @property
     def has_tight_bounds(self) -> bool:
-        return self._outline is None or self._outline.is_chain
+        return self._outline is None or self._outline.has_tight_bounds
 
     @property
     def _is_balanced(self) -> bool:
@@ -219,7 +233,7 @@ class Explorer:
         )
 
     def _tensor_rings(self, config: ParallelConfig) -> frozenset[object]:
-        if (degrees := config[:3]) not in self._rings:
+        if (degrees := config.degrees) not in self._rings:
             cluster = Cluster.of(self.space.job_of(config))
             self._rings[degrees] = frozenset(cluster.ring("tp", r) for r in range(config.pipeline))
         return self._rings[degrees]

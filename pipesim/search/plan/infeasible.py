@@ -1,5 +1,7 @@
 """When nothing fits: how near the leanest layout comes, and how many devices would do."""
 
+from math import prod
+
 from pipesim import limits
 from pipesim.errors import ScenarioError
 from pipesim.progress import silent
@@ -30,7 +32,7 @@ def leanest(explorer: Explorer, known: Trial | None) -> Trial | None:
 def fewest_devices(explorer: Explorer) -> tuple[int | None, bool]:
     """The count, and whether the stated degrees and split had to give way for it."""
     scenario, config = _lean(explorer), explorer.space.configs[0]
-    present = config.pipeline * config.tensor * config.data
+    present = prod(config.degrees)
     if count := _fewest(explorer, scenario, present):
         return count, False
     freed = scenario.model_copy(update={"parallel": Parallel.model_validate({})}).updated(

@@ -57,6 +57,10 @@ class Outline:
         self._run_sums = _prefix_sums(tags[self.cost_class] * _powers(_HASH_BASE, len(layers)))
         self._unshift = _powers(pow(_HASH_BASE, -1, 2**64), len(layers) + 1)
 
+    @property
+    def has_tight_bounds(self) -> bool:
+        return self.is_chain and not self.units_share_weights
+
     def cuts(self, splits: Array) -> Array:
         """For each split, the layer at which each stage begins, and the end."""
         cuts = np.zeros((len(splits), splits.shape[1] + 1), int)

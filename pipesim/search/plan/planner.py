@@ -24,7 +24,7 @@ from pipesim.search.workers import Workers
 _WIDEST_ROUND = 32
 _MOST_SIMULATIONS = 20_000
 _MOST_UNBOUNDED_SIMULATIONS = 2000
-"""Where the stages are no chain, so that bounds rule out little."""
+"""Where the bounds are loose: the stages are no chain, or blocks share weights."""
 _MOST_AUTO_SIMULATIONS = 50
 """Each is a search through dozens of schedules."""
 
@@ -162,7 +162,7 @@ def _grouping(
     any difference but the split will do."""
 
     def by_degrees_and_schedule(candidate: Candidate) -> Hashable:
-        return candidate.config[:3], candidate.choice.schedule
+        return candidate.config.degrees, candidate.choice.schedule
 
     candidates = (Candidate(config, choice) for config in configs for choice in choices(config))
     groups = map(by_degrees_and_schedule, candidates)

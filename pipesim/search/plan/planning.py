@@ -14,7 +14,7 @@ from pipesim.search.plan.bounds import ROUNDING
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.idle_devices import idle_device_notes
 from pipesim.search.plan.planner import Planner
-from pipesim.search.plan.space import Space
+from pipesim.search.plan.space import DEGREE_KEYS, Space
 from pipesim.search.prepare import prepare
 from pipesim.search.results import Plan, Plans, Shortfall
 from pipesim.search.workers import Workers
@@ -68,7 +68,7 @@ def _packed(scenario: Scenario) -> Scenario:
     """`split: memory` settles the devices and the stages, as it would for `estimate`."""
     packed = prepare(scenario).scenario
     pipeline = {key: getattr(packed.pipeline, key) for key in ("split", "stages", "placement")}
-    degrees = {key: getattr(packed.parallel, key) for key in ("pipeline", "tensor", "data")}
+    degrees = {key: getattr(packed.parallel, key) for key in DEGREE_KEYS}
     hardware = {"count": packed.hardware.count, "device": packed.hardware.device}
     return scenario.updated(pipeline=pipeline, parallel=degrees, hardware=hardware)
 

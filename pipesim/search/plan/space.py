@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, product
+from math import prod
 from typing import Any, NamedTuple
 
 from pipesim import limits
@@ -15,13 +16,18 @@ from pipesim.job import Job
 from pipesim.model.divisors import divisors
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
-from pipesim.parallel.mesh import Mesh
+from pipesim.parallel.mesh import AXES, Mesh
 from pipesim.parallel.shard import shard
 from pipesim.partition.split import even_counts, unit_positions
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import SCHEDULES, WRITTEN, Entry, entry_for, folded
 from pipesim.schedule.csv_format import WrittenSchedule, written_schedule
 from pipesim.simulation.resolve import complete
+
+_MODEL_AXES = [axis for axis in AXES if axis.name in Mesh().model_axes]
+DEGREE_KEYS = ("pipeline", *(axis.key for axis in _MODEL_AXES), "data")
+Degrees = tuple[int, ...]
+"""One for each of DEGREE_KEYS."""
 
 _MOST_UNEVEN_CHUNKS = 8
 """Past this, only chunk counts that divide the blocks evenly are tried."""
@@ -30,14 +36,30 @@ _MOST_UNEVEN_CHUNKS = 8
 class ParallelConfig(NamedTuple):
     """The choices that set what a layer costs."""
 
-    pipeline: int
-    tensor: int
-    data: int
+    degrees: Degrees
     micro_batch_size: int
     micro_batches: int
     zero: int
     sequence: bool
     recompute: str
+
+    @property
+    def pipeline(self) -> int:
+        return self.degrees[0]
+
+    @property
+    def data(self) -> int:
+        return self.degrees[-1]
+
+    @property
+    def model_degrees(self) -> Degrees:
+        return self.degrees[1:-1]
+
+    @property
+    def parallel(self) -> dict[str, Any]:
+        """As the keys of that section."""
+        degrees = dict(zip(DEGREE_KEYS, self.degrees, strict=True))
+        return degrees | {"zero": self.zero, "sequence": self.sequence}
 
 
 class ScheduleChoice(NamedTuple):
@@ -71,7 +93,8 @@ class Space:
         self.objections: list[ScenarioError] = []
         """Why choices were left out, for when none remains."""
         self._choices: dict[object, list[ScheduleChoice]] = {}
-        self._runnable: dict[ParallelConfig, bool] = {}
+        self._shardable: dict[object, bool] = {}
+        self._runnable: dict[object, bool] = {}
         self._possible_choices: dict[int, list[ScheduleChoice]] = {}
 
     @cached_property
@@ -81,10 +104,12 @@ class Space:
     @cached_property
     def configs(self) -> list[ParallelConfig]:
         return [
-            ParallelConfig(pipeline, tensor, data, size, count, *options)
-            for pipeline, tensor, data in self._degrees()
-            for size, count in self._batches(data)
-            for options in product(self._zeros(data), self._sequences(tensor), self._recomputes())
+            ParallelConfig(degrees, size, count, *options)
+            for degrees in self._degrees()
+            for size, count in self._batches(degrees[-1])
+            for options in product(
+                self._zeros(degrees[-1]), self._sequences(degrees[1:-1]), self._recomputes()
+            )
         ]
 
     def choices(self, config: ParallelConfig) -> list[ScheduleChoice]:
@@ -94,7 +119,12 @@ class Space:
         key = (config.pipeline, config.micro_batches, config.zero, config.data > 1)
         if key not in self._choices:
             job, possible = self.job_of(config), self._possible(config.pipeline)
-            allowed = [choice for choice in possible if self._allows(job, choice)]
+            jobs = (replace(job, interleaves=False), job)
+            allowed = [
+                each
+                for each in possible
+                if self._allows(jobs[len(each.placement) > config.pipeline], each)
+            ]
             # On one device, every schedule takes as long as the first, which holds the least.
             self._choices[key] = allowed[:1] if config.pipeline == 1 else allowed
         return self._choices[key]
@@ -121,9 +151,8 @@ class Space:
         return tuple(even_counts(self.graph, len(choice.placement))) if self.graph else None
 
     def _configured(self, config: ParallelConfig, scenario: Scenario) -> Scenario:
-        keys = config._asdict()
         return scenario.updated(
-            parallel={key: keys[key] for key in ("pipeline", "tensor", "data", "zero", "sequence")},
+            parallel=config.parallel,
             batch={
                 "micro_batch_size": config.micro_batch_size,
                 "batches_per_step": config.micro_batches,
@@ -156,41 +185,49 @@ class Space:
             hardware={"count": None},
         )
 
-    def _degrees(self) -> list[tuple[int, int, int]]:
-        """Pipeline, tensor and data. Without a count of devices, there is nothing to share out."""
+    def _degrees(self) -> list[Degrees]:
+        """Without a count of devices, there is nothing to share out."""
         parallel, count = self.scenario.parallel, self.scenario.hardware.count
+        stated = [getattr(parallel, axis.key) for axis in _MODEL_AXES]
         if count is None:
-            return [(1 + max(map(max, self._as_it_stands)), parallel.tensor, parallel.data or 1)]
-        shards = self.graph and self.graph.is_shardable and not parallel.states("tensor")
+            return [(1 + max(map(max, self._as_it_stands)), *stated, parallel.data or 1)]
         pipelines = [parallel.pipeline] if parallel.pipeline else divisors(count)
         if self.graph is None:
             pipelines = [1 + max(map(max, self._as_it_stands))]
+        is_open = self.graph and self.graph.is_shardable
+        options = [
+            divisors(count) if is_open and not parallel.states(axis.key) else [degree]
+            for axis, degree in zip(_MODEL_AXES, stated, strict=True)
+        ]
         degrees = [
-            (pipeline, tensor, count // (pipeline * tensor))
-            for pipeline in pipelines
-            for tensor in (divisors(count) if shards else [parallel.tensor])
-            if count % (pipeline * tensor) == 0
-            and parallel.data in (None, count // (pipeline * tensor))
-            and self._can_shard(tensor)
-            and self._possible(pipeline)
+            (*replica, count // prod(replica))
+            for replica in product(pipelines, *options)
+            if count % prod(replica) == 0
+            and parallel.data in (None, count // prod(replica))
+            and self._can_shard(replica[1:])
+            and self._possible(replica[0])
         ]
         if not degrees:
-            message = f"no pipeline x tensor x data that the other keys allow makes {count}."
+            message = f"no {' x '.join(DEGREE_KEYS)} that the other keys allow makes {count}."
             self.objections.append(ScenarioError(message, "hardware.count"))
         if self.scenario.batch.global_size is None:  # more replicas would make a larger step
-            fewest = min((data for _, _, data in degrees), default=0)
-            return [each for each in degrees if each[2] == fewest]
+            fewest = min((each[-1] for each in degrees), default=0)
+            return [each for each in degrees if each[-1] == fewest]
         return degrees
 
-    def _can_shard(self, tensor: int, sequence: bool = False) -> bool:
-        try:
-            if self.graph and self.graph.is_shardable:
-                shard(self.graph, Mesh(tp=tensor, sequence_parallel=sequence))
-        except ScenarioError as error:
-            if self.scenario.parallel.states("sequence" if sequence else "tensor"):
-                self.objections.append(error)
-            return False
-        return True
+    def _can_shard(self, model_degrees: Degrees, sequence: bool = False) -> bool:
+        if (key := (model_degrees, sequence)) not in self._shardable:
+            sizes = {axis.name: n for axis, n in zip(_MODEL_AXES, model_degrees, strict=True)}
+            self._shardable[key] = True
+            try:
+                if self.graph and self.graph.is_shardable:
+                    shard(self.graph, Mesh(sequence_parallel=sequence, **sizes))
+            except ScenarioError as error:
+                self._shardable[key] = False
+                asked = ["sequence"] if sequence else [axis.key for axis in _MODEL_AXES]
+                if any(map(self.scenario.parallel.states, asked)):
+                    self.objections.append(error)
+        return self._shardable[key]
 
     def _batches(self, data: int) -> list[tuple[int, int]]:
         """Micro-batch sizes and counts. All make a step of the same samples."""
@@ -218,11 +255,13 @@ class Space:
             return [parallel.zero]
         return (0, 1, 2, 3) if self.scenario.trains else (0, 3)
 
-    def _sequences(self, tensor: int) -> Sequence[bool]:
+    def _sequences(self, model_degrees: Degrees) -> Sequence[bool]:
         parallel = self.scenario.parallel
-        is_fixed = parallel.states("sequence") or tensor == 1
+        is_fixed = (
+            parallel.states("sequence") or model_degrees[DEGREE_KEYS.index("tensor") - 1] == 1
+        )
         options = [parallel.sequence] if is_fixed else [False, True]
-        return [each for each in options if not each or self._can_shard(tensor, each)]
+        return [each for each in options if not each or self._can_shard(model_degrees, each)]
 
     def _recomputes(self) -> Sequence[str]:
         training = self.scenario.training
@@ -324,16 +363,14 @@ class Space:
         if sizes and sizes.tied and len(placement) > 1:
             meet = placement[0] == placement[-1]
             ties = Ties(most_holders=1 if meet else 2, share_a_device=meet)
-        interleaves = len(placement) > job.pipeline_ranks
-        job = replace(job.changed(pipeline=_keys_of(choice)), interleaves=interleaves)
         broken = chain(
-            job.framework.schedule_limits(job, placement),
+            job.framework.schedule_limits(job, choice.entry, placement),
             job.framework.placement_limits(job, placement, ties),
         )
         return self._keeps_to(broken, job)
 
     def _runs(self, config: ParallelConfig) -> bool:
-        sizeless = config._replace(micro_batch_size=1, micro_batches=1)
+        sizeless = (config.degrees, config.zero, config.sequence, config.recompute)
         if sizeless not in self._runnable:
             job = self.job_of(config)
             broken = job.framework.parallelism_limits(job, self.graph)

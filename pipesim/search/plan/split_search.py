@@ -24,7 +24,7 @@ _SMALL_STEP = 500
 _PATIENCE = 3
 """Otherwise the search ends after this many simulations in a row without a gain."""
 _PATIENCE_WITHOUT_BOUND = 200
-"""The same for a small step whose stages are no chain, and so have no tight bound."""
+"""The same for a small step that has no tight bound."""
 
 
 Split = tuple[int, ...]
@@ -111,7 +111,7 @@ class SplitSearch:
         self._unseen_bytes = np.zeros(bounds.slots.devices)
         """How far each device's last overflow was past its bound."""
         self._overflows: list[tuple[Array, Array]] = []
-        """Splits that overflowed, each with [stage, rank]: who holds what, of the ranks that did."""
+        """Splits that overflowed, each with [stage, rank]: what the ranks that did so held."""
 
     def probe(self) -> Expansion:
         """Only the first guesses, which is enough for a cutoff that prunes the others."""
@@ -131,7 +131,7 @@ class SplitSearch:
             listed = splits.every_split(bounds, room) if count else listed[:0]
         listed = self._hopeful(listed)
         is_small = bounds.slots.stages * self._candidate.config.micro_batches <= _SMALL_STEP
-        patience = inf if bounds.analysis.longest_path else _PATIENCE_WITHOUT_BOUND
+        patience = inf if bounds.table.outline.has_tight_bounds else _PATIENCE_WITHOUT_BOUND
         if self._candidate.choice.entry.is_searched or not is_small:
             patience = _PATIENCE
         self._found.open_s = self._work_through(listed, bounds.longest_path_s(listed), patience)
