@@ -145,6 +145,14 @@ def test_replicas_that_keep_their_own_gradients_are_named(keys):
     assert result.first_divergence.tensor == "block.0.attention.norm.weight"
 
 
+@pytest.mark.parametrize("tensor", [2, 4])
+def test_they_are_named_where_the_last_rank_has_only_masked_tokens(tmp_path, tensor):
+    tokens = np.random.default_rng(0).integers(150, size=(4, 8))
+    np.savez(tmp_path / "data.npz", tokens=tokens, target=np.where(np.arange(8) < 4, tokens, -100))
+    keys = {"batch__data": tmp_path / "data.npz", "runtime__replica_gradient": "none"}
+    assert pipesim.verify(sharded(tensor=tensor, **keys)).cause == "replica-gradient-not-reduced"
+
+
 def test_without_sequence_parallelism_that_switch_cannot_show():
     result = pipesim.verify(sharded(sequence=False, runtime__replica_gradient="none"))
     assert result.verdict == "inconclusive"

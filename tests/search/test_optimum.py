@@ -12,8 +12,8 @@ import pipesim
 from pipesim import ScenarioError
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.space import Candidate
-from pipesim.search.plan.splits import every_split
 from pipesim.search.plan.split_search import estimate_layout
+from pipesim.search.plan.splits import every_split
 
 pytestmark = pytest.mark.usefixtures("toy_family")
 

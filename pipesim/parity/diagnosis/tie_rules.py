@@ -30,7 +30,9 @@ def untied_scale(evidence: Evidence) -> float | None:
 def replicas_not_reduced(evidence: Evidence) -> Diagnosis | None:
     differing = [(each, each.replica_parts) for each in evidence.weights if each.replica_parts]
     for each, parts in differing:
-        if _are_parts_of_the_whole(evidence, parts):
+        # A rank whose tokens are all masked has a zero gradient, which is a multiple of any.
+        adds_up = parts.total.is_above_noise and parts.total.error() <= evidence.precision.tolerance
+        if adds_up or _are_parts_of_the_whole(evidence, parts):
             which = names.listed([weight.name for weight, _ in differing])
             return Diagnosis(
                 Cause.REPLICA_NOT_REDUCED,
