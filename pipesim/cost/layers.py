@@ -29,7 +29,7 @@ class LayerCost(NamedTuple):
     forward_s: float
     input_grad_s: float
     weight_grad_s: float
-    kept_bytes: int
+    saved_bytes: int
     """Saved for backward, less any tensor that another layer might save too."""
     host_s: Passes
     """How long the host takes to launch each pass."""
@@ -163,7 +163,7 @@ class LayerCosts:
                 memory = memory.of_chunk(saves_inputs=layer not in graph.losses)
             self._memo.kernels[key] = lowered, own, memory
         lowered, own, memory = self._memo.kernels[key]
-        held = state.holding(layer.weights)
+        held = state.of(layer.weights)
         ops = [*own, *timer.zero_costs(state, held, summed(op.times_s for op in own))]
         if self.profile.stops_for_loss and layer in graph.losses:
             ops.append(OpCost("report", "host", (self.profile.overheads.loss_s, 0.0, 0.0)))
@@ -175,10 +175,10 @@ class LayerCosts:
             forward_peak_bytes=memory.forward_peak_bytes + gathered_bytes,
             backward_rise_bytes=memory.backward_rise_bytes + gathered_bytes + unscattered_bytes,
         )
-        kept_bytes = memory.inner_bytes
+        saved_bytes = memory.inner_bytes
         if self._read_once.issuperset(layer.inputs):
             inputs = zip(layer.body.inputs, memory.saves_inputs, strict=True)
-            kept_bytes += sum(specs[name].size_bytes for name, is_kept in inputs if is_kept)
+            saved_bytes += sum(specs[name].size_bytes for name, is_kept in inputs if is_kept)
 
         matrices = {
             Spec(kernel.shape[1:3], kernel.dtype)
@@ -188,7 +188,7 @@ class LayerCosts:
         }
         return LayerCost(
             *summed(op.times_s for op in ops),
-            kept_bytes,
+            saved_bytes,
             summed(op.host_s for op in ops),
             memory,
             state.static(held).gradients,

@@ -77,7 +77,7 @@ def held_state(
 ) -> HeldState:
     weights, gradients, optimizer_state = state.static(held)
     gradients += sum(each.size_bytes for each in placeholders)
-    rise_bytes = held.widened_bytes // state.optimizer_shards
+    rise_bytes = held.main_grad_bytes // state.optimizer_shards
     return HeldState(weights, gradients, optimizer_state, state.bucket_bytes(held), rise_bytes)
 
 
@@ -94,7 +94,7 @@ def memory_curve(
         "tied_copies": copies_bytes,
         "gradients": static.gradients,
         "optimizer_state": static.optimizer_state,
-        "activations": row.in_flight([total.kept_bytes for total in row.totals]),
+        "activations": row.in_flight([total.saved_bytes for total in row.totals]),
         "transfer_buffers": costs.buffers_bytes[device] + static.buckets,
     }
     rise = row.rises(static.update_rise)
@@ -104,11 +104,13 @@ def memory_curve(
         rise = np.maximum(0, rise - arena_bytes)  # inputs, and the scratch of unfused kernels
     elif not entry_for(job.pipeline.schedule).flushes:
         # Each micro-batch in flight but the newest has a version of the weights to itself.
-        sizes = [each.trained_bytes // state.weight_shards for each in row.holdings()]
+        sizes = [each.trained_bytes // state.weight_shards for each in row.stage_states()]
         by_kind["weights"] += np.maximum(0, row.in_flight(sizes) - sum(sizes))
     elif costs.layers.profile.frees_gradients:
         created = np.zeros(len(rise))
-        for task, total, held in zip(row.first_frees(), row.totals, row.holdings(), strict=True):
+        for task, total, held in zip(
+            row.first_frees(), row.totals, row.stage_states(), strict=True
+        ):
             created[task] = state.static(held).gradients
             rise[task] = total.first_backward_rise_bytes
         by_kind["gradients"] = np.minimum(static.gradients, np.cumsum(_interleaved(0, created)))
@@ -149,16 +151,16 @@ class _Row:
         self.span = slice(*program.workload.lane_starts[device : device + 2])
         self.stages = costs.partition.stages_on[device]
         self.totals = [costs.total(stage, device) for stage in self.stages]
-        self.held = costs.layers.state.holding(costs.partition.weights_on[device])
+        self.held = costs.layers.state.of(costs.partition.weights_on[device])
         self._kind = kind = program.tasks.kind[self.span]
         chunk = np.searchsorted(self.stages, program.tasks.stage[self.span])
         self._chunk = chunk.clip(max=len(self.stages) - 1)
         self._takes = kind == Kind.F.value
         self._frees = (kind == Kind.B.value) | (kind == Kind.W.value)
 
-    def holdings(self) -> list[ParameterState]:
+    def stage_states(self) -> list[ParameterState]:
         weights = self._costs.partition.weights_of
-        return [self._costs.layers.state.holding(weights[stage]) for stage in self.stages]
+        return [self._costs.layers.state.of(weights[stage]) for stage in self.stages]
 
     def first_frees(self) -> list[Array]:
         chunks = range(len(self.stages))

@@ -45,7 +45,7 @@ class StageCosts:
         )
         update_s = 0.0
         if not entry_for(self.job.pipeline.schedule).flushes:
-            held = self.layers.state.holding(self.partition.weights_of[stage])
+            held = self.layers.state.of(self.partition.weights_of[stage])
             update_s = optimizer_step.update_s(self.layers, device, held)
             update_s += optimizer_step.reduction_s(self.layers, device, held)
             update_s += optimizer_step.gathering_s(self.layers, device, held)
@@ -56,7 +56,7 @@ class StageCosts:
 
     def phase_s(self, phase: Phase) -> float:
         layers, state, device = self.layers, self.layers.state, phase.devices[0]
-        held = state.holding(phase.weights or self.partition.weights_on[device])
+        held = state.of(phase.weights or self.partition.weights_on[device])
         match phase.kind:
             case "update":
                 return optimizer_step.update_s(layers, device, held)
@@ -80,7 +80,7 @@ class StageCosts:
 
     def size_bytes(self, weights: tuple[str, ...]) -> int:
         """On one device."""
-        return self.layers.state.static(self.layers.state.holding(weights)).weights
+        return self.layers.state.static(self.layers.state.of(weights)).weights
 
     @cached_property
     def arenas(self) -> list[ArenaPlan]:
@@ -119,8 +119,6 @@ class StageCosts:
         window_s = first_s + min(self.partition.devices, self.job.micro_batches) * sum(later_s)
         # Nothing can run beside the first layer's share.
         first = self.partition.stages[self.partition.stages_on[device][0]].layers[0]
-        own, whole = map(
-            self.layers.state.holding, (first.weights, self.partition.weights_on[device])
-        )
+        own, whole = map(self.layers.state.of, (first.weights, self.partition.weights_on[device]))
         alone_s = traffic_s * own.parameters / whole.parameters
         return alone_s + self.layers.ranks[device].exposed_s(traffic_s - alone_s, window_s)

@@ -21,7 +21,7 @@ class ParameterState(NamedTuple):
     trained_bytes: int = 0
     gradient_bytes: int = 0
     optimizer_bytes: int = 0
-    widened_bytes: int = 0
+    main_grad_bytes: int = 0
     """The fp32 `main_grad` to which the optimizer copies 16-bit gradients during its step."""
     parameters: int = 0
     """Those that train."""
@@ -61,7 +61,7 @@ class ModelState:
         self._touched = touched_rows(graph, job)
         self._known: dict[tuple[str, ...], ParameterState] = {}
 
-    def holding(self, weights: tuple[str, ...]) -> ParameterState:
+    def of(self, weights: tuple[str, ...]) -> ParameterState:
         if (known := self._known.get(weights)) is None:
             specs, trained = self._graph.weights, self._graph.needs_gradient
             counts = Counter(
@@ -91,7 +91,7 @@ class ModelState:
         step_bytes = held.gradient_bytes + 2 * rewritten
         other_bytes = 0
         if profile.copies_to_main_grad:  # copy, unscale and take the norm; afterwards copy back
-            other_bytes += 3 * held.widened_bytes + 2 * _WIDE * held.parameters
+            other_bytes += 3 * held.main_grad_bytes + 2 * _WIDE * held.parameters
         elif self._training and self._training.clip_grad_norm:
             other_bytes += 3 * held.gradient_bytes
         clearing = 0 if profile.frees_gradients else held.gradient_bytes / self.gradient_shards
@@ -108,8 +108,8 @@ class ModelState:
         gradient = ITEM_BYTES[self.gradient_formats.get(spec.dtype, spec.dtype)]
         has_master = self._has_master and own < _WIDE
         optimizer = _WIDE * (1 + self._moments) if has_master else own * self._moments
-        widens = has_master and gradient < _WIDE and self._profile.copies_to_main_grad
-        sizes = (own, own, gradient, optimizer, _WIDE * widens, 1)
+        has_main_grad = has_master and gradient < _WIDE and self._profile.copies_to_main_grad
+        sizes = (own, own, gradient, optimizer, _WIDE * has_main_grad, 1)
         whole = ParameterState(*(spec.elements * size for size in sizes))
         if rows is None:
             return whole
@@ -117,7 +117,7 @@ class ModelState:
         skipped_bytes = 0 if self._moments else whole.trained_bytes + whole.optimizer_bytes
         return whole._replace(
             gradient_bytes=round(share * whole.gradient_bytes) + rows * ITEM_BYTES["int32"],
-            widened_bytes=round(share * whole.widened_bytes),
+            main_grad_bytes=round(share * whole.main_grad_bytes),
             parameters=whole.parameters if self._moments else round(share * whole.parameters),
             untouched_bytes=round((1 - share) * skipped_bytes),
         )

@@ -16,7 +16,7 @@ class StageTotal(NamedTuple):
     forward_s: float
     input_grad_s: float
     weight_grad_s: float
-    kept_bytes: int
+    saved_bytes: int
     """What the device holds from the forward pass until the weight gradient."""
     activation_bytes: int
     """What forward allocates and saves: without the stage's input, but with its output."""
@@ -52,18 +52,18 @@ def stage_total(
         names -= saved
         added_bytes.append(memory.inner_bytes + size_bytes(names))
         saved |= names
-    kept_bytes = sum(added_bytes)
-    activation_bytes = kept_bytes - size_bytes(saved - made) + size_bytes(sent - saved)
+    saved_bytes = sum(added_bytes)
+    activation_bytes = saved_bytes - size_bytes(saved - made) + size_bytes(sent - saved)
     if layer_costs.profile.holds_sent_outputs and graph.losses:
         received = {name for layer in layers for name in layer.inputs} - made
-        kept_bytes += size_bytes((sent | received) - saved)
+        saved_bytes += size_bytes((sent | received) - saved)
 
     forward_peak = _forward_peak(layer_costs, layers, costs, saved, sent)
     return StageTotal(
         *_times_s(layer_costs, layers, costs, pp_rank),
-        kept_bytes,
+        saved_bytes,
         activation_bytes,
-        max(0, forward_peak + size_bytes(saved - made) - kept_bytes),
+        max(0, forward_peak + size_bytes(saved - made) - saved_bytes),
         *_backward_rises(costs, added_bytes),
         frozenset().union(*(cost.placeholders for cost in costs)),
     )
@@ -142,10 +142,10 @@ def _forward_peak(
 
 def _backward_rises(costs: Sequence[LayerCost], added_bytes: Sequence[int]) -> tuple[int, int]:
     freed_bytes = gradient_bytes = rise_bytes = first_rise_bytes = 0
-    for cost, kept_bytes in zip(reversed(costs), reversed(added_bytes), strict=True):
+    for cost, saved_bytes in zip(reversed(costs), reversed(added_bytes), strict=True):
         here_bytes = cost.memory.backward_rise_bytes - freed_bytes
         rise_bytes = max(rise_bytes, here_bytes)
         first_rise_bytes = max(first_rise_bytes, here_bytes + gradient_bytes)
-        freed_bytes += kept_bytes
+        freed_bytes += saved_bytes
         gradient_bytes += cost.gradient_bytes
     return rise_bytes, first_rise_bytes

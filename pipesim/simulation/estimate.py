@@ -206,9 +206,9 @@ def _stage(setup: Setup, index: int) -> StageEstimate:
         for each in (times.forward_s, times.input_grad_s, times.weight_grad_s)
     ]
     total = setup.layout.stage_total(index, device)
-    kept_bytes = total.activation_bytes if total else None
+    saved_bytes = total.activation_bytes if total else None
     names = [layer.name for layer in stage.layers]
-    return StageEstimate(device, names, means_s[0], means_s[1], means_s[2], kept_bytes)
+    return StageEstimate(device, names, means_s[0], means_s[1], means_s[2], saved_bytes)
 
 
 def _latency_s(program: Program, timeline: Timeline) -> float:

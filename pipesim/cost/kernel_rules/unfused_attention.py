@@ -35,7 +35,7 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax) -> Work:
     backward = [matmul(queries, keys, value_width), matmul(keys, value_width, queries)]
     backward += [matmul(queries, qk_width, keys), matmul(keys, qk_width, queries)]
     backward += memory_bound("scores", probs, 3) + memory_bound("strided", output, 2, 2, 2, 2)
-    kept_bytes = probs.size_bytes
+    saved_bytes = probs.size_bytes
     if softmax != "fused":
         forward += memory_bound("elementwise", scores, 2) + memory_bound("strided", scores, 2)
         backward += memory_bound("elementwise", scores, 2) + memory_bound("elementwise", probs, 3)
@@ -45,18 +45,18 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax) -> Work:
     if op.dropout:
         dropping = memory_bound("scores", scores, 2 + scores.elements / scores.size_bytes)
         forward, backward = forward + dropping, backward + dropping
-        kept_bytes += scores.elements
+        saved_bytes += scores.elements
     if op.dropout or probs is not scores:  # what multiplies the values is a tensor of its own
-        kept_bytes += scores.size_bytes
+        saved_bytes += scores.size_bytes
     if op.kv_heads < op.heads:  # keys and values are repeated for each head, and kept that way
         forward += memory_bound("strided", output, 1, 1)
         backward += memory_bound("reduction", output, 1, 1)
         repeated = output.reshaped(batch, keys, op.heads - op.kv_heads, qk_width + value_width)
-        kept_bytes += repeated.size_bytes
+        saved_bytes += repeated.size_bytes
     return Work(
         forward,
         backward,
-        saved=SavedForBackward(own.saved.operands, extra_bytes=kept_bytes),
+        saved=SavedForBackward(own.saved.operands, extra_bytes=saved_bytes),
         forward_scratch_bytes=probs.size_bytes,
         backward_scratch_bytes=probs.size_bytes * (1 if softmax == "fused" else 2),
     )

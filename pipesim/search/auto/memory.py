@@ -173,7 +173,7 @@ def _first(counts: range, attempt: Callable[[int], Setup | None]) -> Setup | Non
 
 
 def _static_bytes(costs: LayerCosts, *weights: str) -> int:
-    return sum(costs.state.static(costs.state.holding(weights)))
+    return sum(costs.state.static(costs.state.of(weights)))
 
 
 def _items(costs: LayerCosts) -> list[Item]:
@@ -183,14 +183,14 @@ def _items(costs: LayerCosts) -> list[Item]:
         tied = {name for name in layer.weights if len(graph.users[name]) > 1}
         parts = [costs.of(each, 0) for each in (layer, *graph.losses_on(layer))]
         rises_bytes = [
-            max(part.memory.forward_peak_bytes - part.kept_bytes, part.memory.backward_rise_bytes)
+            max(part.memory.forward_peak_bytes - part.saved_bytes, part.memory.backward_rise_bytes)
             for part in parts
         ]
         own_bytes = _static_bytes(costs, *(name for name in layer.weights if name not in tied))
         tied_bytes = {name: _static_bytes(costs, name) for name in tied}
-        kept_bytes = sum(part.kept_bytes for part in parts)
+        saved_bytes = sum(part.saved_bytes for part in parts)
         items.append(
-            Item(layer.name, layer.inputs, own_bytes, tied_bytes, kept_bytes, max(rises_bytes))
+            Item(layer.name, layer.inputs, own_bytes, tied_bytes, saved_bytes, max(rises_bytes))
         )
     return items
 
@@ -221,5 +221,7 @@ def _measured(device: int, curve: MemoryCurve, stages: Sequence[Packed]) -> Room
         [item for each in stages if device in each.devices for item in each.items]
     )
     activations_bytes = float(curve.bytes_by_kind["activations"].max())
-    room = Room(curve.capacity_bytes, activations_bytes / load.kept_bytes if load.kept_bytes else 1)
+    room = Room(
+        curve.capacity_bytes, activations_bytes / load.saved_bytes if load.saved_bytes else 1
+    )
     return room._replace(overhead_bytes=curve.peak_bytes - room.need_bytes(load))

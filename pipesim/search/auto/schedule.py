@@ -100,7 +100,7 @@ def _sizes_and_room(layout: Layout) -> tuple[list[float], list[float]]:
         raise ScenarioError(f"{message} Raise it.", "pipeline.max_in_flight")
     places = enumerate(partition.placement)
     totals = [layout.stage_total(stage, device) for stage, (device,) in places]
-    sizes = [float(total.kept_bytes) for total in totals if total]
+    sizes = [float(total.saved_bytes) for total in totals if total]
     if limit or not sizes:
         return [1.0] * len(partition.stages), [limit or inf] * partition.devices
 

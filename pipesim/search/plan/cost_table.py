@@ -120,7 +120,7 @@ class CostTable:
         def bytes_of(start: int, end: int, only_own: bool = False) -> Array:
             names = weights_of(graph.layers[start:end])
             own = tuple(name for name in names if not only_own or len(graph.users[name]) == 1)
-            held = held_state(state, state.holding(own))
+            held = held_state(state, state.of(own))
             return np.array([held.lasting_bytes, held.gradients])
 
         starts = outline.starts
@@ -202,7 +202,7 @@ class CostTable:
             return 0.0
         uses = Counter(name for layer in layers for name in layer.weights)
         copied = tuple(name for name in uses if uses[name] < len(costs.graph.users[name]))
-        size_bytes = costs.state.static(costs.state.holding(copied)).gradients
+        size_bytes = costs.state.static(costs.state.of(copied)).gradients
         others = (other for other in range(len(costs.ranks)) if other != rank)
         rings = (costs.cluster.pipeline_ring((rank, other)) for other in others)
         return min((ring.time_s("all_reduce", size_bytes) for ring in rings), default=0.0)
@@ -216,9 +216,9 @@ class CostTable:
         whole = self._with_losses(layers)
         totals = [stage_total(each, whole, sent, rank) for each in self._variants]
         forward_s, input_s, weight_s = map(min, zip(*(t.times_s for t in totals), strict=True))
-        kept_bytes = max(total.kept_bytes for total in totals)
+        saved_bytes = max(total.saved_bytes for total in totals)
         rise_bytes = max(total.backward_rise_bytes for total in totals)
-        return forward_s, input_s + weight_s, input_s, weight_s, kept_bytes, rise_bytes
+        return forward_s, input_s + weight_s, input_s, weight_s, saved_bytes, rise_bytes
 
     @cached_property
     def _prefix_sums(self) -> Array:
@@ -240,12 +240,12 @@ def weights_of(layers: Sequence[Layer]) -> tuple[str, ...]:
 
 
 def parameter_state(state: ModelState, layers: Sequence[Layer]) -> ParameterState:
-    return state.holding(weights_of(layers))
+    return state.of(weights_of(layers))
 
 
 def _columns(costs: LayerCosts, layer: Layer, rank: int) -> Sequence[float]:
-    forward_s, input_s, weight_s, kept_bytes = costs.of(layer, rank)[:4]
-    return forward_s, input_s + weight_s, input_s, weight_s, kept_bytes
+    forward_s, input_s, weight_s, saved_bytes = costs.of(layer, rank)[:4]
+    return forward_s, input_s + weight_s, input_s, weight_s, saved_bytes
 
 
 def _looked_up(
