@@ -2,11 +2,11 @@
 
 from pipesim.errors import ScenarioError
 from pipesim.program.costs import Phase, Route, StageTimes, Transfer
-from pipesim.scenario.model import Costs
+from pipesim.scenario.model import ProfiledTimes
 
 
 class ProfiledCosts:
-    def __init__(self, costs: Costs, stages: int):
+    def __init__(self, costs: ProfiledTimes, stages: int):
         self._forward_s = _for_each_stage(costs, "forward", stages)
         self._input_grad_s = _for_each_stage(costs, "input_grad", stages)
         self._weight_grad_s = _for_each_stage(costs, "weight_grad", stages)
@@ -23,7 +23,7 @@ class ProfiledCosts:
         return 0.0
 
 
-def _for_each_stage(costs: Costs, name: str, stages: int) -> list[float]:
+def _for_each_stage(costs: ProfiledTimes, name: str, stages: int) -> list[float]:
     times_s = getattr(costs, name)
     if not isinstance(times_s, list):
         return [times_s or 0.0] * stages

@@ -19,7 +19,7 @@ _MODULES = {"deepspeed": deepspeed.export, "torch": pytorch.export, "torch-csv":
 
 
 def targets() -> dict[str, Callable[[Setup], Export]]:
-    launchers = [each for each in FRAMEWORKS.values() if type(each).launch is not Framework.launch]
+    launchers = (each for each in FRAMEWORKS.values() if type(each).launch is not Framework.launch)
     return {**{each.name: partial(_launch, each) for each in launchers}, **_MODULES}
 
 

@@ -24,7 +24,7 @@ def export(source: Setup) -> Export:
     if graph.dtype == "fp32" and source.job.parallel.zero == 0:
         switches["runtime.clip_norm"] = ("global", "first-stage")
     setup, notes = retargeting.retargeted(source, DEEPSPEED, switches)
-    if setup.job.trains and graph.dtype == "fp16" and setup.job.parallel.zero == 0:
+    if any(DEEPSPEED.defects(setup.job)):
         setup = prepare(load(setup.scenario, {"parallel.zero": 1}))
         notes.append(_UNSCALED_LOSS)
     job, training = setup.job, setup.job.training

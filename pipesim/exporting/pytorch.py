@@ -7,6 +7,8 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.exporting import retargeting, script
 from pipesim.exporting.result import Export
+from pipesim.formats import FORMATS, NARROW_FORMATS
+from pipesim.frameworks import exportable
 from pipesim.frameworks.base import Ties, tie_remedy
 from pipesim.frameworks.pytorch import FRAMEWORK as PYTORCH
 from pipesim.job import Job
@@ -44,11 +46,12 @@ def export(source: Setup) -> Export:
 
 def export_csv(source: Setup) -> Export:
     """Only the order of work. The loop is the user's: PyTorch's own, but for what they state."""
-    setup = retargeting.under(source, PYTORCH, retargeting.chosen(source))
+    setup = retargeting.under(source, PYTORCH, exportable.chosen(source.job))
     schedule, partition = _loadable(setup, source), setup.partition
     unaided = setup.job.changed(runtime=Runtime.model_validate({"framework": PYTORCH.name}))
     _, advice = tie_remedy(unaided, Ties.of(partition))
     warnings = [advice] if advice else []
+    warnings += PYTORCH.requirements(setup.job, partition, schedule)
     if any(edge.target > edge.source + 1 for edge in partition.edges):
         warnings.append("PyTorch sends only to the next stage: pass each skip tensor along.")
     return Export(
@@ -69,15 +72,15 @@ def _schedule_settings(setup: Setup, schedule: Schedule) -> dict[str, Any]:
 
 
 def _update_settings(job: Job) -> dict[str, Any]:
-    training, dtype = job.training, job.model.dtype
+    training, dtype = job.training, job.dtype
     if training is None:
         return {}
     loss_scale = training.first_loss_scale
     return {
         "optimizer": script.OPTIMIZERS[training.optimizer],
         "clip_grad_norm": training.clip_grad_norm,
-        "master_weights": bool(training.master_weights) and dtype in ("fp16", "bf16"),
-        "loss_scale": loss_scale if dtype == "fp16" else None,
+        "master_weights": bool(training.master_weights) and dtype in NARROW_FORMATS,
+        "loss_scale": loss_scale if FORMATS[dtype].needs_loss_scale else None,
         "overlap_data": job.runtime.overlaps("data") and job.replicas > 1,
         "return_outputs": job.runtime.return_outputs,
     }

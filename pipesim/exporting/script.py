@@ -12,7 +12,6 @@ from pprint import pformat
 from typing import Any
 
 from pipesim.errors import ScenarioError
-from pipesim.exporting.retargeting import refuse_first
 from pipesim.formats import FORMATS
 from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
@@ -42,22 +41,12 @@ _IMPORT = re.compile(r"^(?:import|from) .*\n", re.MULTILINE)
 
 def runnable_graph(setup: Setup, to: str) -> Graph:
     """The graph, if it is one that the templates can run."""
-    graph, training = setup.graph, setup.job.training
-    if graph is None:
+    if (graph := setup.graph) is None:
         message = f"`--to {to}` needs a model. Profiled costs can go only to torch-csv."
         raise ScenarioError(message, "model.costs")
-    loss_is_early = training and graph.losses[0].inputs[0] != graph.layers[-1].name
-    is_sharded_error = (
-        training and training.loss.op != "cross_entropy" and setup.job.parallel.tensor > 1
-    )
-    faults = {
-        "model.transformer.extra_heads": len(graph.losses) > 1 and "more than one loss",
-        "training.loss.output": loss_is_early and "a loss before the last layer",
-        "training.loss.op": is_sharded_error and "this loss under tensor parallelism",
-        "pipeline.stages": not setup.partition.is_consecutive
-        and "stages that are not runs of consecutive layers",
-    }
-    refuse_first(faults, f"`--to {to}` cannot run {{}}.")
+    if not setup.partition.is_consecutive:
+        message = f"`--to {to}` cannot run stages that are not runs of consecutive layers."
+        raise ScenarioError(message, "pipeline.stages")
     return graph
 
 

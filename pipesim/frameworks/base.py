@@ -9,6 +9,7 @@ from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.partition.stages import Partition, Placement
 from pipesim.scenario.runtime import Runtime, Traffic
+from pipesim.schedule.actions import Schedule
 from pipesim.schedule.catalogue import SCHEDULES, Entry, entry_for
 
 if TYPE_CHECKING:
@@ -66,12 +67,15 @@ class Framework:
     """Whether stage s is always on rank s mod p, and is a run of consecutive layers."""
     reduces_ties_first: ClassVar[bool] = False
     """Whether tied gradients are summed before the replicas' gradients are."""
+    device_kinds: ClassVar[Sequence[str]] = ("gpu", "cpu", "tpu", "ipu")
     is_ideal: ClassVar[bool] = False
     """Whether it stands for no real software, and so refuses nothing."""
     fixes: ClassVar[Mapping[str, str]] = {}
     """By the code of a diagnosed cause, how to mend it in this framework's own terms."""
     flags: ClassVar[Sequence["Flag"]] = ()
     """Its own settings. One table serves for writing them and for reading them."""
+    has_export: ClassVar[bool] = False
+    """Whether `plan` should say what an export to it would refuse."""
     exported_switches: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """By dotted key, what an export can run where that is not just the sound value."""
 
@@ -107,6 +111,16 @@ class Framework:
 
     def notes(self, job: Job) -> Iterator[str]:
         """What an estimate assumes of its settings."""
+        return iter(())
+
+    # What can go wrong in a job that it runs
+
+    def defects(self, job: Job) -> Iterator[str]:
+        """Known bugs that the job would meet. `plan` avoids them where another ZeRO stage does."""
+        return iter(())
+
+    def requirements(self, job: Job, partition: Partition, schedule: Schedule) -> Iterator[str]:
+        """What a training loop must add, beyond what `tie_remedy` says."""
         return iter(())
 
     # Limits. `estimate` warns of them, `plan` and all advice keep to them, and `export` refuses.
@@ -164,7 +178,10 @@ class Framework:
 
     def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
         """Those that hold whatever the schedule and the split."""
-        return self._overlap_limits(job, "tensor", "data")
+        if job.device_kind and job.device_kind not in self.device_kinds:
+            reason = f"it does not run on {job.device_kind.upper()}s. Name another framework"
+            yield Limit("hardware.device", reason)
+        yield from self._overlap_limits(job, "tensor", "data")
 
     def split_limits(self, job: Job, partition: Partition) -> Iterator[Limit]:
         if self.deals_stages_in_order and not partition.is_consecutive:

@@ -16,6 +16,7 @@ from pipesim.frameworks.base import (
     key_head_limits,
     pipelined_zero_limits,
 )
+from pipesim.frameworks.exportable import loss_objections
 from pipesim.frameworks.flags import (
     Condition,
     Flag,
@@ -99,7 +100,8 @@ class DeepSpeed(Framework):
     title = "DeepSpeed"
     switches: ClassVar = {"loss_scaling": "mean-of-means", "overlap": False}
     schedules = ("1f1b",)
-    deals_stages_in_order = reduces_ties_first = True
+    device_kinds = ("gpu", "cpu")
+    deals_stages_in_order = reduces_ties_first = has_export = True
     flags = _CONFIG
     fixes: ClassVar = {
         "tie-gradient-not-reduced": "Declare every use as a TiedLayerSpec with one key, and list "
@@ -130,6 +132,13 @@ class DeepSpeed(Framework):
                 "it, DeepSpeed holds each gradient twice."
             )
 
+    def defects(self, job: Job) -> Iterator[str]:
+        if job.training and job.dtype == "fp16" and job.parallel.zero == 0:
+            yield (
+                "In fp16 under ZeRO 0, DeepSpeed 0.20.4 divides the gradients by a loss scale that "
+                "it never applied. Use `parallel.zero: 1`, as `export` does."
+            )
+
     def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
         yield from pipelined_zero_limits(job)
         if job.parallel.sequence and job.parallel.tensor > 1:
@@ -143,6 +152,7 @@ class DeepSpeed(Framework):
         return {"tensor": NEVER, "data": data, "pipeline": NEVER}
 
     def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+        yield from loss_objections(job, graph, self.name)
         if job.dtype == "fp64":
             yield Limit("model.dtype", "DeepSpeed has no setting for fp64.")
         if _loss_scale_power(job) % 1:

@@ -20,6 +20,7 @@ class PopTorch(Framework):
     title = "PopTorch"
     switches: ClassVar = {"loss_scaling": "mean-of-means", "attention": "unfused"}
     schedules = ("lockstep",)
+    device_kinds = ("ipu",)
 
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
         return borrowed_kernels(job, graph, device)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from pipesim.cost.kernel_rules import eager
 from pipesim.cost.kernel_rules.work import Rule
 from pipesim.cost.profiles import Profile
+from pipesim.formats import NARROW_FORMATS
 from pipesim.frameworks.base import (
     ALWAYS,
     EITHER,
@@ -17,6 +18,7 @@ from pipesim.frameworks.base import (
     Ties,
     key_head_limits,
 )
+from pipesim.frameworks.exportable import loss_objections
 from pipesim.hardware.device import Device
 from pipesim.job import Job
 from pipesim.model.families.base import Family
@@ -27,7 +29,8 @@ from pipesim.ops.base import Op
 from pipesim.ops.embeddings import Embedding, Rotary
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.norms import RmsNorm
-from pipesim.partition.stages import Placement
+from pipesim.partition.stages import Partition, Placement
+from pipesim.schedule.actions import Kind, Schedule
 
 _KERNELS = Profile(
     "pytorch",
@@ -60,7 +63,7 @@ class PyTorch(Framework):
         "zb-v",
         "dualpipe-v",
     )
-    loads_schedules = True
+    loads_schedules = has_export = True
     exported_switches: ClassVar = {
         "runtime.return_outputs": (False, True),
         "training.master_weights": (False, True),
@@ -92,7 +95,28 @@ class PyTorch(Framework):
         return {"master_weights": False}
 
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
-        return _hugging_face(graph.family) if graph.family else _KERNELS
+        kernels = _hugging_face(graph.family) if graph.family else _KERNELS
+        if job.framework is not self or (job.parallel.zero > 1 and job.replicas > 1):
+            return kernels
+        # Short of FSDP, replicas all-reduce, and master weights need an fp32 copy of the gradients.
+        has_masters = job.training and job.training.master_weights and job.dtype in NARROW_FORMATS
+        return replace(kernels, scatters_gradients=False, copies_to_main_grad=bool(has_masters))
+
+    def requirements(self, job: Job, partition: Partition, schedule: Schedule) -> Iterator[str]:
+        """Its split backward drops the weight gradients of a stage whose input needs none."""
+        if partition.graph is None or not schedule.has(Kind.I):
+            return
+        sends_gradient = {edge.target for edge in partition.edges if edge.has_gradient}
+        for stage, weights in enumerate(partition.weights_of):
+            trains = not partition.graph.needs_gradient.isdisjoint(weights)
+            if stage and trains and stage not in sends_gradient:
+                yield (
+                    f"Nothing before stage {stage} trains, so your training loop must run that "
+                    "stage's backward whole: give its PipelineStage a dw_builder that does nothing."
+                )
+
+    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+        return loss_objections(job, graph, "torch")
 
     def micro_batch_rules(self, job: Job, schedule: str, stages: int) -> Iterator[tuple[bool, str]]:
         ranks, count = job.pipeline_ranks, job.micro_batches

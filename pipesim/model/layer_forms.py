@@ -32,7 +32,7 @@ from pipesim.scenario import layers as written
 class Draft:
     """A layer being built: what the user wrote, and what is known by the time it is reached."""
 
-    entry: written.Layer
+    entry: written.LayerEntry
     key: str
     inputs: list[Spec]
     tied_shape: tuple[int, ...] | None

@@ -53,7 +53,7 @@ def build(scenario: Scenario) -> Graph:
 
 
 def _layers(
-    entries: list[written.Layer], specs: dict[str, Spec], dtype: str, dropout: float | None
+    entries: list[written.LayerEntry], specs: dict[str, Spec], dtype: str, dropout: float | None
 ) -> list[Layer]:
     """`specs` has the inputs, and gains each layer's output."""
     shapes: dict[str, tuple[int, ...]] = {}
@@ -74,7 +74,7 @@ def _layers(
     return layers
 
 
-def _ties(entry: written.Layer) -> dict[str, str]:
+def _ties(entry: written.LayerEntry) -> dict[str, str]:
     """A sparse weight's structure is tied with its values."""
     if not entry.weight:
         return {}
@@ -82,7 +82,7 @@ def _ties(entry: written.Layer) -> dict[str, str]:
 
 
 def _check_entry(
-    entry: written.Layer, inputs: list[str], known: Mapping[str, Spec], key: str
+    entry: written.LayerEntry, inputs: list[str], known: Mapping[str, Spec], key: str
 ) -> None:
     form = FORMS[entry.op]
     if entry.name in known:
@@ -111,14 +111,14 @@ def _check_entry(
             )
 
 
-def _check_batch_statistics(entries: list[written.Layer], specs: Mapping[str, Spec]) -> None:
+def _check_batch_statistics(entries: list[written.LayerEntry], specs: Mapping[str, Spec]) -> None:
     for entry in entries:
         if entry.op == "batch_norm" and specs[entry.name].rows == 1:
             message = f"{entry.name!r} would normalise a single value for each channel, to zero."
             raise ScenarioError(f"{message} Use 2 or more.", "batch.micro_batch_size")
 
 
-def _input(name: str, declared: written.Input, spec: Spec, layers: list[Layer]) -> Input:
+def _input(name: str, declared: written.InputEntry, spec: Spec, layers: list[Layer]) -> Input:
     key = f"model.inputs.{name}.high"
     if spec.is_float:
         if declared.high:
@@ -135,7 +135,7 @@ def _input(name: str, declared: written.Input, spec: Spec, layers: list[Layer]) 
     return Indices(spec, declared.high or min(vocabs, default=0))
 
 
-def _lone_weights(entries: list[written.Layer], graph: Graph) -> list[str]:
+def _lone_weights(entries: list[written.LayerEntry], graph: Graph) -> list[str]:
     return [
         f"The weight {entry.weight!r} is used only by {entry.name!r}, so it ties nothing. "
         "Is it misspelt?"

@@ -7,12 +7,12 @@ from pipesim.model.graph import BodyBuilder, Graph, Layer, layer
 from pipesim.model.inputs import Indices, Input, Values
 from pipesim.ops import losses
 from pipesim.ops.tensors import Spec
-from pipesim.scenario.training import Loss
+from pipesim.scenario.training import LossEntry
 
 _KEY = "training.loss"
 
 
-def with_loss(graph: Graph, loss: Loss) -> Graph:
+def with_loss(graph: Graph, loss: LossEntry) -> Graph:
     """The graph with one more loss. Its target becomes an input, unless it is one already."""
     output = loss.output or graph.outputs[0]
     names = [name for each in graph.layers for name in each.outputs]
@@ -35,7 +35,7 @@ def loss_of(scored: Layer) -> losses.Loss:
     return op
 
 
-def _target(loss: Loss, prediction: Spec, declared: Input | None) -> Input:
+def _target(loss: LossEntry, prediction: Spec, declared: Input | None) -> Input:
     if loss.op == "squared_error":
         return declared or Values(prediction)
     classes = prediction.shape[-1]

@@ -22,7 +22,7 @@ class Item(NamedTuple):
     """The weights that no other layer uses, with their gradients and optimizer state."""
     tied_bytes: Mapping[str, int]
     """The same for each tied weight. A device holds it once."""
-    kept_bytes: int
+    saved_bytes: int
     rise_bytes: int
 
 
@@ -30,7 +30,7 @@ class Load(NamedTuple):
     """Some layers on one device."""
 
     static_bytes: int = 0
-    kept_bytes: int = 0
+    saved_bytes: int = 0
     rise_bytes: int = 0
     tied: frozenset[str] = frozenset()
 
@@ -38,7 +38,7 @@ class Load(NamedTuple):
         added = {name: size for name, size in item.tied_bytes.items() if name not in self.tied}
         return Load(
             self.static_bytes + item.own_bytes + sum(added.values()),
-            self.kept_bytes + item.kept_bytes,
+            self.saved_bytes + item.saved_bytes,
             max(self.rise_bytes, item.rise_bytes),
             self.tied.union(added) if added else self.tied,
         )
@@ -55,7 +55,7 @@ class Room(NamedTuple):
     overhead_bytes: float = 0.0
 
     def need_bytes(self, load: Load) -> float:
-        passing_bytes = self.in_flight * load.kept_bytes + load.rise_bytes if self.in_flight else 0
+        passing_bytes = self.in_flight * load.saved_bytes + load.rise_bytes if self.in_flight else 0
         return load.static_bytes + passing_bytes
 
     def holds(self, load: Load, level: float, share: float = 1.0) -> bool:
@@ -95,14 +95,14 @@ def in_order(
         begun.update(devices)
         shares.append({device: begun[device] / chunks[device] for device in devices})
 
-    def runs(stage: int, before: _Step) -> list[_Step]:
+    def runs(stage: int, before: _Move) -> list[_Move]:
         steps, loads, fair = [], before.loads, 0
         stages_after = len(placement) - 1 - stage
         for end in range(before.choice + 1, len(items) - stages_after + 1):
             grown = {device: loads[device].plus(items[end - 1]) for device in placement[stage]}
             if not all(rooms[device].holds(load, level) for device, load in grown.items()):
                 break
-            steps.append(_Step(end, loads := loads | grown))
+            steps.append(_Move(end, loads := loads | grown))
             fair += all(rooms[d].holds(grown[d], level, shares[stage][d]) for d in grown)
         ordered = steps[:fair][::-1] + steps[fair:]
         return [step for step in ordered if stages_after or step.choice == len(items)]
@@ -118,12 +118,12 @@ def in_any_order(items: Sequence[Item], rooms: Sequence[Room], level: float) -> 
     """Largest first, each where it adds least. A device may get several stages."""
     bundles = sorted(_bundles(items), key=lambda each: -Load().plus_all(each).static_bytes)
 
-    def places(bundle: int, before: _Step) -> list[_Step]:
+    def places(bundle: int, before: _Move) -> list[_Move]:
         loads = before.loads
         unlike = {(rooms[device], loads[device]): device for device in reversed(loads)}
         grown = {device: loads[device].plus_all(bundles[bundle]) for device in unlike.values()}
         ordered = sorted(grown, key=lambda d: (grown[d].static_bytes - loads[d].static_bytes, d))
-        return [_Step(d, loads | {d: grown[d]}) for d in ordered if rooms[d].holds(grown[d], level)]
+        return [_Move(d, loads | {d: grown[d]}) for d in ordered if rooms[d].holds(grown[d], level)]
 
     if not (devices := _backtrack(places, len(bundles), len(rooms), _MOST_DEAD_ENDS)):
         return None
@@ -131,17 +131,17 @@ def in_any_order(items: Sequence[Item], rooms: Sequence[Room], level: float) -> 
     return _stages(items, {item.name: device for bundle, device in placed for item in bundle})
 
 
-class _Step(NamedTuple):
+class _Move(NamedTuple):
     choice: int
     loads: dict[int, Load]
     """Of each device, after the choice."""
 
 
 def _backtrack(
-    options: Callable[[int, _Step], list[_Step]], depth: int, devices: int, patience: int
+    options: Callable[[int, _Move], list[_Move]], depth: int, devices: int, patience: int
 ) -> list[int] | None:
     """The first `depth` choices that can all be made, each from the options after the last."""
-    stack = [iter(options(0, _Step(0, dict.fromkeys(range(devices), Load()))))]
+    stack = [iter(options(0, _Move(0, dict.fromkeys(range(devices), Load()))))]
     choices: list[int] = []
     dead_ends = 0
     while stack and dead_ends <= patience:

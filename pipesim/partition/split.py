@@ -117,7 +117,7 @@ def by_counts(graph: Graph, counts: Sequence[int]) -> Groups:
     return groups
 
 
-def by_names(graph: Graph, stages: Sequence[layout.Stage]) -> Groups:
+def by_names(graph: Graph, stages: Sequence[layout.StageEntry]) -> Groups:
     order = {layer.name: index for index, layer in enumerate(graph.layers)}
     stage_of: dict[str, int] = {}
     for index, stage in enumerate(stages):

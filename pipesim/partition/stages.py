@@ -32,7 +32,7 @@ class Edge(NamedTuple):
     has_gradient: bool
 
 
-class Tie(NamedTuple):
+class TiedWeight(NamedTuple):
     """A weight with several uses, or one that several devices hold."""
 
     weight: str
@@ -97,12 +97,14 @@ class Partition:
         ]
 
     @cached_property
-    def ties(self) -> list[Tie]:
+    def ties(self) -> list[TiedWeight]:
         if self.graph is None:
             return []
         devices_of = {layer.name: stage.devices for stage in self.stages for layer in stage.layers}
         return [
-            Tie(name, tuple(users), tuple(sorted({d for user in users for d in devices_of[user]})))
+            TiedWeight(
+                name, tuple(users), tuple(sorted({d for user in users for d in devices_of[user]}))
+            )
             for name, users in self.graph.users.items()
             if len(users) > 1 or len(devices_of[users[0]]) > 1
         ]

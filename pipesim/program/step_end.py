@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from pipesim.formats import FORMATS
 from pipesim.job import Job
-from pipesim.partition.stages import Partition, Tie
+from pipesim.partition.stages import Partition, TiedWeight
 from pipesim.program.costs import Phase, PhaseKind
 from pipesim.scenario.runtime import Runtime
 from pipesim.schedule.actions import Kind, Schedule
@@ -34,7 +35,7 @@ def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> Phases
 
     # The flag that says whether an fp16 gradient has overflowed travels with the norm.
     scopes: list[str] = [runtime.clip_norm] if training.clip_grad_norm else []
-    scopes += [runtime.overflow_check] if graph.dtype == "fp16" else []
+    scopes += [runtime.overflow_check] if FORMATS[job.dtype].needs_loss_scale else []
     phases = []
     if scopes:
         is_shared = "global" in scopes or "first-stage" in scopes
@@ -46,11 +47,11 @@ def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> Phases
     return [first[device] + second[device] + last[device] for device in devices]
 
 
-def _copied(partition: Partition) -> list[Tie]:
+def _copied(partition: Partition) -> list[TiedWeight]:
     return [tie for tie in partition.ties if len(tie.devices) > 1]
 
 
-def _by_holders(ties: Iterable[Tie]) -> list[tuple[tuple[int, ...], tuple[str, ...]]]:
+def _by_holders(ties: Iterable[TiedWeight]) -> list[tuple[tuple[int, ...], tuple[str, ...]]]:
     """Weights with the same holders go together."""
     groups: dict[tuple[int, ...], list[str]] = {}
     for tie in ties:
@@ -58,7 +59,9 @@ def _by_holders(ties: Iterable[Tie]) -> list[tuple[tuple[int, ...], tuple[str, .
     return [(devices, tuple(weights)) for devices, weights in groups.items()]
 
 
-def _tie_reductions(runtime: Runtime, partition: Partition, ties: list[Tie]) -> PhasesByDevice:
+def _tie_reductions(
+    runtime: Runtime, partition: Partition, ties: list[TiedWeight]
+) -> PhasesByDevice:
     if runtime.tie_gradient == "none":
         return _by_device(partition, [])
     is_agreed = runtime.tie_order == "agreed"

@@ -51,7 +51,7 @@ Lookups = Annotated[
 Density = Annotated[Positive, Field(le=1)]
 
 
-class Input(Section):
+class InputEntry(Section):
     """A tensor that the host feeds to the model."""
 
     shape: list[Count] = Field(max_length=8, description="Without the batch axis.")
@@ -96,7 +96,7 @@ class Input(Section):
         return self
 
 
-class Layer(Section):
+class LayerEntry(Section):
     """One operator. Each takes only the keys that apply to it."""
 
     name: str = Field(min_length=1, description="Also the name of its output.")

@@ -55,7 +55,7 @@ class Parallel(Section):
     zero: Whole = Field(0, le=3, description="ZeRO stage.")
 
 
-class Stage(Section):
+class StageEntry(Section):
     """One stage, written out."""
 
     layers: list[str] = Field(min_length=1, description="Names; `block.3..9` is inclusive.")
@@ -81,7 +81,7 @@ class Pipeline(Section):
     placement: list[Rank] | None = Field(
         None, min_length=1, description="Each stage's device. Default: the schedule's."
     )
-    stages: list[Stage] | None = Field(None, min_length=1, description="Instead of `split`.")
+    stages: list[StageEntry] | None = Field(None, min_length=1, description="Instead of `split`.")
     max_in_flight: Count | None = Field(
         None, description="For `auto`: the most stage activations on a device. Default: what fits."
     )

@@ -6,14 +6,14 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pipesim import limits
 from pipesim.scenario.fields import FloatFormat, LocalPath, Seconds, Section, Share, local_path
-from pipesim.scenario.layers import Input, Layer
+from pipesim.scenario.layers import InputEntry, LayerEntry
 from pipesim.scenario.recsys import Recsys
 from pipesim.scenario.transformer import Transformer
 
 SOURCES = ("layers", "transformer", "huggingface", "onnx", "recsys", "costs")
 
 
-class Costs(Section):
+class ProfiledTimes(Section):
     """Profiled times for one micro-batch: one value, or a list with one for each stage."""
 
     forward: Seconds | list[Seconds] = Field(description="The forward pass.")
@@ -25,15 +25,17 @@ class Costs(Section):
 class Model(Section):
     """The model. Give exactly one source."""
 
-    layers: list[Layer] | None = Field(
+    layers: list[LayerEntry] | None = Field(
         None, min_length=1, max_length=limits.LAYERS, description="An explicit graph."
     )
-    inputs: dict[str, Input] | None = Field(None, description="The inputs of `layers`, by name.")
+    inputs: dict[str, InputEntry] | None = Field(
+        None, description="The inputs of `layers`, by name."
+    )
     transformer: Transformer | None = Field(None, description="A transformer by its sizes.")
     huggingface: str | None = Field(None, description="A hub id, a folder or a `config.json`.")
     onnx: LocalPath | None = Field(None, description="An ONNX file, for inference.")
     recsys: Recsys | None = Field(None, description="A recommendation model by its sizes.")
-    costs: Costs | None = Field(None, description="No model, only profiled stage times.")
+    costs: ProfiledTimes | None = Field(None, description="No model, only profiled stage times.")
     weights: str | None = Field(
         None, description="`random` (the default), `pretrained`, or a safetensors path."
     )

@@ -8,7 +8,7 @@ from pipesim import limits
 from pipesim.scenario.fields import Choice, Count, Positive, Section
 
 
-class Loss(Section):
+class LossEntry(Section):
     """The loss. The operator's name alone may stand for the whole mapping."""
 
     op: Choice[Literal["cross_entropy", "squared_error"]] = Field(
@@ -34,7 +34,9 @@ class Training(Section):
         None, description="As in PyTorch's optimizers. Default: 0.01 for `adamw`, 0 for `sgd`."
     )
     steps: Count = Field(2, le=limits.TRAINING_STEPS, description="Updates that are verified.")
-    loss: Loss = Field(default_factory=lambda: Loss.model_validate({}), description="The loss.")
+    loss: LossEntry = Field(
+        default_factory=lambda: LossEntry.model_validate({}), description="The loss."
+    )
     clip_grad_norm: Positive | None = Field(None, description="Largest global gradient norm.")
     recompute: Choice[Literal["none", "selective", "full"]] = Field(
         "none", description="What backward computes again: attention scores, or whole blocks."

@@ -18,7 +18,7 @@ from pipesim.model.graph import Graph
 from pipesim.ops.attention import Attention
 from pipesim.partition import split
 from pipesim.partition.arena import ArenaPlan
-from pipesim.partition.stages import Partition, Placement, Tie, chain, cut
+from pipesim.partition.stages import Partition, Placement, TiedWeight, chain, cut
 from pipesim.program.costs import Costs, Phase
 from pipesim.program.lowering import lower
 from pipesim.program.program import Program
@@ -65,7 +65,7 @@ class Layout:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.doubts, *self.refusals]
+        return [*self.doubts, *self.refusals, *self.job.framework.defects(self.job)]
 
     def program_for(self, schedule: Schedule) -> Program:
         phases = closing_phases(self.job, self.partition, schedule)
@@ -110,6 +110,10 @@ class Layout:
         if not self.job.trains:
             yield INFERENCE_NOTE
 
+    def who_could_run_it(self) -> Iterator[str]:
+        """A note, if the framework whose kernels are borrowed would refuse the layout."""
+        return iter(())
+
 
 @dataclass(frozen=True, eq=False)
 class ModelLayout(Layout):
@@ -150,26 +154,31 @@ class ModelLayout(Layout):
 
     def notes(self) -> Iterator[str]:
         yield from super().notes()
-        profile = self.costs.layers.profile
-        if profile.is_eager and (lender := FRAMEWORKS[profile.name]) is not self.job.framework:
+        if lender := self._lender:
             yield f"Time and memory are {lender.title}'s. Set `runtime.framework` for another's."
-            yield from self.who_could_run_it(lender)
+            yield from self.who_could_run_it()
         yield from self.job.framework.notes(self.job)
 
-    def who_could_run_it(self, lender: Framework) -> Iterator[str]:
-        """A note, if the framework whose kernels are borrowed would refuse the layout."""
-        if broken := self._limits_under(lender):
+    def who_could_run_it(self) -> Iterator[str]:
+        if (lender := self._lender) and (broken := self._limits_under(lender)):
             real = (each for each in FRAMEWORKS.values() if not each.is_ideal)
             able = " or ".join(each.title for each in real if not self._limits_under(each))
             way_out = f"{able} can run it, at a time and memory of its own."
             yield f"{lender.refusal(broken[0])} {way_out if able else 'No framework runs it.'}"
+
+    @property
+    def _lender(self) -> Framework | None:
+        """Whose kernels run, if not those of the job's own framework."""
+        profile = self.costs.layers.profile
+        lender = FRAMEWORKS[profile.name] if profile.is_eager else None
+        return None if lender is self.job.framework else lender
 
     def _limits_under(self, framework: Framework) -> list[Limit]:
         job = self.job.changed(runtime={"framework": framework.name})
         return framework.limits(job, self.partition)
 
 
-def _tie(costs: StageCosts, tie: Tie, reduces: bool) -> TieEstimate:
+def _tie(costs: StageCosts, tie: TiedWeight, reduces: bool) -> TieEstimate:
     weights, is_copied = (tie.weight,), len(tie.devices) > 1
     broadcasts = is_copied and costs.job.runtime.tie_init == "broadcast"
     return TieEstimate(

@@ -17,7 +17,7 @@ from pipesim.partition.stages import Placement
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
 from pipesim.schedule.csv_format import WrittenSchedule, written_schedule
-from pipesim.simulation.unused_keys import refuse_unused_keys
+from pipesim.simulation.unused_keys import refuse_unused_keys, refuse_unused_loss_scale
 
 
 class Resolved(NamedTuple):
@@ -42,6 +42,7 @@ def _resolve(scenario: Scenario, written: WrittenSchedule | None) -> Resolved:
     graph = build_graph(scenario)
     kind = devices_of(scenario.hardware)[0].kind
     job = Job(_with_model_defaults(scenario, graph), interleaves, kind)
+    refuse_unused_loss_scale(job)
     return Resolved(job, placement, graph)
 
 

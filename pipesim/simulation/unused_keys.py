@@ -8,9 +8,11 @@ Dropout rates describe the model, and inference turns them off as `model.eval()`
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 from pipesim.errors import ScenarioError
+from pipesim.formats import FORMATS
 from pipesim.job import Job
 from pipesim.scenario import Scenario
 from pipesim.scenario.runtime import Runtime
@@ -28,9 +30,17 @@ def refuse_unused_keys(scenario: Scenario, job_of: Callable[[Scenario], Job]) ->
     if scenario.model.costs and scenario.training and not scenario.trains:
         raise ScenarioError("has no backward time. Add `input_grad`.", "model.costs")
     unused = _with_costs(scenario) if scenario.model.costs else _with_tensors(scenario)
+    if not scenario.variation.jitter:
+        unused = chain(unused, [("variation.trials", "has no effect without `variation.jitter`.")])
     for key, reason in unused:
         if _is_changed(scenario, key) and not _is_preset(scenario, key, job_of):
             raise ScenarioError(f"{reason} Remove it.", key)
+
+
+def refuse_unused_loss_scale(job: Job) -> None:
+    """Apart from the rest, since the format may be that of the model's file."""
+    if job.training and job.training.loss_scale and not FORMATS[job.dtype].needs_loss_scale:
+        raise ScenarioError(f"is for fp16, not {job.dtype}. Remove it.", "training.loss_scale")
 
 
 def _with_costs(scenario: Scenario) -> Iterator[_Unused]:

@@ -136,3 +136,14 @@ def test_the_scenario_of_a_result_loads_again(kind, framework):
 def test_a_sweep_may_cross_a_value_that_is_idle_at_one_degree():
     scenario = tiny_lm(parallel__zero=1, parallel__sequence=True)
     assert pipesim.sweep(scenario, {"parallel.data": [1, 2], "parallel.tensor": [1, 2]}).failed == 0
+
+
+@pytest.mark.parametrize(("key", "value"), [("variation.trials", 5), ("training.loss_scale", 128)])
+def test_trials_need_jitter_and_a_loss_scale_fp16(key, value):
+    with pytest.raises(pipesim.ScenarioError, match=key):
+        pipesim.estimate(pipesim.load(tiny_lm(model__dtype="bf16"), {key: value}))
+
+
+def test_a_sweep_over_formats_may_state_a_loss_scale():
+    scenario = tiny_lm(training__loss_scale=128)
+    assert pipesim.sweep(scenario, {"model.dtype": ["fp16", "bf16"]}, workers=1).failed == 0

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 from pipesim import files
 from pipesim.simulation.estimate import estimate
 from pipesim.simulation.validation import features, sizes
-from tools.fitting.measured import Run, Table
+from tools.fitting.measured import MeasuredRun, Table
 
 
 class Score(NamedTuple):
     """Signed relative errors. None where nothing was measured."""
 
-    run: Run
+    run: MeasuredRun
     time: float | None
     left_out: float | None
     memory: float | None
 
 
-def score(run: Run, table: Table, left_out_s: float | None = None) -> Score:
+def score(run: MeasuredRun, table: Table, left_out_s: float | None = None) -> Score:
     layout = replace(run.setup.layout, costs=run.costs_with(table))
     found = estimate(
         replace(run.setup, layout=layout, program=layout.program_for(run.setup.schedule))
@@ -47,7 +47,7 @@ def by_source(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _coverage(runs: Sequence[Run]) -> dict[str, Any]:
+def _coverage(runs: Sequence[MeasuredRun]) -> dict[str, Any]:
     """What scenarios these runs can vouch for."""
     found = [sizes(run.layers) for run in runs]
     return {
@@ -102,7 +102,7 @@ def plot(scores: Sequence[Score], path: Path) -> None:
         figure.savefig(scratch, format="svg", metadata={"Date": None, "Creator": None})
 
 
-def _grouped(scores: Iterable[Score], key: Callable[[Run], str]) -> dict[str, list[Score]]:
+def _grouped(scores: Iterable[Score], key: Callable[[MeasuredRun], str]) -> dict[str, list[Score]]:
     """Without the runs that ran out of memory."""
     groups: dict[str, list[Score]] = {}
     for each in scores:

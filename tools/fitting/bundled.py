@@ -17,7 +17,7 @@ from pipesim.calibration.timings import read_timings
 from pipesim.hardware.tuning import FITTED_FILE
 from pipesim.ops.tensors import Array
 from tools.fitting import accuracy, measured
-from tools.fitting.measured import Run, StagePasses, Table
+from tools.fitting.measured import MeasuredRun, StagePasses, Table
 
 Owned = dict[str, Constants]
 _ROUNDS = 4
@@ -90,7 +90,7 @@ def merged(*tables: Table) -> Owned:
 
 
 @dataclass(frozen=True)
-class Step:
+class FitStep:
     """Some constants, and the errors that they are to make small."""
 
     start: Owned
@@ -110,11 +110,11 @@ class Step:
         return table_at(fit(start, lambda values: self.log_errors(table_at(values)), _ROUNDS))
 
 
-def step_errors(runs: Sequence[Run], table: Table) -> Array:
+def step_errors(runs: Sequence[MeasuredRun], table: Table) -> Array:
     return np.log([run.predicted_s(table) / (run.step_time_s or 0) for run in runs])
 
 
-def one_gpu_step(runs: Sequence[Run], stages: Sequence[StagePasses]) -> Step:
+def one_gpu_step(runs: Sequence[MeasuredRun], stages: Sequence[StagePasses]) -> FitStep:
     """The stages' many figures together weigh as much as the steps."""
 
     def log_errors(table: Table) -> Array:
@@ -122,10 +122,10 @@ def one_gpu_step(runs: Sequence[Run], stages: Sequence[StagePasses]) -> Step:
         weight = 0.5 * (len(runs) / ratios.size) ** 0.5
         return np.concatenate([step_errors(runs, table), weight * np.log(ratios).ravel()])
 
-    return Step(_ONE_GPU, log_errors)
+    return FitStep(_ONE_GPU, log_errors)
 
 
-def cluster_step(runs: Sequence[Run]) -> Step:
+def cluster_step(runs: Sequence[MeasuredRun]) -> FitStep:
     """A source's runs share their quirks, so many of them say less than their number."""
     sources = [run.source for run in runs]
     weights = np.array([min(1, 12 / sources.count(source)) ** 0.5 for source in sources])
@@ -135,7 +135,7 @@ def cluster_step(runs: Sequence[Run]) -> Step:
         ratios = [np.divide(r.costs_with(table).total(1, 1).times_s, r.passes_s) for r in profiled]
         return np.concatenate([weights * step_errors(runs, table), 0.5 * np.log(ratios).ravel()])
 
-    return Step(_CLUSTERS, log_errors)
+    return FitStep(_CLUSTERS, log_errors)
 
 
 def fit_parts(folder: Path) -> Owned:
@@ -150,22 +150,22 @@ def fit_parts(folder: Path) -> Owned:
     def log_errors(table: Table) -> Array:
         return np.log([each.predicted_s(table) / each.time_s for each in collectives])
 
-    return Step(_LINKS, log_errors).fitted(merged(table, {"device": kernels}, own))
+    return FitStep(_LINKS, log_errors).fitted(merged(table, {"device": kernels}, own))
 
 
-def by_size(runs: Sequence[Run]) -> tuple[list[Run], list[Run]]:
+def by_size(runs: Sequence[MeasuredRun]) -> tuple[list[MeasuredRun], list[MeasuredRun]]:
     """Of the runs to fit: those on one GPU, and those on several."""
     timed = [run for run in runs if run.step_time_s and run.source not in NEVER_FITTED]
     alone = [run for run in timed if run.layers.cluster.mesh.world_size == 1]
     return alone, [run for run in timed if run not in alone]
 
 
-def fit_all(folder: Path, runs: Sequence[Run]) -> tuple[Owned, dict[Run, float]]:
+def fit_all(folder: Path, runs: Sequence[MeasuredRun]) -> tuple[Owned, dict[MeasuredRun, float]]:
     """The constants, and each run's time as predicted with its model or its source left out."""
     alone, clusters = by_size(runs)
     stages, parts = measured.read_stages(folder), fit_parts(folder)
     one_gpu = one_gpu_step(alone, stages).fitted(parts)
-    left_out_s: dict[Run, float] = {}
+    left_out_s: dict[MeasuredRun, float] = {}
     for model in dict.fromkeys(run.model for run in alone):
         others = [run for run in alone if run.model != model]
         table = one_gpu_step(others, [each for each in stages if each.model != model]).fitted(parts)

@@ -70,7 +70,7 @@ class Simulated:
 
 
 @dataclass(frozen=True, eq=False)
-class Run(Simulated):
+class MeasuredRun(Simulated):
     """A whole training step."""
 
     fits: bool
@@ -116,10 +116,10 @@ class Collective:
         return cluster.ring("tp", 0).time_s(self.kind, self.size_bytes)
 
 
-def read_runs(folder: Path) -> list[Run]:
+def read_runs(folder: Path) -> list[MeasuredRun]:
     """Each column with a dot in its name is a key of the run's scenario."""
     return [
-        Run(
+        MeasuredRun(
             row["source"],
             str(row["run"]),
             load({}, {key: value for key, value in row.items() if "." in key}),

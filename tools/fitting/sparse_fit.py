@@ -26,7 +26,7 @@ _PULL = 0.01
 """Towards the start. It decides only a constant that the timings do not show."""
 
 
-class Timing(NamedTuple):
+class SparseTiming(NamedTuple):
     kernel: Kernel
     time_s: float
     table: tuple[int, int]
@@ -40,7 +40,7 @@ class Timing(NamedTuple):
         return abs(self.predicted_s(constants) / self.time_s - 1)
 
 
-def read_timings(path: Path = MEASUREMENTS) -> Iterator[Timing]:
+def read_timings(path: Path = MEASUREMENTS) -> Iterator[SparseTiming]:
     for row in csv.DictReader(path.read_text().splitlines()):
         sizes = {pair.split("=")[0]: float(pair.split("=")[1]) for pair in row["shape"].split()}
         kind = row["op"].removeprefix("weighted_")
@@ -55,10 +55,10 @@ def read_timings(path: Path = MEASUREMENTS) -> Iterator[Timing]:
         if kind == "dense_to_csr":
             kernel = cast_kernel(sparse.reshaped(m, k), sparse)
         if kind in SPARSE_KINDS:
-            yield Timing(kernel, float(row["eager_us"]) / 1e6, (k, n))
+            yield SparseTiming(kernel, float(row["eager_us"]) / 1e6, (k, n))
 
 
-def fit(timings: Sequence[Timing]) -> Constants:
+def fit(timings: Sequence[SparseTiming]) -> Constants:
     """Least squares on the logarithm of time, so that short kernels count as much as long ones."""
 
     def residuals(logarithms: Array) -> Array:
@@ -70,9 +70,9 @@ def fit(timings: Sequence[Timing]) -> Constants:
     return Constants(*(round(float(value), 3) for value in values))
 
 
-def held_out_errors(timings: Sequence[Timing]) -> dict[Timing, float]:
+def held_out_errors(timings: Sequence[SparseTiming]) -> dict[SparseTiming, float]:
     """Each timing's error under constants that were fitted without its shape."""
-    errors: dict[Timing, float] = {}
+    errors: dict[SparseTiming, float] = {}
     for table in {each.table for each in timings}:
         constants = fit([each for each in timings if each.table != table])
         errors |= {each: each.error(constants) for each in timings if each.table == table}

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, get_args
 
 from pipesim.cost.kernel_rules import eager, fused
 from pipesim.cost.profiles import Profile
+from pipesim.formats import NARROW_FORMATS
 from pipesim.frameworks import flags
 from pipesim.frameworks.base import (
     ALWAYS,
@@ -75,7 +76,8 @@ class Megatron(Framework):
         "overlap": ["pipeline"],
     }
     schedules = ("1f1b", "interleaved-1f1b")
-    deals_stages_in_order = True
+    device_kinds = ("gpu", "cpu")
+    deals_stages_in_order = has_export = True
     flags = arguments.ARGUMENTS
     exported_switches: ClassVar = {"runtime.decayed_weights": ("matrices",)}
     fixes: ClassVar = {
@@ -119,6 +121,9 @@ class Megatron(Framework):
 
     def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
         yield from pipelined_zero_limits(job)
+        if job.training and not job.training.master_weights and job.dtype in NARROW_FORMATS:
+            reason = "its optimizers always keep master weights. Remove `training.master_weights`"
+            yield Limit("training.master_weights", reason)
         uses_sgd = job.training and job.training.optimizer == "sgd"
         if uses_sgd and job.parallel.zero and job.replicas > 1:
             reason = "its distributed optimizer takes Adam, not SGD"

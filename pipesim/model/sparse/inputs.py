@@ -61,7 +61,7 @@ def drawn(
     return _with_rows(scenario, source, given, f"{name!r} in {path}", _DATA_KEY)
 
 
-def declared(scenario: Scenario, name: str, entry: written.Input) -> SparseInput:
+def declared(scenario: Scenario, name: str, entry: written.InputEntry) -> SparseInput:
     """A sparse entry of `model.inputs`."""
     (width,), key = entry.shape, f"model.inputs.{name}.file"
     if entry.density:

@@ -30,7 +30,7 @@ from pipesim.ops.quantized import FusedRows, QuantizedLinear
 from pipesim.ops.tensors import Array, Spec
 from pipesim.scenario import Scenario
 from pipesim.scenario.recsys import Feature, Recsys
-from pipesim.scenario.training import Loss
+from pipesim.scenario.training import LossEntry
 
 _KEY = "model.recsys"
 
@@ -69,7 +69,7 @@ def build(scenario: Scenario) -> Graph:
     return with_loss(graph, _loss(scenario, sizes)) if scenario.training else graph
 
 
-def _loss(scenario: Scenario, sizes: Recsys) -> Loss:
+def _loss(scenario: Scenario, sizes: Recsys) -> LossEntry:
     assert scenario.training
     loss = scenario.training.loss
     if sizes.quantize != "none":

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.errors import ScenarioError
 from pipesim.formats import FORMATS, NARROW_FORMATS
 from pipesim.job import Job
 from pipesim.ops.tensors import Array
@@ -31,8 +30,6 @@ def verify(
     if graph is None:
         message = "Profiled costs have no tensors to compare."
         return Parity(verdict=None, message=message, scenario=job.scenario)
-    if job.training and job.training.loss_scale and not FORMATS[graph.dtype].needs_loss_scale:
-        raise ScenarioError(f"is for fp16, not {graph.dtype}. Remove it.", "training.loss_scale")
     subject = miniature.runnable(setup, shrink)
     # A run that goes wrong may well overflow. That is a finding, and NumPy need not warn of it.
     with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ from pipesim.parity.result import Parity
 from pipesim.report import palette, summary, tables
 from pipesim.report.html import charts
 from pipesim.report.html.search_views import plans_view, sweep_view
-from pipesim.report.html.view import Section, View
+from pipesim.report.html.view import PageSection, ResultView
 from pipesim.report.html.views import (
     estimate_view,
     parity_view,
@@ -23,7 +23,7 @@ from pipesim.results import Result
 from pipesim.search.results import Plans, Sweep
 from pipesim.simulation.estimate import Estimate
 
-_VIEWS: dict[type[Result], Callable[[Any], View]] = {
+_VIEWS: dict[type[Result], Callable[[Any], ResultView]] = {
     Estimate: estimate_view,
     Parity: parity_view,
     Run: run_view,
@@ -35,14 +35,14 @@ _VIEWS: dict[type[Result], Callable[[Any], View]] = {
 class _Entry(NamedTuple):
     result: Result
     estimate: Estimate
-    view: View
+    view: ResultView
 
 
-def view_of(result: Result) -> View:
+def view_of(result: Result) -> ResultView:
     return _VIEWS.get(type(result), plain_view)(result)
 
 
-def side_by_side(results: Sequence[Result]) -> list[View]:
+def side_by_side(results: Sequence[Result]) -> list[ResultView]:
     """First all in one table and on one time axis, then each in full."""
     views = [view_of(result) for result in results]
     titles = [view.title for view in views]
@@ -62,16 +62,16 @@ def side_by_side(results: Sequence[Result]) -> list[View]:
         sections.append(timeline_section(Spans.of(estimate), f"Timeline of {view.title}", until_s))
         view.sections = [section for section in view.sections if section.title != "Timeline"]
     subtitle = count(len(entries), "scenario")
-    return [View(title="Side by side", subtitle=subtitle, sections=sections), *views]
+    return [ResultView(title="Side by side", subtitle=subtitle, sections=sections), *views]
 
 
-def _step_times(entries: Sequence[_Entry]) -> Section:
+def _step_times(entries: Sequence[_Entry]) -> PageSection:
     steps = [(each.estimate.step_time_s, each.estimate.bubble_fraction) for each in entries]
     parts = {
         ("busy", palette.BLUE): [step_s * (1 - bubble) for step_s, bubble in steps],
         ("idle", palette.GREY): [step_s * bubble for step_s, bubble in steps],
     }
-    return Section(
+    return PageSection(
         "Step time",
         "Busy and idle time are means over the devices.",
         charts=lambda: [charts.ranked_times([entry.view.title for entry in entries], parts)],

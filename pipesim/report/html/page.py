@@ -13,7 +13,7 @@ from markupsafe import Markup, escape
 
 from pipesim.files import write_text
 from pipesim.report.html.contents import side_by_side, view_of
-from pipesim.report.html.view import View
+from pipesim.report.html.view import ResultView
 from pipesim.report.text import printable
 from pipesim.results import Result
 from pipesim.version import __version__
@@ -64,10 +64,10 @@ def display(result: Result) -> None:
         publish({"image/png": png, "text/plain": printable(f"<picture of {view.title}>")})
 
 
-def _cell(view: View, png: str = "") -> str:
+def _cell(view: ResultView, png: str = "") -> str:
     template = _templates().get_template("cell.html")
     return template.render(view=view, png=png, most_rows=_MOST_ROWS_IN_A_CELL)
 
 
-def _png(view: View) -> str:
+def _png(view: ResultView) -> str:
     return b64encode(view.picture().encoded("png")).decode() if view.picture else ""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pipesim.report import summary, tables
 from pipesim.report.html import charts
-from pipesim.report.html.view import Section, View
+from pipesim.report.html.view import PageSection, ResultView
 from pipesim.report.html.views import estimate_view, remarks, scenario_section
 from pipesim.report.plots import (
     METRICS,
@@ -39,7 +39,7 @@ _PLAN_CHOICES = (
 )
 
 
-def plans_view(result: Plans) -> View:
+def plans_view(result: Plans) -> ResultView:
     """The plans, and then the best of them, or the leanest, as its own estimate would show it."""
     named = named_plans(result)
     rows = (
@@ -49,7 +49,7 @@ def plans_view(result: Plans) -> View:
         for name, plan in named.items()
     )
     table = tables.tabulate(rows)
-    overview = Section(
+    overview = PageSection(
         "Plans",
         f"Step time against memory. {_OPEN_MARKS}",
         charts=lambda: [charts.points(plans_plot(result))],
@@ -64,7 +64,7 @@ def plans_view(result: Plans) -> View:
         for section in shown.sections
     ]
     verdicts = [] if result.parity is None else [summary.parity_verdict(result.parity)]
-    return View(
+    return ResultView(
         title=result.scenario.name,
         subtitle=result.scenario.description or "",
         tiles=[_plan_verdict(result), *shown.tiles, *verdicts],
@@ -95,12 +95,12 @@ def _plan_facts(result: Plans, best: Plan) -> Iterator[Fact]:
     yield summary.search_effort(result)
 
 
-def sweep_view(sweep: Sweep) -> View:
+def sweep_view(sweep: Sweep) -> ResultView:
     metrics = metrics_of(sweep)
     sections = [_points(sweep), scenario_section(sweep.scenario)]
     if metrics:
-        sections.insert(0, Section("Curves", _OPEN_MARKS, charts=lambda: [_curves(sweep)]))
-    return View(
+        sections.insert(0, PageSection("Curves", _OPEN_MARKS, charts=lambda: [_curves(sweep)]))
+    return ResultView(
         title=sweep.scenario.name,
         subtitle=sweep.scenario.description or "",
         tiles=list(_sweep_tiles(sweep)),
@@ -127,11 +127,11 @@ def _curves(sweep: Sweep) -> charts.Chart:
     return {"choice": choice, "chosen": next(iter(choice))}
 
 
-def _points(sweep: Sweep) -> Section:
+def _points(sweep: Sweep) -> PageSection:
     rows = (
         {key: setting(value) for key, value in row.point.items()}
         | {key: getattr(row, key) for key in (*METRICS, "fits", "parity", "cause", "ok", "error")}
         for row in sweep.rows[:_MOST_ROWS]
     )
     caption = f"The first {_MOST_ROWS:,}." if sweep.rows[_MOST_ROWS:] else ""
-    return Section("Points", caption, tables=[tables.tabulate(rows)], in_notebook=True)
+    return PageSection("Points", caption, tables=[tables.tabulate(rows)], in_notebook=True)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     title: str
     caption: str = ""
     facts: Sequence[Fact] = ()
@@ -25,11 +25,11 @@ class Section:
 
 
 @dataclass(kw_only=True)
-class View:
+class ResultView:
     title: str
     subtitle: str = ""
     tiles: list[Fact] = field(default_factory=list)
     """The answers, set large."""
     facts: list[Fact] = field(default_factory=list)
-    sections: list[Section] = field(default_factory=list)
+    sections: list[PageSection] = field(default_factory=list)
     picture: "Callable[[], Picture] | None" = None

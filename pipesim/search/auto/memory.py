@@ -25,7 +25,7 @@ from pipesim.partition.packing import (
     most_even,
 )
 from pipesim.scenario import Scenario
-from pipesim.scenario.layout import Stage
+from pipesim.scenario.layout import StageEntry
 from pipesim.scenario.units import format_bytes
 from pipesim.schedule.catalogue import WRITTEN, entry_for
 from pipesim.simulation.layout import cost_layers
@@ -136,7 +136,7 @@ class _Search:
 
     def _set_up(self, stages: Sequence[Packed]) -> Setup:
         written = [
-            Stage(layers=[item.name for item in stage.items], device=stage.devices[0])
+            StageEntry(layers=[item.name for item in stage.items], device=stage.devices[0])
             for stage in stages
         ]
         scenario = self._on(1 + max(max(stage.devices) for stage in stages))

@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from pipesim.cost.layers import LayerCosts, Memo
 from pipesim.cost.memory import HeldState, held_state
+from pipesim.cost.profiles import profile_for
 from pipesim.cost.state import ModelState, ParameterState
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
@@ -132,7 +133,9 @@ class Explorer:
             if config.model_degrees not in self._parameters or not self._is_dense:
                 whole = parameter_state(costs.state, costs.graph.layers)
                 self._parameters[config.model_degrees] = whole
-            state = ModelState(self.space.job_of(config), costs.shard, costs.profile)
+            job = self.space.job_of(config)
+            profile = profile_for(job, costs.graph, costs.cluster.devices[0])
+            state = ModelState(job, costs.shard, profile)
             self._held[key] = held_state(state, self._parameters[config.model_degrees])
         return self._held[key]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import inf
 
 from pipesim.errors import ScenarioError
+from pipesim.frameworks import exportable
 from pipesim.parity.result import Parity
 from pipesim.partition.split import by_counts
 from pipesim.progress import Progress, silent
@@ -37,7 +38,7 @@ def plan(scenario: Scenario, top: int, workers: Workers, progress: Progress) -> 
         for each, trial in zip(plans, best, strict=True):
             baseline.compare(each, space, trial)
     notes = [*_notes(space), *(idle_device_notes(explorer, plans[0]) if plans else ())]
-    notes += _export_notes(plans[0]) if plans else ()
+    notes += _framework_notes(plans[0]) if plans else ()
     shortfall = None if plans else _shortfall(explorer, planner, notes)
     best_s = plans[0].step_time_s if plans else inf
     shown = shortfall.closest if shortfall else plans[0]
@@ -107,10 +108,13 @@ def _shortfall(explorer: Explorer, planner: Planner, notes: list[str]) -> Shortf
     return Shortfall(closest.excess_bytes, leanest, devices)
 
 
-def _export_notes(best: Plan) -> Iterator[str]:
-    job, graph = best.estimate.job, best.estimate.setup.graph
-    for limit in job.framework.inexpressible(job, graph) if graph else ():
-        yield f"`export` cannot write this plan. {limit.reason}"
+def _framework_notes(best: Plan) -> Iterator[str]:
+    setup, framework = best.estimate.setup, best.estimate.job.framework
+    yield from setup.layout.who_could_run_it()
+    if framework.has_export and setup.graph:
+        switches = exportable.switches_of(framework)
+        for key, reason in exportable.objections(framework, setup.job, setup.graph, switches):
+            yield f"`export` cannot write this plan. {key}: {reason}"
 
 
 def _notes(space: Space) -> Iterator[str]:

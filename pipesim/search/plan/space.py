@@ -374,7 +374,9 @@ class Space:
         if sizeless not in self._runnable:
             job = self.job_of(config)
             broken = job.framework.parallelism_limits(job, self.graph)
-            self._runnable[sizeless] = self._keeps_to(broken, job)
+            has_choice = config.data > 1 and not self.scenario.parallel.states("zero")
+            is_shunned = has_choice and any(job.framework.defects(job))
+            self._runnable[sizeless] = not is_shunned and self._keeps_to(broken, job)
         return self._runnable[sizeless]
 
     def _keeps_to(self, broken: Iterable[Limit], job: Job) -> bool:

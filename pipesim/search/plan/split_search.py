@@ -61,6 +61,7 @@ def estimate_layout(
     unaided = setup.job.changed(runtime={"remedies": None}) if runtime.remedies else setup.job
     switches, advice = tie_remedy(unaided, Ties.of(setup.partition))
     requires = [advice] if advice else []
+    requires += setup.job.framework.requirements(setup.job, setup.partition, setup.schedule)
     for key in filter(runtime.states, list(switches)):
         del switches[key]
         requires.append(f"The plan keeps the scenario's `runtime.{key}`, which gets this wrong.")

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pipesim.errors import DeadlockError, ScenarioError
+from pipesim.formats import FORMATS
 from pipesim.outcome import judge
 from pipesim.parity.result import Parity
 from pipesim.progress import Progress
 from pipesim.scenario import Scenario
+from pipesim.scenario.training import Training
 from pipesim.search.prepare import prepare
 from pipesim.search.results import Row, Sweep
 from pipesim.search.sweep.grid import Axes, Grid, scenario_at
@@ -71,6 +73,9 @@ def _run_point(
     index, point = entry
     try:
         scenario = scenario_at(base, point, folder)
+        dtype = scenario.model.dtype if "model.dtype" in point else None
+        if dtype and scenario.training and not FORMATS[dtype].needs_loss_scale:
+            scenario = scenario.model_copy(update={"training": _unscaled(scenario.training)})
         setup = prepare(scenario)
         estimate = estimating.estimate(setup)
         parity = _verified(setup) if verifies and setup.graph else None
@@ -87,6 +92,11 @@ def _run_point(
         ok=all(each.holds for each in judge(scenario.expect, estimate, parity)),
     )
     return row, estimate.warnings + ([] if parity is None else parity.warnings)
+
+
+def _unscaled(training: Training) -> Training:
+    """In a sweep over formats, a stated loss scale is for those that have one."""
+    return Training.model_validate(training.given() | {"loss_scale": None})
 
 
 def _verified(setup: Setup) -> Parity:

@@ -1,0 +1,102 @@
+"""What an export can write. A framework may well run more than that."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipesim.formats import NARROW_FORMATS
+from pipesim.frameworks.base import Framework, Limit
+from pipesim.job import Job
+from pipesim.model.graph import Graph
+
+Switches = Mapping[str, tuple[Any, ...]]
+"""By dotted key, the values that an export can run. The first stands in for another's default."""
+
+_SOUND_SWITCHES: Switches = {
+    "runtime.tie_init": ("broadcast",),
+    "runtime.tie_gradient": ("sum",),
+    "runtime.tie_group": ("all",),
+    "runtime.tie_order": ("agreed",),
+    "runtime.tie_optimizer": ("same",),
+    "runtime.tie_norm": ("once",),
+    "runtime.replica_gradient": ("sum",),
+    "runtime.loss_scaling": ("mean-of-means", "per-token"),
+    "runtime.scale_grads": (False,),
+    "runtime.clip_norm": ("global",),
+    "runtime.decayed_weights": ("all", "matrices"),
+    "runtime.recompute_rng": ("replay",),
+    "runtime.overflow_check": ("global",),
+    "runtime.weight_refresh": ("each-step",),
+    "runtime.send_buffer": ("held",),
+    "runtime.message_matching": ("tag",),
+    "runtime.skip_tensors": ("sent",),
+    "runtime.attention": ("flash", "unfused"),
+    "runtime.cross_entropy": ("unfused",),
+    "runtime.return_outputs": (False,),
+    "runtime.sends": ("async",),
+    "training.master_weights": (True,),
+}
+"""What every target can run. Each adds its `exported_switches`."""
+
+
+def switches_of(framework: Framework) -> Switches:
+    return {**_SOUND_SWITCHES, **framework.exported_switches}
+
+
+def objections(
+    framework: Framework, job: Job, graph: Graph | None, switches: Switches
+) -> Iterator[Limit]:
+    """What the job states that an export to the framework would refuse."""
+    yield from framework.inexpressible(job, graph)
+    for key, found in chosen(job).items():
+        if found not in switches[key]:
+            message = f"is {spelled(found)}, which an export to {framework.title} cannot run."
+            yield Limit(key, f"{message} Use {' or '.join(map(spelled, switches[key]))}.")
+
+
+def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Limit]:
+    """For the exports that are Python modules, which have one loss, on the last layer."""
+    if graph is None or job.training is None:
+        return
+    is_sharded_error = job.training.loss.op != "cross_entropy" and job.parallel.tensor > 1
+    is_early = graph.losses[0].inputs[0] != graph.layers[-1].name
+    for key, applies, what in (
+        ("model.transformer.extra_heads", len(graph.losses) > 1, "more than one loss"),
+        ("training.loss.output", is_early, "a loss before the last layer"),
+        ("training.loss.op", is_sharded_error, "this loss under tensor parallelism"),
+    ):
+        if applies:
+            yield Limit(key, f"`--to {to}` cannot run {what}.")
+
+
+def values(job: Job, switches: Switches) -> dict[str, Any]:
+    """The job's value for each of these switches that can change it."""
+    training = job.training
+    bears = {
+        "training.master_weights": training and job.dtype in NARROW_FORMATS,
+        "runtime.clip_norm": training and training.clip_grad_norm and job.pipeline_ranks > 1,
+        "runtime.decayed_weights": training and training.decay_rate,
+        "runtime.loss_scaling": training,
+        "runtime.cross_entropy": training,
+    }
+    return {key: value(job, key) for key in switches if bears.get(key, True)}
+
+
+def chosen(job: Job) -> dict[str, Any]:
+    """The values that the user gave to the switches."""
+    return {key: each for key, each in values(job, _SOUND_SWITCHES).items() if is_chosen(job, key)}
+
+
+def value(job: Job, key: str) -> Any:
+    section, name = key.split(".")
+    return getattr(getattr(job, section), name)
+
+
+def is_chosen(job: Job, key: str) -> bool:
+    """To state what the job's own framework does anyway is to choose nothing."""
+    section, name = key.split(".")
+    is_stated: bool = getattr(job.stated, section).states(name)
+    return is_stated and value(job, key) != job.framework.switches.get(name)
+
+
+def spelled(found: Any) -> str:
+    return str(found).lower()
