@@ -10,7 +10,7 @@ from pipesim.cost.profiles import Profile
 from pipesim.formats import ITEM_BYTES
 from pipesim.model.graph import Body, Node
 from pipesim.ops.attention import Attention
-from pipesim.ops.base import Op, SavedForBackward
+from pipesim.ops.base import Op, Saved
 from pipesim.ops.collectives import RegionInput
 from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
@@ -59,7 +59,7 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
             gradients_so_far[name] += is_wanted
         work[node.name] = done
     for name in work.keys() - trained:
-        work[name] = work[name]._replace(saved=SavedForBackward())
+        work[name] = work[name]._replace(saved=Saved())
     return Lowered(body, specs, trained, work)
 
 
@@ -98,14 +98,14 @@ def _work_at(site: Site, settings: Settings) -> Work:
     if isinstance(op, Attention) and settings.recomputes_scores:
         work = work._replace(
             input_grad=[*work.forward, *work.input_grad],
-            saved=SavedForBackward(work.saved.operands),
+            saved=Saved(work.saved.operands),
             forward_scratch_bytes=work.forward_scratch_bytes + work.saved.extra_bytes,
             backward_scratch_bytes=work.backward_scratch_bytes + work.saved.extra_bytes,
         )
     if isinstance(op, RegionInput):  # only the shard is kept, and gathered again
         work = work._replace(input_grad=[*work.forward, *work.input_grad], is_rebuilt=True)
     if isinstance(op, Linear) and not site.of_weights[1]:  # only that gradient needs the input
-        work = work._replace(saved=SavedForBackward())
+        work = work._replace(saved=Saved())
     if not any(site.of_inputs):
         work = work._replace(input_grad=())
     if not any(site.of_weights):

@@ -13,7 +13,7 @@ from pipesim.ops.base import (
     Gradients,
     Kernel,
     Op,
-    SavedForBackward,
+    Saved,
     Split,
     Wanted,
     require,
@@ -43,8 +43,8 @@ class Activation(Op):
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
         return [gradient * self.slope(*saved)]
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0,))
 
 
 def _logistic(x: Array) -> Array:
@@ -63,8 +63,8 @@ class Relu(Activation):
     def slope(self, x: Array, term: Array) -> Array:
         return term > 0
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(output=True)
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(output=True)
 
 
 class Sigmoid(Activation):
@@ -76,8 +76,8 @@ class Sigmoid(Activation):
         result: Array = term * (1 - term)
         return result
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(output=True)
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(output=True)
 
 
 class Silu(Activation):
@@ -163,8 +163,8 @@ class Dropout(Op):
     ) -> list[Kernel]:
         return self.kernels(operands, output)
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(extra_bytes=output.elements)
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(extra_bytes=output.elements)
 
 
 ACTIVATIONS: dict[str, Activation] = {

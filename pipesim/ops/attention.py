@@ -8,16 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipesim.formats import ITEM_BYTES
-from pipesim.ops.base import (
-    Context,
-    Gradients,
-    Kernel,
-    Op,
-    SavedForBackward,
-    Split,
-    Wanted,
-    require,
-)
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Split, Wanted, require
 from pipesim.ops.tensors import Array, Spec
 
 
@@ -142,11 +133,9 @@ class Attention(Op):
     ) -> list[Kernel]:
         return [self._kernel("attention_backward", 2, operands, output)]
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
         log_sums_bytes = output.rows * self.heads * ITEM_BYTES["fp32"]
-        return SavedForBackward(
-            tuple(range(len(operands))), output=True, extra_bytes=log_sums_bytes
-        )
+        return Saved(tuple(range(len(operands))), output=True, extra_bytes=log_sums_bytes)
 
 
 @lru_cache(maxsize=2)

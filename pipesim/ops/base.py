@@ -40,7 +40,7 @@ class Kernel(NamedTuple):
     """Of the mesh, for a collective. Its `moved_bytes` is the size of the whole tensor."""
 
 
-class SavedForBackward(NamedTuple):
+class Saved(NamedTuple):
     """What must stay in memory between an operator's forward and its backward."""
 
     operands: tuple[int, ...] = ()
@@ -161,8 +161,8 @@ class Op(ABC):
             if is_wanted
         ]
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward()
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved()
 
     def sparse_gradient_rows(self, operands: Sequence[Spec]) -> int | None:
         """How many rows of its second operand get a gradient, repeats included. None for all."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipesim.formats import ITEM_BYTES
-from pipesim.ops.base import Context, Gradients, Kernel, Op, SavedForBackward, Wanted, require
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require
 from pipesim.ops.norms import LayerNorm
 from pipesim.ops.tensors import Array, Spec
 
@@ -64,7 +64,5 @@ class BatchNorm(Op):
     ) -> list[Kernel]:
         return LayerNorm().gradient_kernels(operands, output, wanted)
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(
-            operands=(0,), extra_bytes=2 * operands[1].elements * ITEM_BYTES["fp32"]
-        )
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0,), extra_bytes=2 * operands[1].elements * ITEM_BYTES["fp32"])

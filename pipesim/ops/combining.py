@@ -12,7 +12,7 @@ from pipesim.ops.base import (
     Gradients,
     Kernel,
     Op,
-    SavedForBackward,
+    Saved,
     ShapeError,
     Wanted,
     require,
@@ -91,8 +91,8 @@ class Multiply(Op):
             if is_wanted
         ]
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0, 1))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0, 1))
 
 
 @dataclass(frozen=True)

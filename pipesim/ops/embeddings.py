@@ -8,16 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.ops.base import (
-    Context,
-    Gradients,
-    Kernel,
-    Op,
-    SavedForBackward,
-    Wanted,
-    require,
-    streaming,
-)
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require, streaming
 from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, RowSparse, Spec
 from pipesim.scenario.transformer import RopeScaling
@@ -55,8 +46,8 @@ class Embedding(Op):
     ) -> list[Kernel]:
         return [streaming("scatter", output.elements, output, output, operands[0])]
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0,))
 
     def sparse_gradient_rows(self, operands: Sequence[Spec]) -> int | None:
         return operands[0].elements if self.sparse_gradient else None

@@ -11,16 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.ops import sparse_algebra as algebra
-from pipesim.ops.base import (
-    Context,
-    Gradients,
-    Kernel,
-    Op,
-    SavedForBackward,
-    Wanted,
-    require,
-    streaming,
-)
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require, streaming
 from pipesim.ops.matmul import matmul_kernel
 from pipesim.ops.quantized import FusedRows
 from pipesim.ops.sparse import sparse_matmul_kernel, those_wanted
@@ -72,8 +63,8 @@ class EmbeddingBag(Op):
         ]
         return those_wanted(kernels, wanted)
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0,))
 
     def sparse_gradient_rows(self, operands: Sequence[Spec]) -> int | None:
         return operands[0].nonzeros
@@ -141,5 +132,5 @@ class DotInteraction(Op):
         (samples, width), count = operands[0].shape, len(operands)
         return 2 * [matmul_kernel(samples, count, width, count, output.dtype)]
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=tuple(range(len(operands))))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=tuple(range(len(operands))))

@@ -6,16 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.ops.base import (
-    Context,
-    Gradients,
-    Kernel,
-    Op,
-    SavedForBackward,
-    Wanted,
-    require,
-    streaming,
-)
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require, streaming
 from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, Spec
 
@@ -30,8 +21,8 @@ class Loss(Op):
     def count(self, target: Array) -> int:
         """How many terms the sum has."""
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0, 1))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0, 1))
 
 
 class CrossEntropy(Loss):

@@ -8,16 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.formats import ITEM_BYTES
-from pipesim.ops.base import (
-    Context,
-    Gradients,
-    Kernel,
-    Op,
-    SavedForBackward,
-    Wanted,
-    require,
-    streaming,
-)
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require, streaming
 from pipesim.ops.combining import broadcast_shape
 from pipesim.ops.tensors import Array, Spec
 
@@ -76,8 +67,8 @@ class Linear(Op):
         ]
         return [kernel for kernel, is_wanted in zip(kernels, wanted, strict=False) if is_wanted]
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0,))
 
 
 @dataclass(frozen=True)
@@ -124,8 +115,8 @@ class Matmul(Op):
         sizes = zip([(m, k, n), (k, n, m)], wanted, strict=True)
         return [matmul_kernel(batch, *size, output.dtype) for size, is_wanted in sizes if is_wanted]
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0, 1))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0, 1))
 
 
 class BroadcastMatmul(Op):

@@ -7,16 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipesim.formats import ITEM_BYTES
-from pipesim.ops.base import (
-    Context,
-    Gradients,
-    Kernel,
-    Op,
-    SavedForBackward,
-    Wanted,
-    require,
-    streaming,
-)
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require, streaming
 from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, Spec
 
@@ -76,11 +67,9 @@ class RmsNorm(Op):
         of_weights = streaming("reduction", 3 * output.elements, output, output)
         return [of_x] * wanted[0] + [of_weights] * any(wanted[1:])
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
         statistics = 2 if self.centres else 1
-        return SavedForBackward(
-            operands=(0,), extra_bytes=statistics * output.rows * ITEM_BYTES["fp32"]
-        )
+        return Saved(operands=(0,), extra_bytes=statistics * output.rows * ITEM_BYTES["fp32"])
 
 
 class LayerNorm(RmsNorm):

@@ -10,16 +10,7 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.formats import ITEM_BYTES
 from pipesim.ops import sparse_algebra as algebra
-from pipesim.ops.base import (
-    Context,
-    Gradients,
-    Kernel,
-    Op,
-    SavedForBackward,
-    Wanted,
-    require,
-    streaming,
-)
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require, streaming
 from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, Csr, RowSparse, Spec, csr, dense
 
@@ -140,8 +131,8 @@ class CsrTimesDense(Op):
         ]
         return those_wanted([*kernels, streaming("reduction", output.elements, output)], wanted)
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0,))
 
     def _table(self, weight: Spec) -> Spec:
         return weight.reshaped(*weight.shape[::-1]) if self.transpose else weight
@@ -231,8 +222,8 @@ class DenseTimesCsr(Op):
     ) -> list[Kernel]:
         return those_wanted(2 * self.kernels(operands, output), wanted)
 
-    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> SavedForBackward:
-        return SavedForBackward(operands=(0,))
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved(operands=(0,))
 
 
 def _require_indices_below(indices: Array, high: int) -> None:

@@ -1,7 +1,7 @@
 """PyTorch's eager kernels, and the chains of them that Hugging Face's models are written in."""
 
 from pipesim.cost.kernel_rules.work import Site, Work, casts, in_fp32, memory_bound
-from pipesim.ops.base import Kernel, SavedForBackward
+from pipesim.ops.base import Kernel, Saved
 from pipesim.ops.tensors import Spec
 
 _TENSORS_MOVED = {
@@ -33,7 +33,7 @@ def cross_entropy(site: Site, own: Work) -> Work:
     return Work(
         forward=memory_bound("elementwise", logits, 4) + picking,
         input_grad=picking + memory_bound("elementwise", logits, 1, 4),
-        saved=SavedForBackward(operands=(1,), extra_bytes=logits.size_bytes),
+        saved=Saved(operands=(1,), extra_bytes=logits.size_bytes),
         backward_scratch_bytes=logits.size_bytes,
     )
 
@@ -63,7 +63,7 @@ def rms_norm(site: Site, own: Work) -> Work:
         forward=both_ways + _aten(wide, "pow"),
         input_grad=both_ways + _aten(rows, "mul") + of_square,
         weight_grad=_aten(x, "mul") + memory_bound("reduction", x, 1),
-        saved=SavedForBackward(extra_bytes=wide.size_bytes + x.size_bytes + rows.size_bytes),
+        saved=Saved(extra_bytes=wide.size_bytes + x.size_bytes + rows.size_bytes),
         forward_scratch_bytes=wide.size_bytes,
         backward_scratch_bytes=4 * wide.size_bytes,
     )
@@ -76,7 +76,7 @@ def gelu_tanh(site: Site, own: Work) -> Work:
         forward=_aten(x, "mul.Scalar pow mul.Scalar add mul.Scalar tanh add.Scalar mul"),
         input_grad=_aten(x, "mul mul tanh_backward mul.Scalar mul.Scalar")
         + _aten(x, "pow mul.Scalar mul mul.Scalar add add"),
-        saved=SavedForBackward(operands=(0,), extra_bytes=3 * x.size_bytes),
+        saved=Saved(operands=(0,), extra_bytes=3 * x.size_bytes),
         backward_scratch_bytes=x.size_bytes,
     )
 

@@ -1,16 +1,14 @@
 """Megatron-LM's kernels, and Transformer Engine's."""
 
 from pipesim.cost.kernel_rules.work import Site, Work, casts, in_fp32, memory_bound
-from pipesim.ops.base import SavedForBackward
+from pipesim.ops.base import Saved
 from pipesim.ops.combining import Add, Multiply
 
 
 def activation(site: Site, own: Work) -> Work:
     """Before a gate's product, it runs inside that product's kernels."""
     if any(isinstance(reader, Multiply) for reader in site.readers):
-        return Work(
-            saved=own.saved if not own.saved.output else SavedForBackward(), is_rebuilt=True
-        )
+        return Work(saved=own.saved if not own.saved.output else Saved(), is_rebuilt=True)
     return own
 
 
@@ -33,7 +31,7 @@ def cross_entropy(site: Site, own: Work) -> Work:
     return Work(
         forward=widen + softmax,
         input_grad=memory_bound("strided", wide, 2) + narrow,
-        saved=SavedForBackward(operands=(1,), extra_bytes=wide.size_bytes),
+        saved=Saved(operands=(1,), extra_bytes=wide.size_bytes),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 from pipesim.cost.kernel_rules.work import Site, Work, casts, in_fp32, memory_bound
 from pipesim.formats import ITEM_BYTES
 from pipesim.ops.attention import Attention
-from pipesim.ops.base import Kernel, SavedForBackward
+from pipesim.ops.base import Kernel, Saved
 from pipesim.ops.matmul import matmul_kernel
 from pipesim.ops.tensors import Spec
 
@@ -56,7 +56,7 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax) -> Work:
     return Work(
         forward,
         backward,
-        saved=SavedForBackward(own.saved.operands, extra_bytes=saved_bytes),
+        saved=Saved(own.saved.operands, extra_bytes=saved_bytes),
         forward_scratch_bytes=probs.size_bytes,
         backward_scratch_bytes=probs.size_bytes * (1 if softmax == "fused" else 2),
     )

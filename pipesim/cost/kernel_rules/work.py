@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pipesim.formats import ITEM_BYTES
-from pipesim.ops.base import Kernel, Op, SavedForBackward
+from pipesim.ops.base import Kernel, Op, Saved
 from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
 
@@ -25,7 +25,7 @@ class Work(NamedTuple):
     forward: Sequence[Kernel] = ()
     input_grad: Sequence[Kernel] = ()
     weight_grad: Sequence[Kernel] = ()
-    saved: SavedForBackward = SavedForBackward()
+    saved: Saved = Saved()
     forward_scratch_bytes: int = 0
     backward_scratch_bytes: int = 0
     """Beyond the results of each pass. Negative where a result takes an operand's place."""
