@@ -62,7 +62,7 @@ class Job:
 
     @property
     def world_size(self) -> int:
-        return self.pipeline_ranks * self.parallel.tensor * self.replicas
+        return self.pipeline_ranks * self.parallel.ranks_per_layer * self.replicas
 
     @property
     def global_batch_size(self) -> int:
@@ -145,9 +145,9 @@ def _final(count: int | None, key: str) -> int:
 
 def count_replicas(scenario: Scenario, devices: int) -> int:
     """For a pipeline of that many ranks. Refuses degrees that do not make `hardware.count`."""
-    count, tensor, data = scenario.hardware.count, scenario.parallel.tensor, scenario.parallel.data
+    count, tensor = scenario.hardware.count, scenario.parallel.ranks_per_layer
     replica = devices * tensor
-    replicas = data or max(1, (count or 0) // replica)
+    replicas = scenario.parallel.data or max(1, (count or 0) // replica)
     if replicas * replica > limits.DEVICES:
         message = f"makes {replicas * replica:,} devices, past the limit of {limits.DEVICES:,}."
         raise ScenarioError(f"{message} Use smaller degrees.", "parallel")

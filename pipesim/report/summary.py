@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pipesim.outcome import Expectation, Run
+from pipesim.parallel.mesh import AXES
 from pipesim.parity.result import Parity
 from pipesim.report.bottleneck import bottleneck
 from pipesim.report.spans import Spans
@@ -112,7 +113,7 @@ def diagnosis(parity: Parity) -> Iterator[Fact]:
 def layout(estimate: Estimate) -> str:
     """Such as `8 x h100-sxm (pipeline 4 x data 2), 1f1b, training on 8 micro-batches of 2`."""
     job = estimate.job
-    degrees = {"tensor": job.parallel.tensor, "data": job.replicas}
+    degrees = {axis.key: getattr(job.parallel, axis.key) for axis in AXES if axis.name != "pp"}
     devices = job.world_size
     hardware = count(devices, "device")
     batches = count(job.micro_batches, "micro-batch", "micro-batches")

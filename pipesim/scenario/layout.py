@@ -54,6 +54,11 @@ class Parallel(Section):
     sequence: bool = Field(False, description="Sequence parallelism, over the tensor group.")
     zero: Whole = Field(0, le=3, description="ZeRO stage.")
 
+    @property
+    def ranks_per_layer(self) -> int:
+        """How many devices share the work of one layer on one micro-batch."""
+        return self.tensor
+
 
 class StageEntry(Section):
     """One stage, written out."""

@@ -171,7 +171,7 @@ def _default_placement(scenario: Scenario) -> Placement:
     if devices is None and stages:
         devices = max(1, stages // stages_each)
     elif devices is None and hardware.count and parallel.data:
-        devices = max(1, hardware.count // (parallel.tensor * parallel.data))
+        devices = max(1, hardware.count // (parallel.ranks_per_layer * parallel.data))
     devices = min(devices or 1, limits.PIPELINE_RANKS + 1)
     if chunks is None and stages and stages % devices == 0:
         chunks = stages // devices

@@ -30,7 +30,7 @@ def refuse_unused_keys(scenario: Scenario, job_of: Callable[[Scenario], Job]) ->
     if scenario.model.costs and scenario.training and not scenario.trains:
         raise ScenarioError("has no backward time. Add `input_grad`.", "model.costs")
     unused = _with_costs(scenario) if scenario.model.costs else _with_tensors(scenario)
-    if not scenario.variation.jitter:
+    if not scenario.variation.states("jitter"):
         unused = chain(unused, [("variation.trials", "has no effect without `variation.jitter`.")])
     for key, reason in unused:
         if _is_changed(scenario, key) and not _is_preset(scenario, key, job_of):

@@ -61,9 +61,9 @@ class _Search:
         hardware, parallel, pipeline = scenario.hardware, scenario.parallel, scenario.pipeline
         replicas = parallel.data or 1
         if hardware.count and parallel.pipeline and not parallel.data:
-            replicas = max(1, hardware.count // (parallel.pipeline * parallel.tensor))
+            replicas = max(1, hardware.count // (parallel.pipeline * parallel.ranks_per_layer))
         self._scenario, self._prepare = scenario.updated(parallel={"data": replicas}), prepare
-        self._width = replicas * parallel.tensor
+        self._width = replicas * parallel.ranks_per_layer
         if hardware.count and hardware.count < self._width:
             message = f"is {hardware.count}, but one pipeline rank takes {self._width} devices."
             raise ScenarioError(f"{message} Raise it.", "hardware.count")

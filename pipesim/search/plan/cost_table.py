@@ -158,15 +158,15 @@ class CostTable:
         keys = self.outline.set_hashes(cuts) @ holds.astype(np.uint64) + self._rank_tags
 
         def work_out(row: int, rank: int) -> Sequence[float]:
-            layers = self.costs.graph.layers
             runs = (cuts[row, stage : stage + 2] for stage in np.flatnonzero(holds[:, rank]))
-            return self._rank([each for start, end in runs for each in layers[start:end]], rank)
+            kinds = self.outline.kinds
+            return self._rank(
+                Counter(each for start, end in runs for each in kinds[start:end]), rank
+            )
 
         table = _looked_up(keys, self._ranks, work_out)
-        lasting, gradients, rise, update_s, tie_s = (table[..., column] for column in range(5))
-        return RankFigures(
-            lasting, gradients, rise, update_s, tie_s, table[..., 5:7], table[..., 7:]
-        )
+        lasting, gradients, rise, step_s, tie_s = (table[..., column] for column in range(5))
+        return RankFigures(lasting, gradients, rise, step_s, tie_s, table[..., 5:7], table[..., 7:])
 
     def delays_s(self, source: int, target: int) -> Sequence[float]:
         """How long a tensor takes between two ranks, and how long it stalls the sender."""
@@ -178,9 +178,13 @@ class CostTable:
             self._delays[source, target] = [*map(float, delays_s)]
         return self._delays[source, target]
 
-    def _rank(self, layers: Sequence[Layer], rank: int) -> Sequence[float]:
-        costs, held = self.costs, parameter_state(self.costs.state, layers)
-        placeholders = {spec for layer in layers for spec in costs.of(layer, rank).placeholders}
+    def _rank(self, kinds: Counter[int], rank: int) -> Sequence[float]:
+        """`kinds` counts its layers, each under the first that is like it."""
+        costs, layers = self.costs, self.costs.graph.layers
+        shared = Counter(name for index in kinds.elements() for name in self.outline.shared[index])
+        own = [count * self._own_state[index] for index, count in kinds.items()]
+        held = ParameterState(*sum(own, np.array(costs.state.of(tuple(shared)))).tolist())
+        placeholders = {spec for i in kinds for spec in costs.of(layers[i], rank).placeholders}
         memory = held_state(costs.state, held, placeholders)
         traffic_s = [
             optimizer_step.reduction_s(costs, rank, held),
@@ -188,10 +192,17 @@ class CostTable:
         ]
         unhidden_s = [costs.ranks[rank].exposed_s(each_s, inf) for each_s in traffic_s]
         sizes = (memory.lasting_bytes, memory.gradients, memory.update_rise)
-        times_s = (optimizer_step.update_s(costs, rank, held), self._tie_s(layers, rank))
+        times_s = (optimizer_step.update_s(costs, rank, held), self._tie_s(shared, rank))
         return *sizes, *times_s, *traffic_s, *unhidden_s
 
-    def _tie_s(self, layers: Sequence[Layer], rank: int) -> float:
+    @cached_property
+    def _own_state(self) -> dict[int, Array]:
+        """For each kind of layer, the `ParameterState` of the weights that it does not share."""
+        layers, shared = self.costs.graph.layers, self.outline.shared
+        own = {i: set(layers[i].weights).difference(shared[i]) for i in set(self.outline.kinds)}
+        return {i: np.array(self.costs.state.of(tuple(sorted(own[i])))) for i in own}
+
+    def _tie_s(self, uses: Counter[str], rank: int) -> float:
         """At least what summing the gradients of shared blocks takes: that with the nearest rank.
 
         Other ties are the same in every split, and `Bounds.learn` finds what they cost.
@@ -200,7 +211,6 @@ class CostTable:
         is_skipped = runtime.tie_group == "ends" or runtime.given().get("tie_gradient") == "none"
         if is_skipped or not self.outline.units_share_weights:
             return 0.0
-        uses = Counter(name for layer in layers for name in layer.weights)
         copied = tuple(name for name in uses if uses[name] < len(costs.graph.users[name]))
         size_bytes = costs.state.static(costs.state.of(copied)).gradients
         others = (other for other in range(len(costs.ranks)) if other != rank)

@@ -40,10 +40,14 @@ class Outline:
         self._frozen_layers = trained[0] if trained and self.is_chain else 0
 
         shared = [tuple(w for w in each.weights if len(graph.users[w]) > 1) for each in layers]
+        self.shared = shared
+        """For each layer, its weights that have other uses too."""
         self.units_share_weights = any(shared[positions[0] : positions[-1] + 1])
         self.cost_class = _first_equal(_cost_key(graph, i, skips) for i in range(len(layers)))
         """For each layer, the first that costs the same."""
         kind = _first_equal(zip(self.cost_class.tolist(), shared, strict=True))
+        self.kinds: list[int] = kind.tolist()
+        """For each layer, the first that costs the same and shares the same weights."""
         firsts = _first_equal(tuple(kind[a:b].tolist()) for a, b in pairwise(self.starts))
         self.distinct_units, self.unit_kind = np.unique(firsts, return_inverse=True)
         """The first unit of each kind, and each unit's kind. Shared weights make a kind too."""
