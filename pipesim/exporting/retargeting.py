@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pipesim.errors import ScenarioError
 from pipesim.frameworks import exportable
-from pipesim.frameworks.base import Framework, Limit, Ties, tie_remedy
+from pipesim.frameworks.base import Framework, Refusal, Ties, tie_remedy
 from pipesim.frameworks.exportable import Switches, spelled
 from pipesim.job import Job
 from pipesim.scenario.loading import load
@@ -61,9 +61,9 @@ def under(source: Setup, framework: Framework, values: Mapping[str, Any]) -> Set
     return prepare(load(bare, changes))
 
 
-def refuse_limits(framework: Framework, broken: Iterable[Limit]) -> None:
+def refuse_limits(framework: Framework, broken: Iterable[Refusal]) -> None:
     if found := list(broken):
-        raise ScenarioError(" ".join(map(framework.refusal, found)), found[0].key)
+        raise ScenarioError(" ".join(map(framework.sentence, found)), found[0].key)
 
 
 def refuse_overflow(setup: Setup) -> None:

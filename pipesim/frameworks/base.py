@@ -20,7 +20,7 @@ Overlaps = dict[Traffic, tuple[bool, ...]]
 """For each kind of traffic, whether it can run beside compute: ALWAYS, NEVER or EITHER."""
 
 
-class Limit(NamedTuple):
+class Refusal(NamedTuple):
     """One reason why a framework cannot run a job."""
 
     key: str
@@ -125,13 +125,13 @@ class Framework:
 
     # Limits. `estimate` warns of them, `plan` and all advice keep to them, and `export` refuses.
 
-    def limits(self, job: Job, partition: Partition) -> list[Limit]:
+    def limits(self, job: Job, partition: Partition) -> list[Refusal]:
         unsplit = self.layout_limits(job, partition.placement, Ties.of(partition), partition.graph)
         return unsplit if self.is_ideal else [*unsplit, *self.split_limits(job, partition)]
 
     def layout_limits(
         self, job: Job, placement: Placement, ties: Ties, graph: Graph | None
-    ) -> list[Limit]:
+    ) -> list[Refusal]:
         """Those that are known before the layers are split among the stages."""
         if self.is_ideal:
             return []
@@ -141,26 +141,26 @@ class Framework:
             *self.parallelism_limits(job, graph),
         ]
 
-    def refusal(self, limit: Limit) -> str:
+    def sentence(self, limit: Refusal) -> str:
         return f"{self.title} would refuse this: {limit.reason}."
 
     def runs(self, schedule: Entry) -> bool:
         return schedule.name in self.schedules or (self.loads_schedules and schedule.is_portable)
 
-    def schedule_limits(self, job: Job, schedule: Entry, placement: Placement) -> Iterator[Limit]:
+    def schedule_limits(self, job: Job, schedule: Entry, placement: Placement) -> Iterator[Refusal]:
         key = "pipeline.schedule"
         if len(placement) == 1 and schedule.flushes:  # any other order computes the same
             return
         if not self.runs(schedule):
             own = ", ".join(name for name, each in SCHEDULES.items() if self.runs(each))
-            yield Limit(key, f"it has no {schedule.name} schedule. Use one of: {own}")
+            yield Refusal(key, f"it has no {schedule.name} schedule. Use one of: {own}")
         elif len(placement) > job.pipeline_ranks and self.runs_one_stage_each(schedule):
             advice = "Give each stage its own device"
-            yield Limit(key, f"its {schedule.name} runs one stage on each rank. {advice}")
+            yield Refusal(key, f"its {schedule.name} runs one stage on each rank. {advice}")
         found = f"{job.micro_batches} micro-batches on {job.pipeline_ranks} ranks"
         for holds, need in self.micro_batch_rules(job, schedule.name, len(placement)):
             if not holds:
-                yield Limit("batch.batches_per_step", f"it needs {need}, and this has {found}")
+                yield Refusal("batch.batches_per_step", f"it needs {need}, and this has {found}")
 
     def runs_one_stage_each(self, schedule: Entry) -> bool:
         return schedule.name in self.schedules and schedule.chunks == 1 and schedule.is_portable
@@ -169,24 +169,24 @@ class Framework:
         """Each rule on the number of micro-batches: whether it holds, and what it asks for."""
         return iter(())
 
-    def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Limit]:
+    def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Refusal]:
         in_order = [stage % job.pipeline_ranks for stage in range(len(placement))]
         if self.deals_stages_in_order and [each[0] for each in placement] != in_order:
             reason = "it deals its stages to the ranks in order. Leave the devices out"
-            yield Limit("pipeline.placement", reason)
+            yield Refusal("pipeline.placement", reason)
         yield from self._overlap_limits(job, "pipeline")
 
-    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         """Those that hold whatever the schedule and the split."""
         if job.device_kind and job.device_kind not in self.device_kinds:
             reason = f"it does not run on {job.device_kind.upper()}s. Name another framework"
-            yield Limit("hardware.device", reason)
+            yield Refusal("hardware.device", reason)
         yield from self._overlap_limits(job, "tensor", "data")
 
-    def split_limits(self, job: Job, partition: Partition) -> Iterator[Limit]:
+    def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
         if self.deals_stages_in_order and not partition.is_consecutive:
             reason = "its stages are runs of consecutive layers. Reorder them"
-            yield Limit("pipeline.stages", reason)
+            yield Refusal("pipeline.stages", reason)
 
     def overlaps(self, job: Job) -> Overlaps:
         """A kind of traffic that is left out can overlap or not."""
@@ -198,17 +198,17 @@ class Framework:
         kinds = (each for each in get_args(Traffic) if getattr(job.parallel, each) > 1)
         return {traffic: own.get(traffic, EITHER) for traffic in kinds}
 
-    def _overlap_limits(self, job: Job, *kinds: Traffic) -> Iterator[Limit]:
+    def _overlap_limits(self, job: Job, *kinds: Traffic) -> Iterator[Refusal]:
         for traffic, choices in self.overlap_choices(job).items():
             is_asked = traffic in kinds and job.stated.runtime.states("overlap")
             if is_asked and job.runtime.overlaps(traffic) not in choices:
                 habit = "always overlaps" if choices[0] else "cannot overlap"
                 reason = f"it {habit} this layout's {traffic} traffic. Change `runtime.overlap`"
-                yield Limit("runtime.overlap", reason)
+                yield Refusal("runtime.overlap", reason)
 
     # Export
 
-    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         """What it can run, but its flags cannot say. Each reason is a whole sentence."""
         return iter(())
 
@@ -217,13 +217,13 @@ class Framework:
         raise NotImplementedError
 
 
-def pipelined_zero_limits(job: Job) -> Iterator[Limit]:
+def pipelined_zero_limits(job: Job) -> Iterator[Refusal]:
     if (zero := job.parallel.zero) > 1 and job.pipeline_ranks > 1:
         reason = f"it does not combine ZeRO-{zero} with a pipeline. Use `parallel.zero: 1`"
-        yield Limit("parallel.zero", reason)
+        yield Refusal("parallel.zero", reason)
 
 
-def key_head_limits(job: Job, graph: Graph | None) -> Iterator[Limit]:
+def key_head_limits(job: Job, graph: Graph | None) -> Iterator[Refusal]:
     """For a framework that cannot give several tensor ranks the same key head."""
     kv_heads, tensor = (
         graph and graph.transformer and graph.transformer.kv_heads,
@@ -231,7 +231,7 @@ def key_head_limits(job: Job, graph: Graph | None) -> Iterator[Limit]:
     )
     if kv_heads and kv_heads % tensor:
         reason = f"it cannot split {kv_heads} key heads {tensor} ways. Use fewer"
-        yield Limit("parallel.tensor", reason)
+        yield Refusal("parallel.tensor", reason)
 
 
 def tie_remedy(job: Job, ties: Ties) -> tuple[dict[str, Any], str]:

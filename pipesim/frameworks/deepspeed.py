@@ -11,8 +11,8 @@ from pipesim.frameworks.base import (
     EITHER,
     NEVER,
     Framework,
-    Limit,
     Overlaps,
+    Refusal,
     key_head_limits,
     pipelined_zero_limits,
 )
@@ -139,11 +139,11 @@ class DeepSpeed(Framework):
                 "it never applied. Use `parallel.zero: 1`, as `export` does."
             )
 
-    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         yield from pipelined_zero_limits(job)
         if job.parallel.sequence and job.parallel.tensor > 1:
             reason = "it has no sequence parallelism over the tensor group"
-            yield Limit("parallel.sequence", f"{reason}. Remove `parallel.sequence`")
+            yield Refusal("parallel.sequence", f"{reason}. Remove `parallel.sequence`")
         yield from key_head_limits(job, graph)
         yield from super().parallelism_limits(job, graph)
 
@@ -151,13 +151,13 @@ class DeepSpeed(Framework):
         data = EITHER if job.parallel.zero > 1 else NEVER
         return {"tensor": NEVER, "data": data, "pipeline": NEVER}
 
-    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         yield from loss_objections(job, graph, self.name)
         if job.dtype == "fp64":
-            yield Limit("model.dtype", "DeepSpeed has no setting for fp64.")
+            yield Refusal("model.dtype", "DeepSpeed has no setting for fp64.")
         if _loss_scale_power(job) % 1:
             reason = "DeepSpeed has no setting for a scale that is no power of 2."
-            yield Limit("training.loss_scale", reason)
+            yield Refusal("training.loss_scale", reason)
 
 
 def _has_bf16_optimizer(job: Job) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipesim.formats import NARROW_FORMATS
-from pipesim.frameworks.base import Framework, Limit
+from pipesim.frameworks.base import Framework, Refusal
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 
@@ -44,16 +44,16 @@ def switches_of(framework: Framework) -> Switches:
 
 def objections(
     framework: Framework, job: Job, graph: Graph | None, switches: Switches
-) -> Iterator[Limit]:
+) -> Iterator[Refusal]:
     """What the job states that an export to the framework would refuse."""
     yield from framework.inexpressible(job, graph)
     for key, found in chosen(job).items():
         if found not in switches[key]:
             message = f"is {spelled(found)}, which an export to {framework.title} cannot run."
-            yield Limit(key, f"{message} Use {' or '.join(map(spelled, switches[key]))}.")
+            yield Refusal(key, f"{message} Use {' or '.join(map(spelled, switches[key]))}.")
 
 
-def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Limit]:
+def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]:
     """For the exports that are Python modules, which have one loss, on the last layer."""
     if graph is None or job.training is None:
         return
@@ -65,7 +65,7 @@ def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Limit]:
         ("training.loss.op", is_sharded_error, "this loss under tensor parallelism"),
     ):
         if applies:
-            yield Limit(key, f"`--to {to}` cannot run {what}.")
+            yield Refusal(key, f"`--to {to}` cannot run {what}.")
 
 
 def values(job: Job, switches: Switches) -> dict[str, Any]:

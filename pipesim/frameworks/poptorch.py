@@ -6,7 +6,7 @@ from typing import ClassVar
 from pipesim.cost.profiles import Profile
 from pipesim.frameworks.base import (
     Framework,
-    Limit,
+    Refusal,
     Ties,
 )
 from pipesim.frameworks.generic import borrowed_kernels
@@ -29,10 +29,10 @@ class PopTorch(Framework):
         cycles = 2 * stages - 1 if job.trains else stages
         yield job.micro_batches >= cycles, f"at least {cycles} micro-batches for {stages} stages"
 
-    def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Limit]:
+    def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Refusal]:
         if ties.most_holders > 1:
             reason = "it cannot copy a weight between IPUs. Put every use of a tie on one device"
-            yield Limit("pipeline.placement", reason)
+            yield Refusal("pipeline.placement", reason)
         yield from super().placement_limits(job, placement, ties)
 
 

@@ -13,8 +13,8 @@ from pipesim.frameworks.base import (
     EITHER,
     NEVER,
     Framework,
-    Limit,
     Overlaps,
+    Refusal,
     Ties,
     key_head_limits,
 )
@@ -115,7 +115,7 @@ class PyTorch(Framework):
                     "stage's backward whole: give its PipelineStage a dw_builder that does nothing."
                 )
 
-    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         return loss_objections(job, graph, "torch")
 
     def micro_batch_rules(self, job: Job, schedule: str, stages: int) -> Iterator[tuple[bool, str]]:
@@ -129,14 +129,14 @@ class PyTorch(Framework):
             case "dualpipe-v":
                 yield count >= stages, f"at least {stages} micro-batches for dualpipe-v"
 
-    def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Limit]:
+    def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Refusal]:
         uses_fsdp = job.parallel.zero > 1 and job.replicas > 1
         if uses_fsdp and ties.share_a_device and job.pipeline_ranks > 1:
             reason = "FSDP cannot shard a weight that two stages of a rank share. Use ZeRO-1"
-            yield Limit("parallel.zero", reason)
+            yield Refusal("parallel.zero", reason)
         yield from super().placement_limits(job, placement, ties)
 
-    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         yield from key_head_limits(job, graph)
         yield from super().parallelism_limits(job, graph)
 

@@ -11,7 +11,7 @@ from pipesim.cost.stages import StageCosts
 from pipesim.cost.totals import StageTotal
 from pipesim.engine.workload import Timeline
 from pipesim.frameworks import FRAMEWORKS
-from pipesim.frameworks.base import Framework, Limit
+from pipesim.frameworks.base import Framework, Refusal
 from pipesim.hardware.cluster import Cluster
 from pipesim.job import Job
 from pipesim.model.graph import Graph
@@ -61,7 +61,7 @@ class Layout:
     def refusals(self) -> list[str]:
         """Why the job's framework would not run it."""
         framework = self.job.framework
-        return [framework.refusal(each) for each in framework.limits(self.job, self.partition)]
+        return [framework.sentence(each) for each in framework.limits(self.job, self.partition)]
 
     @property
     def warnings(self) -> list[str]:
@@ -164,7 +164,7 @@ class ModelLayout(Layout):
             real = (each for each in FRAMEWORKS.values() if not each.is_ideal)
             able = " or ".join(each.title for each in real if not self._limits_under(each))
             way_out = f"{able} can run it, at a time and memory of its own."
-            yield f"{lender.refusal(broken[0])} {way_out if able else 'No framework runs it.'}"
+            yield f"{lender.sentence(broken[0])} {way_out if able else 'No framework runs it.'}"
 
     @property
     def _lender(self) -> Framework | None:
@@ -173,7 +173,7 @@ class ModelLayout(Layout):
         lender = FRAMEWORKS[profile.name] if profile.is_eager else None
         return None if lender is self.job.framework else lender
 
-    def _limits_under(self, framework: Framework) -> list[Limit]:
+    def _limits_under(self, framework: Framework) -> list[Refusal]:
         job = self.job.changed(runtime={"framework": framework.name})
         return framework.limits(job, self.partition)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
-from pipesim.frameworks.base import Limit, Ties
+from pipesim.frameworks.base import Refusal, Ties
 from pipesim.hardware.cluster import devices_of
 from pipesim.job import Job, count_micro_batches, count_replicas
 from pipesim.model.graph import Graph
@@ -197,7 +197,7 @@ def framework_allows(job: Job, graph: Graph | None, ties: Ties, **changes: Any) 
     """Whether its framework has nothing new against the job with these changes, which are as
     `Scenario.updated` takes them. For advice, which is not simulated."""
 
-    def limits_of(scenario: Scenario) -> set[Limit]:
+    def limits_of(scenario: Scenario) -> set[Refusal]:
         scenario, placement = complete(scenario, written_schedule(scenario.pipeline))
         changed = replace(job, stated=scenario, interleaves=_interleaves(placement))
         return set(job.framework.layout_limits(changed, placement, ties, graph))

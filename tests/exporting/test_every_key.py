@@ -10,6 +10,7 @@ from scenario_kit import tiny_lm, with_keys
 
 import pipesim
 from pipesim.exporting.api import targets
+from pipesim.model.families import FAMILIES
 from pipesim.scenario import Scenario
 
 WITHOUT_BEARING = {
@@ -48,6 +49,7 @@ STAGES = [{"layers": ["embed", "block.0..1"]}, {"layers": ["block.2..3", "norm",
 PLACED = [stage | {"device": rank} for rank, stage in enumerate(STAGES)]
 # What a key needs beside it, and the values to try. A switch's values come from the schema.
 CHANGES = {
+    "model.transformer.family": ({}, [name for name in FAMILIES if name != "gpt2"]),
     "model.transformer.layers": ({}, [6]),
     "model.transformer.hidden": ({}, [32]),
     "model.transformer.heads": ({}, [4]),

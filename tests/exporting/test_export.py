@@ -117,8 +117,7 @@ def test_a_layout_that_fits_only_under_another_framework_is_refused(to):
         model__dtype="bf16",
         model__transformer__vocab=100_000,
         batch__seq=1024,
-        runtime__framework="popart",
-        hardware__device={"preset": "tpu-v4"},
+        hardware__device={"preset": "cpu"},
     )
     peak_bytes = pipesim.estimate(scenario).peak_memory_bytes
     scenario = with_keys(scenario, hardware__device__memory=1.1 * peak_bytes)

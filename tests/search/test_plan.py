@@ -171,7 +171,9 @@ def test_a_stated_fault_stays_and_is_named():
 
 @pytest.mark.parametrize("framework", ["megatron", "deepspeed", "paddle", "poptorch"])
 def test_a_framework_can_run_every_plan(framework):
-    result = pipesim.plan(with_keys(GPT2, runtime__framework=framework), top=10)
+    ipus = {"hardware__device": {"preset": "ipu-gc200", "memory": "80 GiB"}}
+    keys = ipus if framework == "poptorch" else {}
+    result = pipesim.plan(with_keys(GPT2, runtime__framework=framework, **keys), top=10)
     assert result.plans
     for plan in result.plans:
         assert not [each for each in pipesim.estimate(plan.scenario).warnings if "refuse" in each]

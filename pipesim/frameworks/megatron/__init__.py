@@ -15,8 +15,8 @@ from pipesim.frameworks.base import (
     NEVER,
     Framework,
     Launch,
-    Limit,
     Overlaps,
+    Refusal,
     pipelined_zero_limits,
 )
 from pipesim.frameworks.megatron import arguments
@@ -104,11 +104,11 @@ class Megatron(Framework):
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
         return _TRANSFORMER_ENGINE if device.transformer_engine else _KERNELS
 
-    def schedule_limits(self, job: Job, schedule: Entry, placement: Placement) -> Iterator[Limit]:
+    def schedule_limits(self, job: Job, schedule: Entry, placement: Placement) -> Iterator[Refusal]:
         interleaves = schedule.name == "interleaved-1f1b" and len(placement) > 1
         if interleaves and job.pipeline_ranks in (1, len(placement)):
             reason = "it interleaves at least 2 chunks on at least 2 ranks. Use 1f1b"
-            yield Limit("pipeline.schedule", reason)
+            yield Refusal("pipeline.schedule", reason)
         yield from super().schedule_limits(job, schedule, placement)
 
     def micro_batch_rules(self, job: Job, schedule: str, stages: int) -> Iterator[tuple[bool, str]]:
@@ -119,23 +119,23 @@ class Megatron(Framework):
                 f"a multiple of {ranks} micro-batches to interleave",
             )
 
-    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         yield from pipelined_zero_limits(job)
         if job.training and not job.training.master_weights and job.dtype in NARROW_FORMATS:
             reason = "its optimizers always keep master weights. Remove `training.master_weights`"
-            yield Limit("training.master_weights", reason)
+            yield Refusal("training.master_weights", reason)
         uses_sgd = job.training and job.training.optimizer == "sgd"
         if uses_sgd and job.parallel.zero and job.replicas > 1:
             reason = "its distributed optimizer takes Adam, not SGD"
-            yield Limit("parallel.zero", f"{reason}. Use adamw, or `parallel.zero: 0`")
+            yield Refusal("parallel.zero", f"{reason}. Use adamw, or `parallel.zero: 0`")
         yield from super().parallelism_limits(job, graph)
 
-    def split_limits(self, job: Job, partition: Partition) -> Iterator[Limit]:
+    def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
         yield from super().split_limits(job, partition)
         last_layers = [layer.name for layer in partition.stages[-1].layers]
         if partition.graph and partition.graph.transformer and "norm" not in last_layers:
             reason = "it keeps the final norm with the head. Put `norm` in the last stage"
-            yield Limit("pipeline.stages", reason)
+            yield Refusal("pipeline.stages", reason)
 
     def overlaps(self, job: Job) -> Overlaps:
         # Two ranks can tell their transfers apart only if they overlap.
@@ -145,16 +145,16 @@ class Megatron(Framework):
             "pipeline": interleaved if job.interleaves else NEVER,
         }
 
-    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Limit]:
+    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         sizes, model = graph and graph.transformer, job.model
         if not sizes or FAMILIES[sizes.family].is_encoder or job.training is None:
             key = "model.transformer.family" if model.transformer else f"model.{model.source}"
             reason = "Megatron's arguments describe the training of a GPT or a Llama."
-            yield Limit(key if job.training else "training", reason)
+            yield Refusal(key if job.training else "training", reason)
             return
         for key, what in arguments.without_argument(sizes, job).items():
             if what:
-                yield Limit(key, f"Megatron has no argument for {what}.")
+                yield Refusal(key, f"Megatron has no argument for {what}.")
 
     def launch(self, job: Job, partition: Partition) -> Launch:
         groups = arguments.spelled(flags.write(self.flags, job, partition))

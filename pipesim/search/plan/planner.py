@@ -25,8 +25,8 @@ _WIDEST_ROUND = 32
 _MOST_SIMULATIONS = 20_000
 _MOST_UNBOUNDED_SIMULATIONS = 2000
 """Where the bounds are loose: the stages are no chain, or blocks share weights."""
-_MOST_AUTO_SIMULATIONS = 50
-"""Each is a search through dozens of schedules."""
+_MOST_NESTED_SEARCHES = 50
+"""Under `schedule: auto` or `split: balanced`, each simulation is a search of its own."""
 
 
 class Planner:
@@ -44,9 +44,10 @@ class Planner:
         self._open: dict[Candidate, float] = {}
         self._simulated: set[Candidate] = set()
         self._simulations = 0
-        is_auto = entry_for(space.scenario.pipeline.schedule).is_searched
+        pipeline = space.scenario.pipeline
+        is_nested = entry_for(pipeline.schedule).is_searched or pipeline.split == "balanced"
         most = _MOST_SIMULATIONS if explorer.has_tight_bounds else _MOST_UNBOUNDED_SIMULATIONS
-        self._most_simulations = _MOST_AUTO_SIMULATIONS if is_auto else most
+        self._most_simulations = _MOST_NESTED_SEARCHES if is_nested else most
         self.best: list[Trial] = []
         self.closest: Trial | None = None
         """Of the simulated layouts that do not fit."""
@@ -96,7 +97,7 @@ class Planner:
             is_ahead = node.heuristic_s < self._cutoff_s(node.candidate)
             if not self._may_win(node.candidate, node.bound_s):
                 continue
-            if self._simulations > self._most_simulations:
+            if self._best and self._simulations > self._most_simulations:
                 self._open[node.candidate] = node.bound_s
             elif only_probes and node.heuristic_s >= self._bar_s:
                 put_back.append(entry)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pipesim import limits
 from pipesim.errors import ScenarioError
 from pipesim.frameworks import FRAMEWORKS
-from pipesim.frameworks.base import Framework, Limit, Ties
+from pipesim.frameworks.base import Framework, Refusal, Ties
 from pipesim.hardware.cluster import devices_of
 from pipesim.job import Job
 from pipesim.model.divisors import divisors
@@ -379,9 +379,9 @@ class Space:
             self._runnable[sizeless] = not is_shunned and self._keeps_to(broken, job)
         return self._runnable[sizeless]
 
-    def _keeps_to(self, broken: Iterable[Limit], job: Job) -> bool:
+    def _keeps_to(self, broken: Iterable[Refusal], job: Job) -> bool:
         if limit := next(iter(broken), None):
-            message = job.framework.refusal(limit)
+            message = job.framework.sentence(limit)
             self.objections.append(ScenarioError(message, "runtime.framework"))
         return limit is None
 

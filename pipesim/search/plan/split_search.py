@@ -108,6 +108,7 @@ class SplitSearch:
         self._guesses, self.has_one_split = splits.first_guesses(
             bounds, space.scenario.pipeline.split
         )
+        self._is_small = bounds.slots.stages * candidate.config.micro_batches <= _SMALL_STEP
         self._tried: set[Split] = set()
         self._unseen_bytes = np.zeros(bounds.slots.devices)
         """How far each device's last overflow was past its bound."""
@@ -131,9 +132,8 @@ class SplitSearch:
                 return self._found if may_pass_over else self._search_locally()
             listed = splits.every_split(bounds, room) if count else listed[:0]
         listed = self._hopeful(listed)
-        is_small = bounds.slots.stages * self._candidate.config.micro_batches <= _SMALL_STEP
         patience = inf if bounds.table.outline.has_tight_bounds else _PATIENCE_WITHOUT_BOUND
-        if self._candidate.choice.entry.is_searched or not is_small:
+        if self._candidate.choice.entry.is_searched or not self._is_small:
             patience = _PATIENCE
         self._found.open_s = self._work_through(listed, bounds.longest_path_s(listed), patience)
         return self._found
@@ -141,14 +141,18 @@ class SplitSearch:
     def balanced(self, bound_s: float, may_pass_over: bool) -> Expansion:
         """`split: balanced` is the one split that `estimate` would find. Finding it is slow, so
         that is done only if some split might win."""
-        room = self._bounds.room(self._cutoff_s)
-        if (count := splits.count(self._bounds, room)) > _MOST_LISTED:
+        bounds, room = self._bounds, self._bounds.room(self._cutoff_s)
+        if (count := splits.count(bounds, room)) <= _MOST_LISTED:
+            listed = self._hopeful(splits.every_split(bounds, room) if count else self._guesses[:0])
+            bound_s = float(bounds.longest_path_s(listed).min(initial=inf))
+        if bound_s >= self._cutoff_s * (1 - ROUNDING):
+            return self._found
+        if not self._is_small:  # it is unlikely to beat what a local search on the bounds finds
             if may_pass_over:
                 return Expansion(open_s=bound_s)
-        else:
-            listed = splits.every_split(self._bounds, room) if count else self._guesses[:0]
-            if not (self._bounds.longest_path_s(self._hopeful(listed)) < self._cutoff_s).any():
-                return self._found
+            pool, bounds_s = splits.descended(bounds, self._best_guess, 0)
+            if not (bounds_s[bounds.of(pool).may_fit] < self._cutoff_s * (1 - ROUNDING)).any():
+                return Expansion(open_s=bound_s)
         self._found.simulate(self._space, self._candidate, None)
         return self._found
 
@@ -158,9 +162,14 @@ class SplitSearch:
             self._simulate(pool[self._bounds.of(pool).excess_bytes.max(axis=1).argmin()])
         return self._found
 
+    @property
+    def _best_guess(self) -> Array:
+        guess: Array = self._guesses[splits.scores(self._bounds, self._guesses, 0).argmin()]
+        return guess
+
     def _search_locally(self) -> Expansion:
         """A split that overflows where its bound did not sends the search further."""
-        here = self._guesses[splits.scores(self._bounds, self._guesses, 0).argmin()]
+        here = self._best_guess
         for _ in range(_PATIENCE):
             unseen_bytes = self._unseen_bytes
             pool, bounds_s = splits.descended(self._bounds, here, unseen_bytes)
