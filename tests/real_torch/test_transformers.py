@@ -46,7 +46,7 @@ def train_in_torch(source, rows, optimizer_name, lr):
 def compare_with_torch(scenario, tmp_path):
     estimate = pipesim.estimate(scenario)
     sizes, filled = estimate.setup.graph.transformer, estimate.scenario
-    shape = (STEPS * filled.batch.micro_batch_size * filled.micro_batches, filled.batch.seq + 1)
+    shape = (STEPS * estimate.setup.job.global_batch_size, filled.batch.seq + 1)
     rows = np.random.default_rng(0).integers(sizes.vocab, size=shape)
     np.save(tmp_path / "rows.npy", rows)
     scenario = with_keys(scenario, batch__data=str(tmp_path / "rows.npy"), training__steps=STEPS)
