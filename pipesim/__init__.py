@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from pipesim.api import estimate, load, run, schema, verify
     from pipesim.calibration.api import calibrate
     from pipesim.exporting.api import export
-    from pipesim.parity.real.api import compare
+    from pipesim.parity.real.api import check, compare
+    from pipesim.recording.api import record
     from pipesim.scenario import Scenario
     from pipesim.search.api import plan, sweep
     from pipesim.starter import init
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Scenario": "pipesim.scenario",
     "calibrate": "pipesim.calibration.api",
+    "check": "pipesim.parity.real.api",
+    "record": "pipesim.recording.api",
     "compare": "pipesim.parity.real.api",
     "estimate": "pipesim.api",
     "export": "pipesim.exporting.api",
@@ -37,12 +40,14 @@ __all__ = [
     "ScenarioError",
     "__version__",
     "calibrate",
+    "check",
     "compare",
     "estimate",
     "export",
     "init",
     "load",
     "plan",
+    "record",
     "run",
     "schema",
     "sweep",

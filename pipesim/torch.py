@@ -1,5 +1,6 @@
 """For training scripts: save a rank's tensors for `pipesim compare`, and list a module's ties."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, TypeAlias
 
 from pipesim.errors import ScenarioError, require_extra, suggest
 from pipesim.files import replacing
+from pipesim.recording.hooks.protocol import METADATA_KEY
 
 require_extra("torch", "torch", "pipesim.torch")
 
@@ -55,7 +57,13 @@ def snapshot(module: Modules, path: str | Path) -> None:
             tensors[f"grad/{name}"] = _whole_copy(gradient)
     with replacing(path) as scratch:
         scratch.touch()  # safetensors has no clear error for a path that cannot be written
-        save_file(tensors, scratch)
+        save_file(tensors, scratch, {METADATA_KEY: json.dumps({"world_size": _world_size()})})
+
+
+def _world_size() -> int:
+    """So that `compare` can tell when a rank's file is missing."""
+    dist = torch.distributed
+    return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 1
 
 
 def find_ties(module: torch.nn.Module, split: Split = ()) -> list[Tie]:

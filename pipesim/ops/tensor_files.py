@@ -33,6 +33,11 @@ class TensorFile:
         with self._explaining():
             self.names: list[str] = [""] if self._suffix == ".npy" else list(self._opened().keys())
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        with self._explaining():
+            return {} if self._suffix in (".npy", ".npz") else self._opened().metadata() or {}
+
     def read(self, name: str) -> Array:
         """The tensor in the format that it is stored in, bfloat16 included."""
         with self._explaining(name):

@@ -83,6 +83,7 @@ def test_the_command(case, status):
         (lambda a, b, _: scale(0.5, a, only="h.0.mlp"), "gradient-scaled"),
         (lambda a, b, _: scale(4, b), "gradient-scaled"),
         (lambda a, b, _: scale(0, b, only="ln_f"), "unknown"),
+        (lambda a, b, _: b.pop("grad/ln_f.bias"), "unknown"),
         (lambda a, b, _: scale(np.nan, b, only="lm_head"), "not-finite"),
         (lambda a, b, _: flip(b, "grad/lm_head.weight"), "unknown"),
         (lambda a, b, _: flip(a, "weight/wpe.weight"), "unknown"),
@@ -194,8 +195,8 @@ def test_checkpoints_alone(tmp_path, drift, verdict):
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
-        (lambda a, b, r: b.pop("grad/ln_f.bias"), r"rank1.* has no grad/ln_f\.bias"),
-        (lambda a, b, r: b.update(stray=np.arange(3.0)), r"stray in .*rank1"),
+        (lambda a, b, r: [b.pop(k) for k in list(b) if "grad/" in k], r"rank1.* has no grad/"),
+        (lambda a, b, r: b.update({"grad/stray": np.arange(3.0)}), r"stray in .*rank1"),
         (
             lambda a, b, r: a.update({"grad/wpe.weight": np.ones((2, 2))}),
             r"grad/wpe\.weight in .*rank0",
@@ -212,12 +213,13 @@ def test_other_bad_input(tmp_path):
     first, second, reference = paths(RIGHT)
     (short := tmp_path / "short.safetensors").write_bytes(second.read_bytes()[:-100])
     np.savez(objects := tmp_path / "objects.npz", x=np.array([{}]))
+    (empty := tmp_path / "empty").mkdir()
     for ranks, options, named in [
         ([first], {}, "rank's file missing"),
         ([first, short], {}, "short.safetensors"),
         ([first, tmp_path / "absent.safetensors"], {}, "absent.safetensors"),
         ([first, tmp_path / "rank1.pt"], {}, "pickle"),
-        ([first, tmp_path], {}, "is a folder"),
+        ([first, empty], {}, "has no .safetensors"),
         ([first, objects], {}, "objects.npz"),
         ([first, second, reference], {}, "given twice"),
         ([first, second], {"ties": ["wte.weight=lm_haed.weight"]}, "Did you mean 'lm_head.weight'"),

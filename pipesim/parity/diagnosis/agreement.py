@@ -148,7 +148,7 @@ def _of_many(evidence: Evidence, copies: list[CopyFit]) -> Iterator[Symptom]:
     tied = {copy.name for copy in copies_of(evidence.tied) if not names.is_in_a_block(copy.name)}
     for copy in matrices:
         if (copy.name in tied or names.is_embedding(copy.name)) and not evidence.precision.slack:
-            yield from _of_rows(copy)
+            yield from _of_rows(evidence, copy)
 
 
 def _of_residuals(
@@ -189,13 +189,16 @@ def _of_block(
         yield Symptom(largest / (second + expected / 2), _OUTLIER, worst, text)
 
 
-def _of_rows(copy: CopyFit) -> Iterator[Symptom]:
+def _of_rows(evidence: Evidence, copy: CopyFit) -> Iterator[Symptom]:
     """A token's row comes from few samples, so it shows a wrong weight on those undiluted."""
     rows = copy.rows
     factors, residuals = rows.factors[rows.are_large], rows.residuals[rows.are_large]
     if len(factors) < _ENOUGH_ROWS:
         return
-    shifts = abs(factors - 1) / (_MATRIX_BIAS + residuals)
+    bias = _MATRIX_BIAS
+    if _has_kinks(evidence):  # a token's own loss then differs too, which scales its whole row
+        bias = _VECTOR_BIAS + evidence.has_experts * copy.fit.relative_residual / 2
+    shifts = abs(factors - 1) / (bias + residuals)
     for share, limit in ((0.9, _MANY_ROWS), (1.0, _ANY_ROW)):
         shift = float(np.quantile(shifts, share, method="lower"))
         beyond = factors[shifts >= shift]

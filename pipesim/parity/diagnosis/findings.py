@@ -44,13 +44,18 @@ class ErrorTable:
         self._worst: dict[str, tuple[float, str]] = {}
         self._failed: set[str] = set()
 
+    def note(self, phase: str, tensor: str, error: float) -> None:
+        """For an error that something else judges."""
+        error = math.inf if math.isnan(error) else error
+        self._tensors.setdefault(phase, set()).add(tensor)
+        self._worst[phase] = max(self._worst.get(phase, (error, tensor)), (error, tensor))
+
     def record(
         self, phase: str, tensor: str, device: int | None, error: float
     ) -> Divergence | None:
         """Gives the divergence, if rounding cannot explain the error."""
         error = math.inf if math.isnan(error) else error
-        self._tensors.setdefault(phase, set()).add(tensor)
-        self._worst[phase] = max(self._worst.get(phase, (error, tensor)), (error, tensor))
+        self.note(phase, tensor, error)
         return None if error <= self.tolerance else self.reject(phase, tensor, device, error)
 
     def reject(self, phase: str, tensor: str, device: int | None, error: float) -> Divergence:

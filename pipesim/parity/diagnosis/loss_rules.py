@@ -20,6 +20,7 @@ _LEAST_SHARE_ON_EACH_SIDE = 0.05
 _MEAN_WEIGHT_SLACK = 0.1
 _LEAST_MEAN_OF_MEANS_WEIGHT = 0.2
 _LEAST_SHARE_OF_LEVEL = 0.02
+_BLUR_SHARE = 0.1
 _ROUTER_EXCESS = 2
 """How much further off than the experts a router is, if a loss acts on it directly."""
 
@@ -62,9 +63,11 @@ def _from_rows(evidence: Evidence, copy: CopyFit) -> Diagnosis | None:
     # Clipping moves all rows alike, so they are measured from the typical one as well as from 1.
     change = np.minimum(abs(factors - 1), abs(factors - np.median(factors)))
     changed = factors[(change > noise) & (residuals < change / 2)]
-    are_multiples = residuals < np.maximum(noise, abs(factors - 1) / 2)
     if len(changed) < max(_LEAST_ROWS, _LEAST_SHARE_OF_ROWS * len(factors)):
         return None
+    # In a tied table every row also has a little of every sample, from the head.
+    blur = max(noise, _BLUR_SHARE * float(np.median(abs(changed - np.median(factors)))))
+    are_multiples = residuals < np.maximum(blur, abs(factors - 1) / 2)
     if are_multiples.mean() < _LEAST_SHARE_OF_MULTIPLES:
         return None
     weights = factors[are_multiples]
@@ -86,6 +89,10 @@ def _is_mean_of_means(evidence: Evidence, rows: Rows, weights: Array, noise: flo
     on_fewer_side = min(np.mean(weights < 1 - noise), np.mean(weights > 1 + noise))
     if on_fewer_side < _LEAST_SHARE_ON_EACH_SIDE or weights.min() < _LEAST_MEAN_OF_MEANS_WEIGHT:
         return False
+    if count := evidence.micro_batches:
+        least_sum = 1 / np.quantile(weights, _LEAST_SHARE_OF_LEVEL) + (count - 1) / weights.max()
+        if least_sum > count * (1 + 2 * noise + _LEAST_SHARE_OF_LEVEL):
+            return False
     sharpest = rows.multiples(noise)
     levels = _levels(sharpest if len(sharpest) >= _LEAST_ROWS else weights, noise)
     if len(levels) == evidence.micro_batches:

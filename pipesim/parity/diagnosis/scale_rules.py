@@ -121,7 +121,14 @@ def _clipped_alone(evidence: Evidence, held: dict[int, list[CopyFit]]) -> Diagno
     if not all(s > 0 and have_factor(evidence, held[place], s) for place, s in scales.items()):
         return None
     whole, largest = evidence.reference_norm, max(scales.values())
-    clipped = [place for place in held if _has_reference_norm(evidence, _norm(held[place]))]
+    # A stage may leave its copy of a tie out of its norm.
+    untied = set(map(id, evidence.untied))
+    counted = {
+        place: next(filter(lambda each: _has_reference_norm(evidence, _norm(each)), ways), None)
+        for place, own in held.items()
+        for ways in [(own, [copy for copy in own if id(copy) in untied])]
+    }
+    clipped = [place for place in held if counted[place]]
     # The others were under the threshold, so they share the largest factor.
     others = [place for place in held if place not in clipped]
     if not clipped or (others and evidence.is_near(min(scales.values()), largest)):
@@ -129,7 +136,7 @@ def _clipped_alone(evidence: Evidence, held: dict[int, list[CopyFit]]) -> Diagno
     if not all(_norm(held[p]) < whole and evidence.is_near(scales[p], largest) for p in others):
         return None
     factors = [f"{scale:.4g} on device {held[p][0].device}" for p, scale in scales.items()]
-    first = held[clipped[0]]
+    first = counted[clipped[0]] or []
     return Diagnosis(
         Cause.CLIP_NORM_PER_STAGE,
         f"The gradients have the factors {names.listed(factors, 4)}. With device "

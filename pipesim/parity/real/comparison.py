@@ -1,303 +1,237 @@
-"""Comparing the ranks' files with a reference, or with each other, one weight at a time."""
+"""Comparing a real run with its reference, in the order that things happen."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
-from pipesim import limits
 from pipesim.errors import ScenarioError, suggest
-from pipesim.formats import NARROW_FORMATS
+from pipesim.parity.diagnosis import names
 from pipesim.parity.diagnosis.agreement import worst_symptom
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
-from pipesim.parity.diagnosis.evidence import (
-    CopyFit,
-    Evidence,
-    GradientCopy,
-    WeightEvidence,
-    examine,
-)
+from pipesim.parity.diagnosis.evidence import Evidence
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
-from pipesim.parity.diagnosis.measures import noise_level, relative_error
-from pipesim.parity.diagnosis.precision import TOLERANCES, Precision
 from pipesim.parity.diagnosis.rules import diagnose
 from pipesim.parity.diagnosis.scale_rules import twice_in_norm
-from pipesim.parity.real import tie_finding
-from pipesim.parity.real.dumps import Dump, Holding, Kind
-from pipesim.parity.result import Divergence, Parity
+from pipesim.parity.real import initial_weights, remarks
+from pipesim.parity.real.arithmetic import precision_of
+from pipesim.parity.real.by_value import is_distinctive
+from pipesim.parity.real.gradients import evidence_of, outside_the_sample
+from pipesim.parity.real.matching import Matching
+from pipesim.parity.real.micro_batches import passes_per_rank
+from pipesim.parity.real.outputs import Outputs
+from pipesim.parity.real.runs import HeldWeight
+from pipesim.parity.real.updates import Updates
+from pipesim.parity.result import Parity
 from pipesim.progress import Progress
 
-_KINDS: tuple[Kind, ...] = ("weight", "grad")
-_PHASES = {"weight": "weights", "grad": "gradients"}
-_NEED_COPIES = (Cause.TIE_NOT_REDUCED, Cause.TIE_AVERAGED)
-_NEED_CLIPPING = (Cause.TIE_TWICE_IN_NORM, Cause.CLIP_NORM_PER_STAGE)
-_NEED_SEVERAL = (Cause.MEAN_OF_MEANS, Cause.LOSS_NOT_SCALED, Cause.LOSS_SCALED_PER_STAGE)
+_DRIFT_GAIN = 30
+"""Weights that differ by some share give gradients that differ by up to so many times that."""
+_KINK_TOLERANCES = 10
+"""In fp32, rounding can put one value on the other side of a ReLU, with about this effect."""
+_VAGUE = (Cause.UNKNOWN, Cause.SAMPLES_REWEIGHTED, Cause.MEAN_OF_MEANS)
 
 
-class _Weight(NamedTuple):
-    wanted: Holding
-    holdings: list[Holding]
-
-
-def _tolerance(precision: str, micro_batches: int | None) -> float:
-    """A 16-bit sum over micro-batches is rounded once for each, so its error grows with them."""
-    if precision not in NARROW_FORMATS:
-        return TOLERANCES[precision]
-    return TOLERANCES[precision] * min(3.0, max(1.0, math.sqrt((micro_batches or 1) / 16)))
-
-
-def _holdings(dumps: Iterable[Dump]) -> list[Holding]:
-    return [Holding(dump, name) for dump in dumps for name in dump.names]
-
-
-def _names(holdings: Iterable[Holding]) -> list[str]:
-    return list(dict.fromkeys(holding.name for holding in holdings))
-
-
-def _check_shapes(holdings: Sequence[Holding]) -> None:
-    found = [(each, summary) for each in holdings for k in _KINDS if (summary := each.summary(k))]
-    first, wanted = found[0]
-    for holding, summary in found:
-        if summary.shape != wanted.shape:
-            raise ScenarioError(
-                f"{summary.key} in {holding.dump.path} has shape {list(summary.shape)}, but "
-                f"{wanted.key} in {first.dump.path} has {list(wanted.shape)}. Save whole tensors, "
-                "not shards, from one model."
-            )
-
-
-def _drifted_copies(holdings: Sequence[Holding], kind: Kind, table: ErrorTable) -> Finding | None:
-    """Copies that are kept in step are equal to the last bit, unless their formats differ."""
-    present = [(each, summary.format) for each in holdings if (summary := each.summary(kind))]
-    if len(present) < 2:
-        return None
-    (first, first_format), *others = present
-    value = first.read(kind)
-    for holding, own_format in others:
-        formats = {first_format or "fp64", own_format or "fp64"}
-        allowed = max(TOLERANCES[each] for each in formats) / 10 if len(formats) > 1 else 0.0
-        error = relative_error(holding.read(kind), value)
-        table.record(_PHASES[kind], holding.name, holding.device, error)
-        if not error <= allowed:
-            divergence = table.reject(_PHASES[kind], holding.name, holding.device, error)
-            evidence = (
-                f"The {_PHASES[kind]} of {holding.name} on device {holding.device} and of "
-                f"{first.name} on device {first.device} differ by {error:.2g} (relative)."
-            )
-            return Finding(divergence, Diagnosis(Cause.TIE_COPIES_DIFFER, evidence))
-    return None
-
-
-def _result(ties: list[list[Holding]], were_stated: bool) -> Parity:
-    names = [_names(tie) for tie in ties]
-    listed = "; ".join(" = ".join(each) for each in names[:5]) + ("; ..." if names[5:] else "")
-    note = f"{'Ties' if were_stated else 'Ties found'}: {listed or 'none'}."
-    return Parity(verdict="inconclusive", message="", basis="tensors", ties=names, notes=[note])
-
-
-def among_ranks(dumps: list[Dump], stated: list[list[str]], framework: str) -> Parity:
-    holdings = _holdings(dumps)
-    links: list[Sequence[Holding]] = [[h for h in holdings if h.name in names] for names in stated]
-    links = links or [*tie_finding.copies_among_ranks(holdings)]
-    ties = [group for group in tie_finding.connected(holdings, links) if len(group) > 1]
-    for tie in ties:
-        _check_shapes(tie)
-    result, table = _result(ties, bool(stated)), ErrorTable(Precision("fp64", slack=math.inf))
-    example = tie_finding.likely_pair(holdings) or "NAME=NAME"
-    result.message = (
-        "The copies are equal, but so they would be after an averaged gradient. Give a reference."
-        if any(len({each.device for each in tie}) > 1 for tie in ties)
-        else "No weight seems to have copies on two ranks, but copies that never were equal look "
-        f"unrelated. Give a reference, or name them: --tie {example}"
-    )
-    numbers = {dump.device or 0 for dump in dumps}
-    if (gap := min(set(range(len(numbers) + 1)) - numbers)) < max(numbers):
-        result.warnings.append(f"There is no file for rank {gap}, so its copies are not checked.")
-    drifted = [found for k in _KINDS for tie in ties if (found := _drifted_copies(tie, k, table))]
-    if drifted:
-        drifted[0].write_to(result, framework)
-    result.checks = table.checks
-    hidden = (Cause.TIE_AVERAGED, Cause.TIE_SCALED_TWICE, *_NEED_SEVERAL, *_NEED_CLIPPING)
-    result.unexercised = [cause.value for cause in (*hidden, Cause.RECOMPUTE_RNG_DIFFERS)]
-    return result
-
-
-class AgainstReference:
+class Comparison:
     def __init__(
         self,
-        dumps: list[Dump],
-        reference: Dump,
-        stated: list[list[str]],
-        precision: str,
+        matching: Matching,
+        precision: str | None,
         micro_batches: int | None,
+        progress: Progress,
     ):
-        self._dumps, self._reference, self._stated = dumps, reference, stated
-        self._precision, self._micro_batches = precision, micro_batches
-        self._table = ErrorTable(Precision(precision, micro_batches or 128))
-        self._kinds = [
-            kind
-            for kind in _KINDS
-            if reference.tensors[kind] and any(dump.tensors[kind] for dump in dumps)
-        ]
-        """What both sides have saved."""
-        if not self._kinds:
-            message = f"one of {reference.path} and the ranks has only weights, and the other only"
-            raise ScenarioError(f"{message} gradients. Save weight/<name> and grad/<name> in all.")
-        self._weights = list(self._matched())
+        self._matching, self._progress = matching, progress
+        self._run, self._reference = run, reference = matching.run, matching.reference.files
+        self._micro_batches = micro_batches or passes_per_rank(run)
+        is_sharded = any(each.weight.shape != each.target.shape for each in matching.all)
+        self._precision = precision_of((run, reference), precision, self._micro_batches, is_sharded)
+        self._table = ErrorTable(self._precision)
+        self._trains = run.has("grad") and reference.has("grad")
+        self._doubts: list[str] = []
+        """Why it is no pass, if nothing is found wrong."""
+        self._compared = "the weights"
 
-    def _matched(self) -> Iterator[_Weight]:
-        reference, holdings = self._reference, _holdings(self._dumps)
-        by_name: dict[str, list[Holding]] = {name: [] for name in reference.names}
-        for holding in holdings:
-            by_name.setdefault(holding.name, []).append(holding)
-        known = set(reference.names)
-        links = [*self._stated, *tie_finding.ties_in_reference(reference)]
-        for holding in (each for each in holdings if each.name not in known):
-            links.append([holding.name, *tie_finding.twins_in_reference(reference, holding)])
-        if missing := [name for name in reference.names if not by_name[name]]:
-            more = f" or {len(missing) - 1} more of its tensors" if missing[1:] else ""
-            hint = "Is a rank's file missing?"
-            if strays := [name for name in by_name if name not in known]:
-                hint = f"The ranks have other names, such as {strays[0]}. Use the whole model's."
-            raise ScenarioError(f"no rank has {reference.path}'s {missing[0]}{more}. {hint}")
-        for names in tie_finding.connected(by_name, links):
-            own = sorted((each for n in names for each in by_name[n]), key=lambda h: h.device)
-            wanted = [Holding(reference, name) for name in names if name in known]
-            if not wanted:
-                hint = suggest(names[0], reference.names, 5)
-                message = f"{own[0]} is not in {reference.path}. {hint}"
-                raise ScenarioError(f"{message} If it is a tied weight's other name, use --tie.")
-            _check_shapes([*wanted, *own])
-            self._check_kinds(wanted, own)
-            yield _Weight(wanted[0], own)
-
-    def _check_kinds(self, wanted: list[Holding], own: list[Holding]) -> None:
-        for kind in self._kinds:
-            has = [each for each in (*wanted, *own) if each.summary(kind)]
-            if has and (lacks := [each for each in (*wanted, *own) if each not in has]):
-                raise ScenarioError(
-                    f"{lacks[0].dump.path} has no {kind}/{lacks[0].name}, though "
-                    f"{has[0].dump.path} has {kind}/{has[0].name}. Save both after the backward "
-                    "pass and before the update, with the same weights frozen."
-                )
-            prints = {each.fingerprint for holding in wanted if (each := holding.summary(kind))}
-            if len(prints) > 1 and all(math.isfinite(size) for _, size, _ in prints):
-                names = " and ".join(_names(wanted))
-                message = f"{names} differ in {self._reference.path}, so they are not tied there."
-                raise ScenarioError(
-                    f"{message} Tie them in the reference, or check the names.", "--tie"
-                )
-
-    def result(self, framework: str, progress: Progress) -> Parity:
-        ties = [each.holdings for each in self._weights if len(each.holdings) > 1]
-        result = _result(ties, bool(self._stated))
-        tolerance = self._table.tolerance
-        result.notes.append(
-            f"Compared as {self._precision}, to a relative error of {tolerance:.2g}."
-        )
-        result.unexercised = self._unexercised(ties)
-        summaries = (each for kind in self._reference.tensors.values() for each in kind.values())
-        if broken := next((each.key for each in summaries if not math.isfinite(each.norm)), None):
-            result.message = f"The reference's {broken} is not finite."
-            return result
-        finding = self._on_weights() if "weight" in self._kinds else None
-        if "grad" in self._kinds and not finding:
-            finding = self._on_gradients(progress)
+    def result(self, were_stated: bool, framework: str) -> Parity:
+        self._check_kinds()
+        result = remarks.result_for(self._matching, were_stated)
+        finding = self._first_finding()
         result.checks = self._table.checks
+        result.unexercised = remarks.unexercised(self._matching, self._micro_batches)
+        self._doubts += remarks.on_missing_ranks(self._matching)
         if finding:
             finding.write_to(result, framework)
-        elif "grad" not in self._kinds:
-            result.message = (
-                "The weights match, but most faults show only in gradients. Save those too."
-            )
-        elif all(each.is_constant for each in self._reference.tensors["grad"].values()):
-            result.message = "The reference's gradients are constant. Save them after backward."
+        elif self._doubts:
+            result.message = self._doubts[0]
         else:
             result.verdict, result.message = "pass", "The ranks have what one device computes."
+        result.notes += remarks.on_method(self._matching, self._precision, self._compared, result)
+        result.warnings += remarks.warnings(self._matching)
         return result
 
-    def _on_weights(self) -> Finding | None:
-        wrong, drifted, is_only_in_ties = [], list[Finding](), True
-        for wanted, holdings in (each for each in self._weights if each.wanted.summary("weight")):
-            value = wanted.read("weight")
-            for holding in holdings:
-                error = relative_error(holding.read("weight"), value)
-                self._table.record("weights", holding.name, holding.device, error)
-                # Weights are not computed in this step, so they are held to a closer limit.
-                if not error <= self._table.tolerance / 10:
-                    wrong.append(self._table.reject("weights", holding.name, holding.device, error))
-                    is_only_in_ties &= len(holdings) > 1
-            drifted += filter(None, [_drifted_copies(holdings, "weight", self._table)])
-        if drifted and is_only_in_ties:
-            evidence = f"{drifted[0].diagnosis.evidence} Every untied weight is the reference's."
-            divergence = wrong[0] if wrong else drifted[0].divergence
-            return Finding(divergence, Diagnosis(Cause.TIE_INIT_DIFFERS, evidence))
-        if drifted or not wrong:
-            return next(iter(drifted), None)
-        evidence = (
-            f"{len(wrong)} weights are not the reference's, so their gradients cannot be judged. "
-            "Start both runs from the same weights, and save before the update."
-        )
-        return Finding(wrong[0], Diagnosis(Cause.UNKNOWN, evidence))
-
-    def _on_gradients(self, progress: Progress) -> Finding | None:
-        summaries, precision = self._reference.tensors["grad"], self._table.precision
-        level = noise_level((each.norm, math.prod(each.shape)) for each in summaries.values())
-        examined: list[WeightEvidence] = []
-        for wanted, holdings in (each for each in self._weights if each.wanted.summary("grad")):
-            progress("comparing", len(examined), len(self._weights))
-            held = [GradientCopy(each.name, each.device, each.read("grad")) for each in holdings]
-            value, is_shared = wanted.read("grad"), len({h.device for h in held}) < len(held)
-            examined.append(
-                examine(
-                    wanted.name, held, value, level * math.sqrt(value.size), precision, is_shared
+    def _check_kinds(self) -> None:
+        run, reference = self._run, self._reference
+        if not (self._trains or (run.has("weight") and reference.has("weight"))):
+            raise ScenarioError(
+                "one side has only weights, and the other only gradients. Save weight/<name> and "
+                "grad/<name> in all files."
+            )
+        if run.is_recording and reference.is_recording and run.has("grad") != reference.has("grad"):
+            which = (
+                "the run, but not the reference"
+                if run.has("grad")
+                else "the reference, but not the run"
+            )
+            raise ScenarioError(
+                f"{which}, took an optimizer step with gradients. Both must train, or neither."
+            )
+        for rank in run.ranks if self._trains and not run.is_recording else ():
+            own = [p for p in self._matching.all if p.weight.rank is rank and p.target.has("grad")]
+            if own and not rank.steps[0].keys["grad"]:
+                raise ScenarioError(
+                    f"{rank.steps[0].path} has no grad/{own[0].weight.name}, nor any other. Save "
+                    "after the backward pass and before the update."
                 )
-            )
-        copies = [copy for each in examined for copy in each.copies]
-        entered = [self._table.record("gradients", c.name, c.device, c.fit.error()) for c in copies]
-        gradients = Evidence(examined, precision, self._micro_batches)
-        if not (worst_symptom(gradients) or twice_in_norm(gradients)):
+
+    def _first_finding(self) -> Finding | None:
+        matching = self._matching
+        for target in matching.reference.weights:
+            for summary in filter(None, map(target.summary, ("weight", "grad"))):
+                if not math.isfinite(summary.norm):
+                    self._doubts.append(f"The reference's {summary.key} is not finite.")
+                    return None
+        for each in (
+            matching.all if self._run.has("weight") and self._reference.has("weight") else ()
+        ):
+            self._table.note("weights", each.weight.name, each.weight_error())
+        lacking = initial_weights.unheld(matching)
+        needed = [each for each in lacking if self._is_needed(each)]
+        if finding := self._on_initial_weights(needed):
+            return finding
+        if self._doubts:
             return None
-        worst = max(copies, key=lambda copy: copy.fit.error())
-        divergence = next(filter(None, entered), None) or self._table.reject(
-            "gradients", worst.name, worst.device, worst.fit.error()
-        )
-        cause, evidence = diagnose(gradients)
-        if cause is Cause.UNKNOWN:
-            evidence += self._what_to_check(copies, divergence)
-        return Finding(divergence, Diagnosis(cause, evidence))
-
-    def _what_to_check(self, copies: list[CopyFit], divergence: Divergence) -> str:
-        tolerance, errors = self._table.tolerance, [copy.fit.error() for copy in copies]
-        if not math.isfinite(divergence.relative_error):
-            return f" That of {divergence.tensor} is not finite, or is zero in the reference."
-        widest = _tolerance(self._precision, limits.ACTIONS)
-        if not self._micro_batches and tolerance < max(errors) <= widest:
-            return " Sums over many micro-batches can round as much: give --micro-batches."
-        if sum(error > tolerance for error in errors) <= len(errors) / 2:
-            return ""
-        if right := [c for c in copies if c.fit.is_above_noise and c.fit.error() <= tolerance / 10]:
-            return (
-                f" That of {right[-1].name} is right, which points to the backward pass. If it "
-                "recomputes, check that it draws the same dropout masks (recompute-rng-differs)."
+        if self._trains:
+            finding = self._on_steps()
+        elif self._reference.ranks[0].calls and any(rank.calls for rank in self._run.ranks):
+            outputs = Outputs(matching, self._table)
+            finding = outputs.compare()
+            self._doubts += filter(None, [outputs.doubt])
+            self._compared = f"{outputs.rows:,} rows of the outputs"
+        else:
+            finding = self._misplaced(lacking)
+            self._doubts.append(
+                "The weights match, but most faults show only in gradients. Save those too."
             )
-        return (
-            " Check that both runs had the same data, dropout masks and averaging over targets "
-            "(mean-of-means). If they computed in a narrower format than they saved, give "
-            "--precision."
-        )
+        is_vague = finding and finding.diagnosis.cause in _VAGUE and not self._table.step
+        return (self._misplaced(lacking) if is_vague else None) or finding
 
-    def _unexercised(self, ties: list[list[Holding]]) -> list[str]:
-        """Files do not say whether the run clipped, padded or recomputed."""
-        devices = [[each.device for each in tie] for tie in ties]
-        has_copies = any(len(set(each)) > 1 for each in devices)
-        has_gradients, several = "grad" in self._kinds, self._micro_batches != 1
-        shares = any(len(set(each)) < len(each) for each in devices)
-        could_show = (
-            {Cause.TIE_INIT_DIFFERS: has_copies and "weight" in self._kinds}
-            | dict.fromkeys((*_NEED_COPIES, Cause.TIE_TWICE_IN_NORM), has_copies and has_gradients)
-            | {Cause.TIE_SCALED_TWICE: shares and several and has_gradients}
-            | dict.fromkeys(_NEED_SEVERAL, several and has_gradients)
-            | {Cause.CLIP_NORM_PER_STAGE: len(self._dumps) > 1 and has_gradients}
-            | {Cause.RECOMPUTE_RNG_DIFFERS: has_gradients}
+    def _is_needed(self, target: HeldWeight) -> bool:
+        """A weight that the reference does not use need not be on any rank."""
+        if self._trains:
+            return bool(target.gradient_norm(0)) or target.facts().use is not None
+        return target.facts().use is not None or not self._reference.is_recording
+
+    def _misplaced(self, lacking: list[HeldWeight]) -> Finding | None:
+        for each, evidence in initial_weights.misplaced(self._matching, lacking):
+            error = initial_weights.distance_from_its_own(self._matching, each)
+            divergence = self._table.reject("weights", each.weight.name, each.weight.device, error)
+            return Finding(divergence, Diagnosis(Cause.WEIGHTS_MISPLACED, evidence))
+        return None
+
+    def _on_initial_weights(self, lacking: list[HeldWeight]) -> Finding | None:
+        matching, path = self._matching, self._reference.first_files[0].path
+        differing = [each.weight for each in initial_weights.differing(matching)]
+        strays = [each for each in matching.strays if each.gradient_norm(0) or not self._trains]
+        if not lacking and (finding := initial_weights.unequal_copies(matching, self._table)):
+            return finding
+        if differing or (lacking and strays):
+            # The norms of a misplaced block are not found by value, and so seem to differ.
+            are_plain = not any(map(is_distinctive, [*differing, *strays]))
+            if are_plain and (finding := self._misplaced(lacking)):
+                return finding
+            self._doubts.append(remarks.on_other_weights([*differing, *strays], self._run))
+            return None
+        if lacking:
+            if finding := self._misplaced(lacking):
+                return finding
+            which = names.listed([each.name for each in lacking])
+            if not self._run.is_recording or self._run.missing_rank is not None:
+                raise ScenarioError(
+                    f"no rank has all of {path}'s {which}. Is a rank's file missing?"
+                )
+            evidence = f"No rank runs the reference's {which}, or not the whole of it."
+            divergence = self._table.reject("weights", lacking[0].name, None, 1.0)
+            return Finding(divergence, Diagnosis(Cause.UNKNOWN, evidence))
+        if strays and self._trains and not self._run.is_recording:
+            hint = suggest(strays[0].name, [each.name for each in matching.reference.weights], 5)
+            raise ScenarioError(
+                f"{strays[0].name} in {strays[0].rank.steps[0].path} is not in {path}, by name or "
+                f"by value. {hint} If it is a tied weight's other name, use --tie."
+            )
+        return None
+
+    def _on_steps(self) -> Finding | None:
+        matching, table = self._matching, self._table
+        steps, updates = min(self._run.steps, self._reference.steps), Updates(matching, table)
+        if strays := [str(each) for each in matching.strays if each.gradient_norm(0)]:
+            self._doubts.append(
+                f"The run trains {names.listed(strays)}, which the reference lacks."
+            )
+        if not any(each.gradient_norm(0) for each in matching.reference.weights):
+            self._doubts.append(
+                "Every gradient of the reference is zero. Save them after backward."
+            )
+        for step in range(steps):
+            table.step, self._compared = step, f"{step + 1} step{'s' * bool(step)}"
+            if finding := remarks.split_overflow_decision(self._run, step, table):
+                return finding
+            if step and (finding := updates.on_weights(step)):
+                return finding
+            precision = replace(self._precision, slack=_DRIFT_GAIN * updates.drift(step))
+            evidence = evidence_of(matching, step, precision, self._micro_batches, self._progress)
+            doubts = len(self._doubts)
+            finding = self._on_gradients(evidence, step)
+            if finding and (doubt := remarks.on_skipped_steps(self._run, self._reference, step)):
+                self._doubts.insert(0, doubt)
+                return None
+            if finding or len(self._doubts) > doubts:
+                return finding
+            if finding := updates.on_update(step, precision):
+                return finding
+        return None
+
+    def _on_gradients(self, evidence: Evidence, step: int) -> Finding | None:
+        table, precision = self._table, evidence.precision
+        for copy in evidence.copies:
+            table.note("gradients", copy.name, copy.fit.error())
+        symptom = worst_symptom(evidence)
+        differing = [each.copies[-1] for each in evidence.weights if each.copies_differ]
+        is_failure = bool(symptom and symptom.is_failure) or bool(
+            differing or twice_in_norm(evidence)
         )
-        return [cause.value for cause, shows in could_show.items() if not shows]
+        if not is_failure:
+            for each, error, holds in outside_the_sample(self._matching, step, precision):
+                if not holds:
+                    text = (
+                        f"The sampled values of the gradient of {each.weight} are right, but "
+                        f"its sums over all values are off by {error:.2g}."
+                    )
+                    divergence = table.reject(
+                        "gradients", each.target.name, each.weight.device, error
+                    )
+                    return Finding(divergence, Diagnosis(Cause.UNKNOWN, text))
+            if symptom:
+                self._doubts.append(remarks.on_doubtful(symptom.text, precision))
+            return None
+        cause, text = diagnose(evidence)
+        worst = max(evidence.copies, key=lambda copy: copy.fit.error())
+        if cause is Cause.UNKNOWN:
+            is_slight = worst.fit.error() <= _KINK_TOLERANCES * precision.tolerance
+            if (
+                symptom
+                and is_slight
+                and not (precision.is_narrow or differing or remarks.is_widespread(evidence))
+            ):
+                self._doubts.append(remarks.on_doubtful(symptom.text, precision))
+                return None
+            cause, text = remarks.on_unknown(evidence, text, self._run, self._reference)
+        first = symptom.copy if symptom else differing[0] if differing else worst
+        divergence = table.reject("gradients", first.name, first.device, first.fit.error())
+        return Finding(divergence, Diagnosis(cause, text))

@@ -1,32 +1,74 @@
-"""Files of tensors from a real run. Only a summary of each tensor is kept in memory."""
+"""One file of tensors from a real run. Only a summary of each tensor is kept in memory."""
 
-import re
-from collections.abc import Sequence
+import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from pipesim.errors import ScenarioError
 from pipesim.formats import NARROW_FORMATS
 from pipesim.numerics.gradients import norm
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array
+from pipesim.recording.hooks.protocol import METADATA_KEY
 
-Kind = Literal["weight", "grad"]
+Format = Literal["fp64", "fp32", "fp16", "bf16"]
 
-_FORMATS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_DIGITS = {"bf16": 8, "fp16": 11}
+_FORMATS: dict[str, Format] = {
+    "float64": "fp64",
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+}
 _SAMPLE = 2048
-_ENOUGH_VALUES = 100
+
+
+class WeightFacts(BaseModel):
+    """What `record` notes of one weight in one step."""
+
+    shape: tuple[NonNegativeInt, ...]
+    format: Format
+    aliases: list[str] = []
+    use: int | None = None
+    """Where its module comes in the order of calls. None if that was never called."""
+    roots: list[int] = []
+    span: tuple[int, int] | None = None
+    """The flat positions that this rank's optimizer has."""
+    norm: float | None = None
+    checksum: float | None = None
+    """The gradient's dot product with the weight. Both are of the whole span, not of a sample."""
+    gradient_format: Format | None = None
+    update_format: Format | None = None
+    optimizer: str | None = None
+    settings: dict[str, Any] = {}
+    step_count: float | None = None
+
+
+class Facts(BaseModel):
+    """What a file says beside its tensors. One from elsewhere says nothing."""
+
+    world_size: PositiveInt = 1
+    framework: Literal["pytorch", "deepspeed", "megatron"] | None = None
+    formats: list[str] = []
+    skipped_steps: int = 0
+    overflowed: bool = False
+    batch_norm_samples: int | None = None
+    weights: dict[str, WeightFacts] | None = None
+    root: int | None = None
+    """In a file of outputs: the module that gave them."""
+    widths: dict[str, PositiveInt] = {}
+    is_cut_short: bool = False
 
 
 @dataclass(frozen=True)
 class Summary:
     key: str
     shape: tuple[int, ...]
-    format: str | None
+    format: Format | None
     """None for integers."""
     norm: float
     sample: Array
@@ -39,27 +81,41 @@ class Summary:
 
 
 class Dump:
-    def __init__(self, path: Path, device: int | None = None):
-        self.path, self.device = path, device
-        self._file = TensorFile(path)
-        self.tensors: dict[Kind, dict[str, Summary]] = {"weight": {}, "grad": {}}
+    """Its keys are `<kind>/<name>`. Outside a recording, any other key is a weight's name."""
+
+    def __init__(self, path: Path):
+        self.path, self._file = path, TensorFile(path)
+        try:
+            self.facts = Facts(**json.loads(self._file.metadata.get(METADATA_KEY, "{}")))
+        except (ValidationError, ValueError, TypeError):
+            raise ScenarioError(f"{path} has damaged metadata. Record it again.") from None
+        self.is_recording = self.facts.weights is not None or self.facts.root is not None
+        self.keys: dict[str, dict[str, str]] = {"weight": {}, "grad": {}}
         for key in self._file.names:
-            kind: Kind = "grad" if key.startswith("grad/") else "weight"
-            name = key.removeprefix(f"{kind}/")
-            if name in self.tensors[kind]:
+            kind, _, name = key.partition("/")
+            if not (self.is_recording or (kind in self.keys and name)):
+                kind, name = "weight", key
+            if name in self.keys.setdefault(kind, {}):
                 raise ScenarioError(f"{path} has both {name} and weight/{name}. Keep one.")
-            self.tensors[kind][name] = self._summary(key)
-        self.names = list(self.tensors["weight"] | self.tensors["grad"])
-        if not any(self.names):
+            self.keys[kind][name] = key
+        self._summaries: dict[str, Summary] = {}
+        if not (any(self.names) or self.is_recording):
             raise ScenarioError(
                 f"{path} has no named tensors. Save safetensors or an .npz, with the keys "
                 "weight/<name> and grad/<name>."
             )
 
-    def read(self, kind: Kind, name: str) -> Array:
-        return self._read(self.tensors[kind][name].key)[0]
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.facts.weights or self.keys["weight"] | self.keys["grad"])
 
-    def _read(self, key: str) -> tuple[Array, str | None]:
+    def has(self, kind: str, name: str) -> bool:
+        return name in self.keys.get(kind, ())
+
+    def read(self, kind: str, name: str = "") -> Array:
+        return self._read(self.keys[kind][name])[0]
+
+    def _read(self, key: str) -> tuple[Array, Format | None]:
         value = self._file.read(key)
         format_name = _FORMATS.get(value.dtype.name)
         if format_name is None and value.dtype.kind not in "iub":
@@ -67,52 +123,13 @@ class Dump:
             raise ScenarioError(message)
         return value.astype(np.float32) if format_name in NARROW_FORMATS else value, format_name
 
-    def _summary(self, key: str) -> Summary:
-        value, format_name = self._read(key)
-        sample = value.ravel()[:: (value.size // _SAMPLE) | 1].astype(np.float64)
-        is_constant = not value.size or bool(value.min() == value.max())
-        return Summary(key, value.shape, format_name, norm(value), sample, is_constant)
-
-    @property
-    def formats(self) -> set[str]:
-        """Those that it was computed in. Autocast, and an .npz for bf16, give wider files."""
-        stored = {each.format for kind in self.tensors.values() for each in kind.values()}
-        wide = (each for each in self.tensors["grad"].values() if each.format not in NARROW_FORMATS)
-        samples = [each.sample for each in wide]
-        hidden = map(_narrow_format, [*samples, np.concatenate([[], *samples])])
-        return {name for name in (*stored, *hidden) if name}
-
-
-def _narrow_format(sample: Array) -> str | None:
-    """The 16-bit format whose digits hold all of these values, if that cannot be chance."""
-    values = np.unique(sample[np.isfinite(sample)])
-    digits = np.frexp(values)[0]
-    holding = (name for name, bits in _DIGITS.items() if not (np.ldexp(digits, bits) % 1).any())
-    return next(holding, None) if len(values) > _ENOUGH_VALUES else None
-
-
-class Holding(NamedTuple):
-    """One name in one file."""
-
-    dump: Dump
-    name: str
-
-    def summary(self, kind: Kind) -> Summary | None:
-        return self.dump.tensors[kind].get(self.name)
-
-    def read(self, kind: Kind) -> Array:
-        return self.dump.read(kind, self.name)
-
-    @property
-    def device(self) -> int:
-        return self.dump.device or 0
-
-    def __str__(self) -> str:
-        return f"{self.name} in {self.dump.path}"
-
-
-def rank_numbers(paths: Sequence[Path]) -> list[int]:
-    """Those in the paths, such as 10 for rank10.safetensors; failing that, their positions."""
-    found = [re.findall(r"rank[_-]?(\d{1,9})", str(path), re.IGNORECASE) for path in paths]
-    numbers = [int(each[-1]) for each in found if each]
-    return numbers if len(set(numbers)) == len(paths) else list(range(len(paths)))
+    def summary(self, kind: str, name: str) -> Summary | None:
+        if (key := self.keys[kind].get(name)) is None:
+            return None
+        if key not in self._summaries:
+            value, format_name = self._read(key)
+            sample = value.ravel()[:: (value.size // _SAMPLE) | 1].astype(np.float64)
+            is_constant = not value.size or bool(value.min() == value.max())
+            summary = Summary(key, value.shape, format_name, norm(value), sample, is_constant)
+            self._summaries[key] = summary
+        return self._summaries[key]

@@ -1,7 +1,6 @@
 """Which names in a real run's files are one weight."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -9,15 +8,20 @@ from typing import TypeVar
 import numpy as np
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.parity.real.dumps import Dump, Holding, Summary
+from pipesim.parity.diagnosis.names import block_of, is_in_a_block, pattern_of
+from pipesim.parity.real.dumps import Summary
+from pipesim.parity.real.runs import HeldWeight
 
 _T = TypeVar("_T", bound=Hashable)
+
+_CHANCE_DEVIATIONS = 6
+_LEAST_CORRELATION, _ENOUGH_CORRELATION = 0.5, 0.999
 
 
 def connected(items: Iterable[_T], links: Iterable[Sequence[_T]]) -> list[list[_T]]:
     """The items in groups, each with all that it is linked to."""
     group_of = {item: [item] for item in items}
-    for first, *others in links:
+    for first, *others in filter(None, links):
         for other in others:
             if (group := group_of[first]) is not group_of[other]:
                 group += group_of[other]
@@ -41,75 +45,78 @@ def stated_ties(ties: Iterable[str | Sequence[str]], known: Sequence[str]) -> li
     return groups
 
 
-def ties_in_reference(reference: Dump) -> list[list[str]]:
+def fingerprint(weight: HeldWeight) -> Hashable:
+    summaries = (weight.summary(kind) for kind in ("weight", "grad"))
+    return tuple(each and each.fingerprint for each in summaries)
+
+
+def ties_in_reference(weights: Sequence[HeldWeight]) -> list[list[HeldWeight]]:
     """Names with the same value and the same gradient.
 
     Untied norms start out equal, and two biases that are added together get equal gradients. So
     a constant weight counts only beside a tie that is certain, in the same blocks.
     """
-    weights, gradients = reference.tensors["weight"], reference.tensors["grad"]
-    alike: defaultdict[Hashable, list[str]] = defaultdict(list)
-    for name in reference.names:
-        summaries = (each[name] for each in (weights, gradients) if name in each)
-        alike[tuple(summary.fingerprint for summary in summaries)].append(name)
+    alike = defaultdict(list)
+    for weight in weights:
+        alike[fingerprint(weight)].append(weight)
     certain, doubtful = [], []
-    for names in (names for names in alike.values() if len(names) > 1):
-        if not (weights.get(names[0]) or gradients[names[0]]).is_constant:
-            certain.append(names)
-        elif names[0] in gradients:
-            doubtful.append(names)
-    tied_blocks = [set(map(_block, names)) for names in certain]
-    return certain + [names for names in doubtful if set(map(_block, names)) in tied_blocks]
+    for group in (group for group in alike.values() if len(group) > 1):
+        first = group[0].summary("weight") or group[0].summary("grad")
+        if first and not first.is_constant:
+            certain.append(group)
+        elif group[0].has("grad"):
+            doubtful.append(group)
+    tied_blocks = [_blocks(group) for group in certain]
+    return certain + [group for group in doubtful if _blocks(group) in tied_blocks]
 
 
-def _block(name: str) -> str:
-    """h.3 for h.3.mlp.0.weight. A name with no number gives its module."""
-    return match[0] if (match := re.match(r".*?\.\d+(?=\.)", name)) else name.rpartition(".")[0]
+def _blocks(weights: Iterable[HeldWeight]) -> set[str]:
+    return {block_of(weight.name) for weight in weights}
 
 
-def twins_in_reference(reference: Dump, holding: Holding) -> list[str]:
-    """For a name that the reference lacks, as it does if its parameters were deduplicated."""
-    own = holding.summary("weight")
-    weights = reference.tensors["weight"].items()
-    if own is None or own.is_constant:
-        return []
-    return [name for name, each in weights if each.fingerprint == own.fingerprint][:1]
-
-
-def _by_shape(holdings: Sequence[Holding]) -> dict[tuple[int, ...], list[tuple[Holding, Summary]]]:
+def _by_shape(weights: Sequence[HeldWeight]) -> list[list[tuple[HeldWeight, Summary]]]:
     by_shape = defaultdict(list)
-    for holding in holdings:
-        if (summary := holding.summary("weight")) and summary.format and not summary.is_constant:
-            by_shape[summary.shape].append((holding, summary))
-    return by_shape
+    for weight in weights:
+        if (summary := weight.summary("weight")) and summary.format and not summary.is_constant:
+            by_shape[weight.shape, summary.shape].append((weight, summary))
+    return list(by_shape.values())
 
 
-def copies_among_ranks(holdings: Sequence[Holding]) -> Iterator[tuple[Holding, Holding]]:
+def copies_among_ranks(weights: Sequence[HeldWeight]) -> Iterator[tuple[HeldWeight, HeldWeight]]:
     """With no reference: weights on different ranks that are far too alike for chance."""
-    for shape, group in _by_shape(holdings).items():
+    for group in _by_shape(weights):
         samples = np.array([summary.sample for _, summary in group])
         likeness = np.triu(np.atleast_2d(np.corrcoef(samples)), 1)
-        threshold = np.clip(6 / math.sqrt(samples.shape[1]), 0.5, 0.999)
-        for i, j in np.argwhere(likeness > threshold):
+        chance = _CHANCE_DEVIATIONS / math.sqrt(samples.shape[1])
+        for i, j in np.argwhere(
+            likeness > np.clip(chance, _LEAST_CORRELATION, _ENOUGH_CORRELATION)
+        ):
             (a, of_a), (b, of_b) = group[i], group[j]
             # Trained norms of neighbouring layers are much alike, so vectors need more than that.
-            is_sure = len(shape) > 1 or a.name == b.name or of_a.fingerprint == of_b.fingerprint
-            if a.dump is not b.dump and is_sure and not _may_be_clones(a, b):
+            is_sure = len(a.shape) > 1 or a.name == b.name or of_a.fingerprint == of_b.fingerprint
+            if a.rank is not b.rank and is_sure and not _may_be_clones(a, b):
                 yield a, b
 
 
-def likely_pair(holdings: Sequence[Holding]) -> str | None:
+def likely_pair(weights: Sequence[HeldWeight]) -> str | None:
     """The largest matrices of a shape that only two ranks have, as an embedding and a head are."""
-    pairs = {
-        math.prod(shape): f"{group[0][0].name}={group[1][0].name}"
-        for shape, group in _by_shape(holdings).items()
-        if len(shape) > 1 and len(group) == 2 and group[0][0].dump is not group[1][0].dump
-        if not _may_be_clones(group[0][0], group[1][0])
+    pairs = [(group[0][0], group[1][0]) for group in _by_shape(weights) if len(group) == 2]
+    named = {
+        a.size: f"{a.name}={b.name}"
+        for a, b in pairs
+        if len(a.shape) > 1 and a.rank is not b.rank and not _may_be_clones(a, b)
     }
-    return pairs[max(pairs)] if pairs else None
+    return named[max(named)] if named else None
 
 
-def _may_be_clones(a: Holding, b: Holding) -> bool:
+def _may_be_clones(a: HeldWeight, b: HeldWeight) -> bool:
     """Blocks made with deepcopy start out equal too, and then go their own ways."""
-    first, second = (re.sub(r"(?<=\.)\d+(?=\..*\.)", "", each.name) for each in (a, b))
-    return a.name != b.name and first == second
+    return a.name != b.name and is_in_a_block(a.name) and pattern_of(a.name) == pattern_of(b.name)
+
+
+def stages_by_overlap(held: dict[int, set[_T]]) -> dict[int, int]:
+    """Each rank's pipeline rank. Those that hold nearly the same weights are one stage."""
+    distinct = list(dict.fromkeys(frozenset(each) for each in held.values()))
+    links = [(a, b) for a in distinct for b in distinct if 4 * len(a & b) > 3 * len(a | b)]
+    number_of = {own: n for n, group in enumerate(connected(distinct, links)) for own in group}
+    return {rank: number_of[frozenset(own)] for rank, own in held.items()}

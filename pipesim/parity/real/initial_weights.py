@@ -1,0 +1,179 @@
+"""Does the run hold the reference's weights: all of them, unchanged, and each in its place?"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations, pairwise
+
+import numpy as np
+
+from pipesim.parity.diagnosis import names
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.measures import relative_error
+from pipesim.parity.real.by_name import slices_of
+from pipesim.parity.real.by_value import is_distinctive
+from pipesim.parity.real.matching import Matching
+from pipesim.parity.real.placements import Placement
+from pipesim.parity.real.runs import HeldWeight
+
+_PLACED_SHARE, _PLACED_SHARE_OF_A_SAMPLE = 0.99, 0.55
+"""A shard's edges lose a few values. A sample loses more: the runs that cross them, and in fp16
+the keys that rounding twice has changed."""
+_UNRELATED = 0.5
+"""The gradients of two layers differ by more."""
+
+
+def differing(matching: Matching) -> list[Placement]:
+    return [each for each in matching.differing if not matching.is_spare(each)]
+
+
+def unequal_copies(matching: Matching, table: ErrorTable) -> Finding | None:
+    """Where one holder starts with the reference's values, another that does not is at fault."""
+    wrong, witnesses = differing(matching), []
+    for each in wrong:
+        stage = matching.pp_rank[each.weight.device], each.weight.name
+        right = [p for p in matching.placements[each.target] if not matching.is_spare(p)]
+        of_tie = [p for p in right if (matching.pp_rank[p.weight.device], p.weight.name) != stage]
+        is_tie = matching.reference.is_tied(each.target) or not names.numbers_in(each.weight.name)
+        replicas = [p for p in right if p.weight.shape == p.target.shape and p not in of_tie]
+        if not (found := (of_tie if is_tie else []) or replicas):
+            return None
+        witnesses.append((found[0], found is of_tie))
+    if not wrong:
+        return None
+    first, (witness, is_tie) = wrong[0], witnesses[0]
+    divergence = table.reject(
+        "weights", first.weight.name, first.weight.device, first.weight_error()
+    )
+    summary = first.weight.summary("weight")
+    state = "has other values" if summary and summary.norm else "is all zero: it was never loaded"
+    evidence = f"Before the step, {first.weight} {state}, while {witness.weight} is right."
+    if is_tie := all(is_tie for _, is_tie in witnesses):
+        return Finding(divergence, Diagnosis(Cause.TIE_INIT_DIFFERS, evidence))
+    evidence += " Replicas must start out equal: broadcast their weights, or seed them alike."
+    return Finding(divergence, Diagnosis(Cause.UNKNOWN, evidence))
+
+
+def unheld(matching: Matching) -> list[HeldWeight]:
+    """The reference's weights that the ranks lack, wholly or in part."""
+    named = {each.target for each in matching.differing}
+    return [
+        t for t in matching.placements if t.size and t not in named and not _is_held(matching, t)
+    ]
+
+
+def _is_held(matching: Matching, target: HeldWeight) -> bool:
+    own = matching.placements[target]
+    if any(each.wanted is None or each.weight.shape == target.shape for each in own):
+        return True
+    if not is_distinctive(target):
+        return sum(each.weight.size for each in own) >= target.size
+    shards = {each.wanted.tobytes(): each for each in own if each.wanted is not None}
+    if sum(each.weight.size for each in shards.values()) < target.size:
+        return False
+    if any(each.is_sampled and each.weight.size > target.size for each in own):
+        return True  # a larger tensor's sample is thinner, so its count says nothing
+    count = len(
+        np.unique(
+            np.concatenate(
+                [
+                    np.frombuffer(k, p.wanted.dtype)
+                    for k, p in shards.items()
+                    if p.wanted is not None
+                ]
+            )
+        )
+    )
+    share = _PLACED_SHARE_OF_A_SAMPLE if any(p.is_sampled for p in own) else _PLACED_SHARE
+    return count >= share * matching.index.placeable(target)
+
+
+def misplaced(matching: Matching, lacking: list[HeldWeight]) -> Iterator[tuple[Placement, str]]:
+    """Signs that a layer has another's weights. They count only if the results are wrong too."""
+    used = [p for p in matching.all if is_distinctive(p.weight) and not matching.is_spare(p)]
+    for each in used:
+        named = matching.certainly_named(each.weight)
+        is_there = (
+            any(p.weight is each.weight for p in matching.placements[named]) if named else True
+        )
+        if (
+            named
+            and not is_there
+            and names.pattern_of(named.name) == names.pattern_of(each.target.name)
+        ):
+            yield each, f"{each.weight} has the values of the reference's {each.target.name}."
+    for target in lacking:
+        pattern = names.pattern_of(target.name)
+        for other in (t for t in matching.placements if names.pattern_of(t.name) == pattern):
+            if twice := _held_twice(matching, other):
+                yield (
+                    twice[1],
+                    (
+                        f"{twice[0].weight} and {twice[1].weight} both have the values of the "
+                        f"reference's {other.name}, and no rank has those of {target.name}."
+                    ),
+                )
+    yield from _out_of_order(matching, used)
+
+
+def _held_twice(matching: Matching, target: HeldWeight) -> tuple[Placement, Placement] | None:
+    """By two layers. Replicas would have the same name and the same gradient."""
+    if matching.reference.is_tied(target) or not is_distinctive(target):
+        return None
+    for first, other in combinations(matching.placements[target], 2):
+        if not np.array_equal(first.wanted, other.wanted):  # type: ignore[arg-type]
+            continue
+        stages = {(matching.pp_rank[p.weight.device], p.weight.name) for p in (first, other)}
+        summaries = first.weight.summary("grad"), other.weight.summary("grad")
+        samples = [each.sample for each in summaries if each]
+        is_comparable = len(samples) == 2 and samples[0].shape == samples[1].shape
+        if len(stages) > 1 or (
+            is_comparable and relative_error(samples[0], samples[1]) > _UNRELATED
+        ):
+            return first, other
+    return None
+
+
+def _place(weight: HeldWeight) -> tuple[int, ...]:
+    """Among its counterparts in other layers: by the order of calls, or else by its number."""
+    use = weight.facts().use
+    return names.numbers_in(weight.name) if use is None else (use,)
+
+
+def _out_of_order(matching: Matching, used: list[Placement]) -> Iterator[tuple[Placement, str]]:
+    series = defaultdict(list)
+    for each in used:
+        target = each.target
+        if not (matching.reference.is_tied(target) or names.is_expert(target.name)):
+            patterns = names.pattern_of(target.name), names.pattern_of(each.weight.name)
+            series[each.weight.device, *patterns].append(each)
+    starts = defaultdict(list)
+    for (device, pattern, _), own in series.items():
+        own.sort(key=lambda each: _place(each.weight))
+        starts[pattern].append((matching.pp_rank[device], own[0]))
+        yield from filter(None, (_reversal(*pair) for pair in pairwise(own)))
+    entry = min(matching.placements, key=lambda target: target.facts().use or math.inf)
+    begins_at_rank_0 = any(p.weight.device == 0 for p in matching.placements[entry])
+    for pattern, firsts in starts.items():
+        ordered = [each for _, each in sorted(dict(firsts).items())]
+        is_local = len({each.weight.name for each in ordered}) == 1
+        is_known = begins_at_rank_0 if matching.run.is_recording else is_local
+        if is_known and names.is_in_a_block(pattern.replace("#", "0")):
+            yield from filter(None, (_reversal(*pair) for pair in pairwise(ordered)))
+
+
+def _reversal(a: Placement, b: Placement) -> tuple[Placement, str] | None:
+    if _place(a.target) <= _place(b.target) or a.weight is b.weight:
+        return None
+    return a, (
+        f"{a.weight} comes before {b.weight}, but they have the values of the reference's "
+        f"{a.target.name} and {b.target.name}, which come in the other order."
+    )
+
+
+def distance_from_its_own(matching: Matching, placement: Placement) -> float:
+    """Of a misplaced weight, from the reference's weight of its name. NaN if there is none."""
+    named = matching.certainly_named(placement.weight)
+    option = next(slices_of(placement.weight, named), None) if named else None
+    return option.weight_error() if option else math.nan

@@ -1,0 +1,194 @@
+"""What a comparison of real tensors says beside its verdict: doubts, hints and notes."""
+
+from collections.abc import Iterator
+
+from pipesim.parity.diagnosis import names
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.evidence import Evidence
+from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.precision import Precision
+from pipesim.parity.real.among_ranks import result_with
+from pipesim.parity.real.matching import Matching
+from pipesim.parity.real.reference import unwrapped
+from pipesim.parity.real.runs import HeldWeight, RunFiles
+from pipesim.parity.result import Parity
+
+_HIDDEN_FACTOR, _HIDDEN_RESIDUAL = 2, 2.5
+"""In units of the expected error: about what the tests of `agreement` let through."""
+
+
+def result_for(matching: Matching, were_stated: bool) -> Parity:
+    tied = [
+        t for t in matching.placements if len(matching.uses(t)) > 1 or matching.reference.is_tied(t)
+    ]
+    ties = []
+    for target in tied:
+        own = list(dict.fromkeys(name for _, name in matching.uses(target)))
+        ties.append(max(own, [*map(unwrapped, matching.reference.names[target])], key=len))
+    return result_with(ties, were_stated)
+
+
+def on_missing_ranks(matching: Matching) -> Iterator[str]:
+    if (gap := matching.run.missing_rank) is not None:
+        yield f"There is no file for rank {gap}. The other ranks match."
+    sizes = matching.ranks_per_stage
+    if len(set(sizes)) > 1 and not matching.run.is_recording:
+        yield (
+            f"Some stages have {max(sizes)} ranks and others {min(sizes)}, so a rank's file seems "
+            "to be missing. The other ranks match."
+        )
+
+
+def on_other_weights(weights: list[HeldWeight], run: RunFiles) -> str:
+    when = "" if run.is_recording else " Save both before the update."
+    return (
+        f"The runs start from different weights, so their results cannot be compared: "
+        f"{names.listed([str(each) for each in weights])}. Load one checkpoint in both, or build "
+        f"the whole model from one seed before splitting it.{when}"
+    )
+
+
+def on_doubtful(symptom: str, precision: Precision) -> str:
+    wider = "fp32" if precision.is_narrow else "fp64"
+    return (
+        f"{symptom} That is more than {precision.format} usually rounds, but too little to be "
+        f"sure of a fault. Running both in {wider} decides it."
+    )
+
+
+def _skipped(run: RunFiles, step: int) -> dict[int, int]:
+    return {
+        r.number: r.steps[step].facts.skipped_steps
+        for r in run.ranks
+        if r.steps[step:] and r.steps[step].keys["grad"]
+    }
+
+
+def split_overflow_decision(run: RunFiles, step: int, table: ErrorTable) -> Finding | None:
+    skipped = _skipped(run, step)
+    if len(set(skipped.values())) < 2:
+        return None
+    least, most = (pick(skipped, key=skipped.__getitem__) for pick in (min, max))
+    evidence = (
+        f"By this step, GradScaler has skipped {skipped[most]} updates on device {most}, but "
+        f"{skipped[least]} on device {least}."
+    )
+    divergence = table.reject("norm", "overflow flag", least, 1.0)
+    return Finding(divergence, Diagnosis(Cause.OVERFLOW_DECIDED_LOCALLY, evidence))
+
+
+def on_skipped_steps(run: RunFiles, reference: RunFiles, step: int) -> str | None:
+    """After skipping different numbers of updates, two right runs are at different batches."""
+    counts = [max(_skipped(each, step).values(), default=0) for each in (run, reference)]
+    weights = [w for w in run.weights if w.rank.steps[step:] and w.has("grad", step)]
+    has_recovered = all(each.gradient_norm(step) < float("inf") for each in weights) and any(
+        rank.steps[step].facts.overflowed
+        for each in (run, reference)
+        for rank in each.ranks
+        if rank.steps[step:]
+    )
+    if counts[0] == counts[1] and not (has_recovered and _has_fp16(run, reference)):
+        return None
+    return (
+        "Gradients overflowed in fp16 and updates were skipped, so the runs may be at different "
+        "batches. Start both with a lower loss scale."
+    )
+
+
+def _has_fp16(*runs: RunFiles) -> bool:
+    return any("fp16" in dump.facts.formats for run in runs for dump in run.first_files)
+
+
+def is_widespread(evidence: Evidence) -> bool:
+    """Whether even the best matrix is off. A flipped ReLU spares the layers after it."""
+    matrices = [copy for copy in evidence.copies if copy.is_matrix and copy.fit.is_above_noise]
+    return all(copy.fit.error() > evidence.precision.tolerance / 2 for copy in matrices)
+
+
+def on_unknown(evidence: Evidence, text: str, run: RunFiles, reference: RunFiles) -> Diagnosis:
+    """What else a recording shows, or what to look at."""
+    own, wanted = (
+        min(
+            (
+                d.facts.batch_norm_samples or 0
+                for d in each.first_files
+                if d.facts.batch_norm_samples
+            ),
+            default=0,
+        )
+        for each in (run, reference)
+    )
+    if own and wanted and own != wanted:
+        found = f"Batch norm sees {own} samples at a time, and in the reference {wanted}."
+        return Diagnosis(Cause.BATCH_NORM, f"{found} {text}")
+    precision = evidence.precision
+    limit = precision.expected_error if precision.is_narrow else precision.copy_tolerance
+    right = [c for c in evidence.copies if c.fit.is_above_noise and c.fit.error() <= limit]
+    if 2 * len(right) > len(evidence.copies):
+        return Diagnosis(Cause.UNKNOWN, text)
+    if right:
+        text += f" That of {right[-1].name} is right, which points to the backward pass."
+        if not run.is_recording:
+            text += " If it recomputes, check that it draws the same dropout masks."
+    elif run.is_recording:
+        text += " Check that both runs have the same loss, and the same samples once in each step."
+    else:
+        text += (
+            " Check that both runs had the same data, dropout masks and averaging over targets. "
+            "If they computed in a narrower format than they saved, give --precision."
+        )
+    return Diagnosis(Cause.UNKNOWN, text)
+
+
+def on_method(
+    matching: Matching, precision: Precision, compared: str, result: Parity
+) -> Iterator[str]:
+    run = matching.run
+    ranks = f"{len(run.ranks)} rank{'s' * (len(run.ranks) > 1)}"
+    limit = "" if precision.is_narrow else f", to a relative error of {precision.tolerance:.2g}"
+    yield f"Compared {compared} of {ranks} as {precision.format}{limit}."
+    if run.is_recording:
+        yield "Dropout and torch.compile were turned off in both runs."
+    if any(each.is_sampled for each in matching.all):
+        yield "Large tensors were compared on a sample of their values, and by sums over all."
+    if precision.is_narrow and result.verdict == "pass" and run.has("grad"):
+        error = precision.expected_error
+        yield (
+            f"Rounding in {precision.format} could hide a factor within about "
+            f"{_HIDDEN_FACTOR * error:.1%} of 1, or a difference under "
+            f"{_HIDDEN_RESIDUAL * error:.1%}, "
+            "such as a slight mean of means, a weak auxiliary loss or one micro-batch lost in "
+            "hundreds. Running both in fp32 decides it."
+        )
+    elif precision.is_narrow and result.verdict == "pass":
+        yield "Rounding could hide a difference of a few percent. Running both in fp32 decides it."
+
+
+def warnings(matching: Matching) -> Iterator[str]:
+    run, reference = matching.run, matching.reference.files
+    if run.is_recording and reference.is_recording and run.steps != reference.steps:
+        yield f"The run took {run.steps} steps, and the reference {reference.steps}."
+    if unused := [str(each) for each in matching.strays if not each.gradient_norm(0)]:
+        yield f"Not in the reference, and left out: {names.listed(unused)}."
+
+
+def unexercised(matching: Matching, micro_batches: int | None) -> list[str]:
+    """Tensors do not say whether the run clipped, padded or recomputed."""
+    stages = [[rank for rank, _ in matching.uses(target)] for target in matching.placements]
+    has_copies = any(len(set(each)) > 1 for each in stages)
+    shares = any(len(set(each)) < len(each) for each in stages)
+    run = matching.run
+    trains, several = run.has("grad") and matching.reference.files.has("grad"), micro_batches != 1
+    could_show = {
+        Cause.TIE_INIT_DIFFERS: has_copies and run.has("weight"),
+        Cause.TIE_NOT_REDUCED: has_copies and trains,
+        Cause.TIE_AVERAGED: has_copies and trains,
+        Cause.TIE_TWICE_IN_NORM: has_copies and trains,
+        Cause.TIE_SCALED_TWICE: shares and several and trains,
+        Cause.MEAN_OF_MEANS: several and trains,
+        Cause.LOSS_NOT_SCALED: several and trains,
+        Cause.LOSS_SCALED_PER_STAGE: several and trains,
+        Cause.CLIP_NORM_PER_STAGE: len(run.ranks) > 1 and trains,
+        Cause.RECOMPUTE_RNG_DIFFERS: trains and not run.is_recording,
+    }
+    return [cause.value for cause, shows in could_show.items() if not shows]

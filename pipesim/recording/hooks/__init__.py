@@ -1,0 +1,1 @@
+"""What runs inside the recorded program. It imports nothing from the rest of pipesim."""
