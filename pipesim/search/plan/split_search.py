@@ -147,7 +147,7 @@ class SplitSearch:
             bound_s = float(bounds.longest_path_s(listed).min(initial=inf))
         if bound_s >= self._cutoff_s * (1 - ROUNDING):
             return self._found
-        if not self._is_small:  # it is unlikely to beat what a local search on the bounds finds
+        if count > _MOST_LISTED:  # it is unlikely to beat what a local search on the bounds finds
             if may_pass_over:
                 return Expansion(open_s=bound_s)
             pool, bounds_s = splits.descended(bounds, self._best_guess, 0)
