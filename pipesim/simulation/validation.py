@@ -8,7 +8,7 @@ from typing import Any
 from pipesim.cost.layers import LayerCosts
 from pipesim.hardware.device import Device
 from pipesim.hardware.tuning import fitted
-from pipesim.schedule.catalogue import entry_for
+from pipesim.schedule.catalogue import SCHEDULES
 
 _SIZE_MARGIN = 2
 """How many times smaller or larger than any measured run a like scenario may be."""
@@ -32,6 +32,8 @@ def features(costs: LayerCosts) -> Iterator[str]:
     """What sets a job apart. Measurements vouch for it only if they had all of these."""
     job, graph, parallel = costs.job, costs.graph, costs.job.parallel
     runtime, ranks = job.runtime, costs.ranks
+    name = str(job.pipeline.schedule)
+    schedule = name if name in SCHEDULES else "an unnamed schedule"
     applies = {
         "inference": not job.trains,
         "a model that is no transformer": not graph.family,
@@ -40,7 +42,7 @@ def features(costs: LayerCosts) -> Iterator[str]:
         "mixed devices": any(each.device != ranks[0].device for each in ranks),
         "frozen weights": graph.frozen,
         "a pipeline": job.pipeline_ranks > 1,
-        "lockstep": entry_for(job.pipeline.schedule).has_barriers,
+        schedule: job.pipeline_ranks > 1,
         "blocking sends": runtime.sends == "blocking",
         "replicas": job.replicas > 1,
         f"ZeRO {parallel.zero}": parallel.zero and job.replicas > 1,
@@ -55,13 +57,19 @@ def features(costs: LayerCosts) -> Iterator[str]:
 
 
 def sizes(costs: LayerCosts) -> dict[str, int]:
-    """The last tells a job that waits for the host from one that waits for the device."""
+    """A block's work tells a job that waits for the host from one that waits for the device."""
     batch, hidden = costs.job.batch, costs.graph.transformer and costs.graph.transformer.hidden
-    tokens = batch.micro_batch_size * (batch.seq or 1)
-    return {
+    cluster, tokens = costs.cluster, batch.micro_batch_size * (batch.seq or 1)
+    found = {
         "this sequence length": batch.seq or 1,
-        "this much work in a block": tokens * (hidden or 1) ** 2 // costs.cluster.mesh.size("tp"),
+        "this much work in a block": tokens * (hidden or 1) ** 2 // cluster.mesh.size("tp"),
+        "this many devices": cluster.mesh.world_size,
     }
+    if cluster.mesh.world_size > 1:
+        found["this link"] = int((cluster.link or cluster.devices[0].link).bandwidth)
+    if cluster.mesh.world_size > cluster.devices_per_node:
+        found["this network"] = int((cluster.network or cluster.devices[0].network).bandwidth)
+    return found
 
 
 def validation(costs: LayerCosts, device: Device) -> Validation:
@@ -86,8 +94,11 @@ def validation(costs: LayerCosts, device: Device) -> Validation:
 
 def _lacking(source: dict[str, Any], costs: LayerCosts) -> list[str]:
     unmeasured = [each for each in features(costs) if each not in source["features"]]
+    ranges = source["sizes"]
     return unmeasured or [
-        name for name, size in sizes(costs).items() if not _is_near(size, *source["sizes"][name])
+        name
+        for name, size in sizes(costs).items()
+        if name not in ranges or not _is_near(size, *ranges[name])
     ]
 
 

@@ -169,6 +169,7 @@ def test_a_faster_chip_is_never_slower(seed):
         "parallel": {"pipeline": pick([1, 2, 4]), "tensor": tensor, "data": pick([1, 4])},
         "parallel__sequence": pick([False, tensor > 1]),
         "training__recompute": pick(["none", "full"]),
+        "model__dtype": pick(["bf16", "fp16", "fp32"]),
     }
     framework = pick(["generic", "pytorch", "megatron", "deepspeed"])
     times_s = [

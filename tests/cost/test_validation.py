@@ -39,6 +39,9 @@ def test_the_error_is_the_left_out_one():
         ({"model__dtype": "fp32"}, "fp32"),
         ({"runtime__framework": "pytorch"}, "pytorch"),
         ({"parallel__data": 64}, "several nodes"),
+        ({"pipeline__schedule": "pipedream"}, "pipedream"),
+        ({"hardware__link": "1 GB/s"}, "this link"),
+        ({"parallel__data": 64, "hardware__devices_per_node": 128}, "this many devices"),
         ({"batch__seq": 65536}, "sequence length"),
         ({"model__transformer__hidden": 512}, "work in a block"),
         ({"hardware__device": {"preset": "b200", "flops": {"bf16": "500 TFLOP/s"}}}, "datasheet"),
@@ -53,11 +56,8 @@ def test_an_unlike_scenario_gets_no_figure_but_the_reason(keys, reason):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_only_measured_presets_claim_an_error(name):
-    found = validation(
-        hardware__device=name, parallel={"pipeline": 2}, model__transformer__hidden=4096
-    )
-    assert found.validated == (name in ("a100-80gb", "h100-sxm", "b200"))
-    assert found.validated or "datasheet only" in found.statement
+    statement = validation(hardware__device=name).statement
+    assert ("datasheet only" in statement) == (name not in fitted()["errors"])
 
 
 def test_another_capacity_leaves_the_claim_alone():

@@ -1,5 +1,6 @@
 """How far predictions are from measured runs: by source, by device, and as a plot."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -49,12 +50,13 @@ def by_source(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
 
 def _coverage(runs: Sequence[MeasuredRun]) -> dict[str, Any]:
     """What scenarios these runs can vouch for."""
-    found = [sizes(run.layers) for run in runs]
+    found: defaultdict[str, list[int]] = defaultdict(list)
+    for run in runs:
+        for name, size in sizes(run.layers).items():
+            found[name].append(size)
     return {
         "features": sorted({feature for run in runs for feature in features(run.layers)}),
-        "sizes": {
-            name: [pick(each[name] for each in found) for pick in (min, max)] for name in found[0]
-        },
+        "sizes": {name: [min(each), max(each)] for name, each in found.items()},
     }
 
 

@@ -69,14 +69,15 @@ _CLUSTERS: Owned = {
         "matmul_depth": 200,
         "wave_loss": 0.5,
     },
-    "b200": {"matmul_efficiency": round(1745 / 2250, 3)},
+    "b200": {"sustained_clock": 0.7},
     # The host's costs belong to the software, so they are the same beside every chip.
     "megatron": {"collective_launches": 20},
 }
 _HELD: Owned = {
     # Few runs show it, and it is bounded by the protocol's headers and acknowledgements.
     "device": {"network_efficiency": 0.9},
-    # Like the B200's start above: the best product that stas00/ml-engineering measured.
+    # The best matmuls that stas00/ml-engineering measured.
+    "b200": {"matmul_efficiency": round(1745 / 2250, 3)},
     "a100-80gb": {"matmul_efficiency": round(271.2 / 312, 3)},
 }
 
