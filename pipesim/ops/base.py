@@ -86,12 +86,19 @@ class Context(NamedTuple):
 
 def _draw_mask(stream: tuple[int, ...], first: int, shape: tuple[int, ...], rate: float) -> Array:
     mask = np.empty(shape, bool)
+    draw = _draw_small_sample if mask[0].size <= _SMALL_SAMPLE else _draw_sample
     for row in range(shape[0]):
-        generator = np.random.default_rng([*stream, first + row])
-        mask[row] = generator.random(shape[1:], np.float32) >= rate
+        mask[row] = draw((*stream, first + row), shape[1:], rate)
     return mask
 
 
+def _draw_sample(stream: tuple[int, ...], shape: tuple[int, ...], rate: float) -> Array:
+    return np.random.default_rng(stream).random(shape, np.float32) >= rate
+
+
+_SMALL_SAMPLE = 256
+_draw_small_sample = lru_cache(maxsize=2**13)(_draw_sample)
+"""Seeding takes longer than drawing these, and the reference and each pass ask for the same."""
 _draw_shared_mask = lru_cache(maxsize=1)(_draw_mask)
 """The ranks of a group ask for it one after another."""
 
