@@ -20,7 +20,7 @@ from pipesim.recording.hooks.protocol import (
     STEPS_VARIABLE,
     Status,
 )
-from pipesim.recording.processes import Program, running
+from pipesim.recording.processes import UserProgram, running
 
 Command = str | Sequence[str | os.PathLike[str]]
 
@@ -95,7 +95,7 @@ class _Watch:
             message = f"cannot start {self._role}, {self._words[0]!r}: {error.strerror}. {hint}"
             raise ScenarioError(message) from None
 
-    def _wait(self, program: Program, timeout_s: float | None, progress: Progress) -> None:
+    def _wait(self, program: UserProgram, timeout_s: float | None, progress: Progress) -> None:
         advanced_s = active_s = surveyed_s = time.monotonic()
         advance, cpu_s, log_bytes = 0, 0.0, 0
         while (exit_status := program.exit_status) is None:
@@ -148,7 +148,7 @@ class _Watch:
         steps = [rank.steps for rank in ranks if rank.has_optimizer]
         return bool(steps) and min(steps) >= self._steps and _are_all_here(ranks)
 
-    def _fail_as_hung(self, program: Program, waited_s: float) -> NoReturn:
+    def _fail_as_hung(self, program: UserProgram, waited_s: float) -> NoReturn:
         program.signal_all(signal.SIGURG)
         time.sleep(_STACK_S)
         places = []

@@ -18,7 +18,7 @@ _GRACE_S, _POLL_S = 3.0, 0.02
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Program:
+class UserProgram:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path):
         self._marker = environment[FOLDER_VARIABLE]
         with log.open("wb") as output:
@@ -105,8 +105,10 @@ def cleaning_up_on_signals() -> Iterator[None]:
 
 
 @contextmanager
-def running(command: Sequence[str], environment: Mapping[str, str], log: Path) -> Iterator[Program]:
-    program = Program(command, environment, log)
+def running(
+    command: Sequence[str], environment: Mapping[str, str], log: Path
+) -> Iterator[UserProgram]:
+    program = UserProgram(command, environment, log)
     try:
         yield program
     finally:

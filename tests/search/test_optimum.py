@@ -10,8 +10,8 @@ from scenario_kit import tiny_lm, with_keys
 
 import pipesim
 from pipesim import ScenarioError
+from pipesim.search.plan.candidates import Candidate
 from pipesim.search.plan.explorer import Explorer
-from pipesim.search.plan.space import Candidate
 from pipesim.search.plan.split_search import estimate_layout
 from pipesim.search.plan.splits import every_split
 

@@ -23,7 +23,7 @@ _SLIVER_SHARE = 0.05
 _CHECKSUM_DEVIATIONS = 5
 
 
-class Shard(NamedTuple):
+class GradientShard(NamedTuple):
     """Values of the reference's weight that the same tensors of the run hold."""
 
     wanted: Array | None
@@ -31,11 +31,11 @@ class Shard(NamedTuple):
     """Each with the indices of those values in its own gradient."""
 
 
-def shards_of(placements: list[Placement], step: int) -> list[Shard]:
+def shards_of(placements: list[Placement], step: int) -> list[GradientShard]:
     """However each holder is cut: two stages under ZeRO cut a tie at different places."""
     held = [(p, *p.indices("grad", step)) for p in placements if p.weight.has("grad", step)]
     if all(wanted is None for _, _, wanted in held):
-        return [Shard(None, [(each, None) for each, _, _ in held])] if held else []
+        return [GradientShard(None, [(each, None) for each, _, _ in held])] if held else []
     known = [
         [np.arange(p.target.stored_count) if each is None else each for each in (own, wanted)]
         for p, own, wanted in held
@@ -54,7 +54,7 @@ def shards_of(placements: list[Placement], step: int) -> list[Shard]:
     # A value that only some holders could place would pass for a weight that only those have.
     most = max(map(len, holders), default=0)
     return [
-        Shard(union[group], own)
+        GradientShard(union[group], own)
         for group, own in zip(groups, holders, strict=True)
         if len(own) == most or len(group) > _SLIVER_SHARE * len(union)
     ]
@@ -91,7 +91,7 @@ def _examined(
     if not shards:
         gradients, shards = (
             {placements[0]: np.zeros_like(whole)},
-            [Shard(None, [(placements[0], None)])],
+            [GradientShard(None, [(placements[0], None)])],
         )
     parts = [taken(whole, shard.wanted) for shard in shards]
     # A sample is scaled to the whole tensor's norm, which the rules on clipping go by.

@@ -22,7 +22,7 @@ _LEAST_VALUES = 16
 
 
 @dataclass
-class _Probe:
+class _GradientProbe:
     module: ref[torch.nn.Module]
     attribute: str
     """FSDP puts another tensor there for the forward pass than the optimizer sees."""
@@ -36,7 +36,7 @@ class BackwardPasses:
         """`on_pass` is told how many passes a weight has had in this step."""
         self._sampler, self._on_pass = sampler, on_pass
         self._seen = WeakIdKeyDictionary()
-        self._probes: list[_Probe] = []
+        self._probes: list[_GradientProbe] = []
 
     def watch(self, module: torch.nn.Module) -> None:
         for attribute, weight in module._parameters.items():
@@ -53,7 +53,7 @@ class BackwardPasses:
         if own.is_meta or not has_values or (starts := self._sampler.run_starts(weight)) is None:
             return
         positions = sampling.positions_of(starts[:_RUNS], own.numel(), sampling.WINDOW)
-        probe = _Probe(ref(module), attribute, positions, gather(flat(weight), positions))
+        probe = _GradientProbe(ref(module), attribute, positions, gather(flat(weight), positions))
         self._probes.append(probe)
 
         def note(gradient: torch.Tensor | None) -> None:

@@ -7,9 +7,10 @@ from typing import Any, Self
 from pipesim.errors import ScenarioError
 from pipesim.progress import silent
 from pipesim.schedule.catalogue import PLAIN
+from pipesim.search.plan.candidates import DEGREE_KEYS, Candidate, ParallelConfig
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.planner import Planner
-from pipesim.search.plan.space import DEGREE_KEYS, Candidate, ParallelConfig, Space
+from pipesim.search.plan.space import Space
 from pipesim.search.plan.split_search import Split, Trial, estimate_layout
 from pipesim.search.results import Gain, Plan
 from pipesim.search.workers import Workers

@@ -24,7 +24,7 @@ from pipesim.search.plan.outline import Outline
 # The columns of what adds up over layers. The times are in the order of `Kind`.
 TIMES, ACTIVATIONS = slice(0, 4), 4
 _MOST_CHEAP_UNITS = 2
-"""This many units, such as a frozen one, may cost less without lowering the price of the rest."""
+"""This many units, such as a frozen one, may cost less without lowering the bound on the rest."""
 
 
 class StageFigures(NamedTuple):
@@ -130,10 +130,10 @@ class CostTable:
 
     @cached_property
     def unevenness(self) -> float:
-        """How far the units' times are from all being the price of one, in such units."""
+        """How far the units' times are from `passes.unit`, in all, as a multiple of that."""
         sums = self._prefix_sums[0, self.outline.starts]
-        units_s, price_s = np.diff(sums[:, Kind.F] + sums[:, Kind.B]), self.passes.unit[0, :2].sum()
-        return float(np.abs(units_s * self.slowdown[0] - price_s).sum() / (price_s or 1e-30))
+        units_s, usual_s = np.diff(sums[:, Kind.F] + sums[:, Kind.B]), self.passes.unit[0, :2].sum()
+        return float(np.abs(units_s * self.slowdown[0] - usual_s).sum() / (usual_s or 1e-30))
 
     def balanced(self, ranks: Array) -> list[int]:
         """The split whose slowest stage is fastest, for stages on these ranks."""

@@ -22,10 +22,11 @@ from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
 from pipesim.search.plan import splits
 from pipesim.search.plan.bounds import ROUNDING, Bounds
+from pipesim.search.plan.candidates import Candidate, Degrees, ParallelConfig, ScheduleChoice
 from pipesim.search.plan.cost_table import CostTable, parameter_state
 from pipesim.search.plan.longest_path import ScheduleAnalysis
 from pipesim.search.plan.outline import Outline
-from pipesim.search.plan.space import Candidate, Degrees, ParallelConfig, ScheduleChoice, Space
+from pipesim.search.plan.space import Space
 from pipesim.search.plan.split_search import Expansion, SplitSearch
 from pipesim.simulation.layout import cost_layers
 

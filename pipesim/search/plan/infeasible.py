@@ -8,9 +8,9 @@ from pipesim.progress import silent
 from pipesim.scenario import Scenario
 from pipesim.scenario.layout import Parallel
 from pipesim.schedule.catalogue import PLAIN
+from pipesim.search.plan.candidates import Candidate
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.planner import Planner
-from pipesim.search.plan.space import Candidate
 from pipesim.search.plan.split_search import Trial
 from pipesim.search.workers import Workers
 

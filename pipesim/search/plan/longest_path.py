@@ -13,8 +13,8 @@ from pipesim.engine.simulate import simulate
 from pipesim.engine.workload import Workload
 from pipesim.ops.tensors import Array
 from pipesim.schedule.actions import Kind, Schedule
+from pipesim.search.plan.candidates import ScheduleChoice
 from pipesim.search.plan.paths import KINDS, Slots, of_any_schedule, paths_and_peaks
-from pipesim.search.plan.space import ScheduleChoice
 
 _MOST_CELLS = 4_000_000
 """Of ends that are remembered at once."""

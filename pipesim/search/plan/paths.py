@@ -93,7 +93,7 @@ class InFlightPeaks:
 def paths_and_peaks(
     schedule: Schedule, slots: Slots, is_chain: bool
 ) -> tuple[Paths, InFlightPeaks]:
-    rows = _Rows(schedule.select(schedule.kind < KINDS), slots)
+    rows = _PassRows(schedule.select(schedule.kind < KINDS), slots)
     return _chained(rows) if is_chain else _trip_rows(rows), _peaks(rows)
 
 
@@ -104,7 +104,7 @@ def of_any_schedule(slots: Slots, micro_batches: int, trains: bool) -> tuple[Pat
     return Paths.along_rows(counts, slots), peaks
 
 
-class _Rows:
+class _PassRows:
     def __init__(self, passes: Schedule, slots: Slots):
         self.slots, self.kind, self.slot = slots, passes.kind, slots.of(passes)
         self.starts = np.searchsorted(passes.device, np.arange(slots.devices + 1))
@@ -126,12 +126,12 @@ class _Rows:
         return counts.astype(np.float32)  # exact, and many analyses are kept
 
 
-def _trip_rows(rows: _Rows) -> Paths:
+def _trip_rows(rows: _PassRows) -> Paths:
     counts = rows.counts(rows.starts[:-1], rows.starts[1:])
     return Paths.along_rows(counts, rows.slots)
 
 
-def _chained(rows: _Rows) -> Paths:
+def _chained(rows: _PassRows) -> Paths:
     slots, stages = rows.slots, rows.slots.stages
     trains, splits = (rows.kind != Kind.F.value).any(), (rows.kind == Kind.I.value).any()
     # A micro-batch's journey has a step for each forward pass, and then for each backward pass.
@@ -170,7 +170,7 @@ def _chained(rows: _Rows) -> Paths:
     return Paths(rows.counts(start, end), passed_on, home, latest_home, most_frozen)
 
 
-def _peaks(rows: _Rows) -> InFlightPeaks:
+def _peaks(rows: _PassRows) -> InFlightPeaks:
     """For each slot, the last of its backward passes at which its device holds the most."""
     slots, change = rows.slots, np.array([1, -1, 0, -1])
     held = np.cumsum(change[rows.kind]) - change[rows.kind]

@@ -15,8 +15,8 @@ from pipesim.errors import ScenarioError
 from pipesim.progress import Progress
 from pipesim.schedule.catalogue import entry_for
 from pipesim.search.plan.bounds import ROUNDING
+from pipesim.search.plan.candidates import Candidate, ParallelConfig, ScheduleChoice
 from pipesim.search.plan.explorer import Explorer, SearchNode
-from pipesim.search.plan.space import Candidate, ParallelConfig, ScheduleChoice
 from pipesim.search.plan.split_search import Expansion, Trial
 from pipesim.search.results import Effort
 from pipesim.search.workers import Workers

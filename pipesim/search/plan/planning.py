@@ -12,10 +12,11 @@ from pipesim.scenario import Scenario
 from pipesim.search.plan import infeasible
 from pipesim.search.plan.baseline import Baseline, plan_of
 from pipesim.search.plan.bounds import ROUNDING
+from pipesim.search.plan.candidates import DEGREE_KEYS
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.idle_devices import idle_device_notes
 from pipesim.search.plan.planner import Planner
-from pipesim.search.plan.space import DEGREE_KEYS, Space
+from pipesim.search.plan.space import Space
 from pipesim.search.prepare import prepare
 from pipesim.search.results import Plan, Plans, Shortfall
 from pipesim.search.workers import Workers

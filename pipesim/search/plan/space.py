@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
@@ -16,71 +16,24 @@ from pipesim.job import Job
 from pipesim.model.divisors import divisors
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
-from pipesim.parallel.mesh import AXES, Mesh
+from pipesim.parallel.mesh import Mesh
 from pipesim.parallel.shard import shard
 from pipesim.partition.split import even_counts, unit_positions
 from pipesim.scenario import Scenario
-from pipesim.schedule.catalogue import SCHEDULES, WRITTEN, Entry, entry_for, folded
+from pipesim.schedule.catalogue import SCHEDULES, Entry, entry_for, folded
 from pipesim.schedule.csv_format import WrittenSchedule, written_schedule
+from pipesim.search.plan.candidates import (
+    DEGREE_KEYS,
+    MODEL_AXES,
+    Candidate,
+    Degrees,
+    ParallelConfig,
+    ScheduleChoice,
+)
 from pipesim.simulation.resolve import complete
-
-_MODEL_AXES = [axis for axis in AXES if axis.name in Mesh().model_axes]
-DEGREE_KEYS = ("pipeline", *(axis.key for axis in _MODEL_AXES), "data")
-Degrees = tuple[int, ...]
-"""One for each of DEGREE_KEYS."""
 
 _MOST_UNEVEN_CHUNKS = 8
 """Past this, only chunk counts that divide the blocks evenly are tried."""
-
-
-class ParallelConfig(NamedTuple):
-    """The choices that set what a layer costs."""
-
-    degrees: Degrees
-    micro_batch_size: int
-    micro_batches: int
-    zero: int
-    sequence: bool
-    recompute: str
-
-    @property
-    def pipeline(self) -> int:
-        return self.degrees[0]
-
-    @property
-    def data(self) -> int:
-        return self.degrees[-1]
-
-    @property
-    def model_degrees(self) -> Degrees:
-        return self.degrees[1:-1]
-
-    @property
-    def parallel(self) -> dict[str, Any]:
-        """As the keys of that section."""
-        degrees = dict(zip(DEGREE_KEYS, self.degrees, strict=True))
-        return degrees | {"zero": self.zero, "sequence": self.sequence}
-
-
-class ScheduleChoice(NamedTuple):
-    """A schedule, and where its stages are."""
-
-    schedule: str
-    """A name, or `written` for the scenario's own rows."""
-    placement: tuple[tuple[int, ...], ...]
-    is_custom: bool = False
-    """The schedule would not place them so by itself."""
-
-    @property
-    def entry(self) -> Entry:
-        return entry_for(self.schedule)
-
-
-class Candidate(NamedTuple):
-    """A layout but for its split."""
-
-    config: ParallelConfig
-    choice: ScheduleChoice
 
 
 class Space:
@@ -144,7 +97,7 @@ class Space:
         return devices_of(self.scenario.hardware)[0].kind if self.graph else None
 
     def scenario_of(self, candidate: Candidate, split: Sequence[int] | None) -> Scenario:
-        keys = _keys_of(candidate.choice) | ({"split": list(split)} if split else {})
+        keys = candidate.choice.keys | ({"split": list(split)} if split else {})
         return self._configured(candidate.config, self.scenario).updated(pipeline=keys)
 
     def even_split(self, choice: ScheduleChoice) -> tuple[int, ...] | None:
@@ -188,7 +141,7 @@ class Space:
     def _degrees(self) -> list[Degrees]:
         """Without a count of devices, there is nothing to share out."""
         parallel, count = self.scenario.parallel, self.scenario.hardware.count
-        stated = [getattr(parallel, axis.key) for axis in _MODEL_AXES]
+        stated = [getattr(parallel, axis.key) for axis in MODEL_AXES]
         if count is None:
             return [(1 + max(map(max, self._as_it_stands)), *stated, parallel.data or 1)]
         pipelines = [parallel.pipeline] if parallel.pipeline else divisors(count)
@@ -197,7 +150,7 @@ class Space:
         is_open = self.graph and self.graph.is_shardable
         options = [
             divisors(count) if is_open and not parallel.states(axis.key) else [degree]
-            for axis, degree in zip(_MODEL_AXES, stated, strict=True)
+            for axis, degree in zip(MODEL_AXES, stated, strict=True)
         ]
         degrees = [
             (*replica, count // prod(replica))
@@ -217,14 +170,14 @@ class Space:
 
     def _can_shard(self, model_degrees: Degrees, sequence: bool = False) -> bool:
         if (key := (model_degrees, sequence)) not in self._shardable:
-            sizes = {axis.name: n for axis, n in zip(_MODEL_AXES, model_degrees, strict=True)}
+            sizes = {axis.name: n for axis, n in zip(MODEL_AXES, model_degrees, strict=True)}
             self._shardable[key] = True
             try:
                 if self.graph and self.graph.is_shardable:
                     shard(self.graph, Mesh(sequence_parallel=sequence, **sizes))
             except ScenarioError as error:
                 self._shardable[key] = False
-                asked = ["sequence"] if sequence else [axis.key for axis in _MODEL_AXES]
+                asked = ["sequence"] if sequence else [axis.key for axis in MODEL_AXES]
                 if any(map(self.scenario.parallel.states, asked)):
                     self.objections.append(error)
         return self._shardable[key]
@@ -278,7 +231,7 @@ class Space:
             unique = {
                 (choice.schedule, choice.placement): choice for choice in [*choices][::-1] if choice
             }
-            self._possible_choices[devices] = sorted(unique.values(), key=_simplicity)
+            self._possible_choices[devices] = sorted(unique.values(), key=ScheduleChoice.complexity)
         return self._possible_choices[devices]
 
     def _pipeline_keys(self, devices: int) -> Iterator[dict[str, Any]]:
@@ -384,19 +337,3 @@ class Space:
             message = job.framework.sentence(limit)
             self.objections.append(ScenarioError(message, "runtime.framework"))
         return limit is None
-
-
-def _keys_of(choice: ScheduleChoice) -> dict[str, Any]:
-    if choice.entry is WRITTEN:
-        return {}
-    ranks = [devices[0] for devices in choice.placement]
-    if choice.is_custom:
-        return {"schedule": choice.schedule, "placement": ranks}
-    chunks = sum(0 in devices for devices in choice.placement)
-    is_regular = sum(map(len, choice.placement)) == chunks * (1 + max(ranks))
-    return {"schedule": choice.schedule} | ({"chunks": chunks} if is_regular else {})
-
-
-def _simplicity(choice: ScheduleChoice) -> tuple[int, int, bool]:
-    rank = 0 if choice.entry is WRITTEN else list(SCHEDULES).index(choice.schedule)
-    return rank, len(choice.placement), choice.is_custom

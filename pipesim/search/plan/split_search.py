@@ -12,7 +12,8 @@ from pipesim.ops.tensors import Array
 from pipesim.partition.split import counts_of
 from pipesim.search.plan import splits
 from pipesim.search.plan.bounds import ROUNDING, Bounds
-from pipesim.search.plan.space import Candidate, Space
+from pipesim.search.plan.candidates import Candidate
+from pipesim.search.plan.space import Space
 from pipesim.search.prepare import prepare
 from pipesim.search.remedies import remedies
 from pipesim.simulation.estimate import Estimate, estimate
