@@ -220,3 +220,13 @@ def test_16_bits_need_no_flags(compare, factor, noise, micro_batches, verdict):
     result = compare(in_stages(run), reference, micro_batches=micro_batches)
     assert result.verdict == verdict
     assert any("could hide" in note for note in result.notes) == (verdict == "pass")
+
+
+def test_unsummed_norms_show_without_a_reference(compare, tmp_path):
+    ranks = sharded(in_stages(reference := model()))
+    weight, gradient = reference["norm.weight"]
+    ranks[3]["norm.weight"] = weight, gradient[::-1]
+    compare(ranks, reference)
+    result = pipesim.compare(sorted(tmp_path.glob("rank*")))
+    assert result.cause == "replica-gradient-not-reduced"
+    assert result.ties == [["embed.weight", "head.weight"]]

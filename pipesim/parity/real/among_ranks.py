@@ -104,7 +104,7 @@ def _drifted(
 ) -> Finding | None:
     """Copies that are kept in step are equal to the last bit, unless their formats differ."""
     step, phase = table.step, _PHASES[kind]
-    present = [each for each in copies if step < len(each.rank.steps) and each.has(kind, step)]
+    present = [each for each in copies if each.has(kind, step)]
     for other in present[1:]:
         first = present[0]
         if kind == "grad" and other.optimized(step) != first.optimized(step):

@@ -1,12 +1,13 @@
 """The format that a run computed in, which may be narrower than its files."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from pipesim.formats import NARROW_FORMATS
 from pipesim.ops.tensors import Array
-from pipesim.parity.diagnosis.precision import TOLERANCES, Precision
+from pipesim.parity.diagnosis.precision import EPSILONS, TOLERANCES, Precision
 from pipesim.parity.real.runs import HeldWeight, RunFiles
 
 _DIGITS = {"bf16": 8, "fp16": 11}
@@ -15,6 +16,8 @@ _MANTISSAS = 2**23
 _MOST_VALUES, _MOST_MATRICES = 2**14, 64
 _CHANCE_FACTOR, _CHANCE_DEVIATIONS = 1.5, 5
 _ASSUMED_MICRO_BATCHES = 64
+_USUAL_LOGIT_ERRORS = 2
+"""The limits already allow for so many expected errors."""
 
 
 def precision_of(
@@ -24,11 +27,17 @@ def precision_of(
     formats = [_narrowest(own | _other_formats(run)) for run, own in zip(runs, sums, strict=True)]
     has_narrow_sums = not set(NARROW_FORMATS).isdisjoint(sums[0] | sums[1])
     weights = [{each.facts().format for each in run.weights} for run in runs]
-    return Precision(
+    precision = Precision(
         stated or _narrowest(set(formats)),
         narrow_sums=(micro_batches or _ASSUMED_MICRO_BATCHES) if has_narrow_sums else 0,
         rounds_alike=formats[0] == formats[1] and weights[0] == weights[1] and not is_sharded,
     )
+    if not (precision.is_narrow and runs[1].has("grad")):
+        return precision
+    # A logit's absolute error is its probability's relative one, and GPT-2's are near -100.
+    logit_error = runs[1].first_files[0].facts.output_size * EPSILONS[precision.format] / 2
+    excess = logit_error - _USUAL_LOGIT_ERRORS * precision.expected_error
+    return replace(precision, slack=max(0.0, excess))
 
 
 def _narrowest(formats: set[str]) -> str:

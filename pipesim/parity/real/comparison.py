@@ -178,13 +178,15 @@ class Comparison:
             self._doubts.append(
                 "Every gradient of the reference is zero. Save them after backward."
             )
+        self._doubts += remarks.on_coarse_logits(self._precision, self._reference)
         for step in range(steps):
             table.step, self._compared = step, f"{step + 1} step{'s' * bool(step)}"
             if finding := remarks.split_overflow_decision(self._run, step, table):
                 return finding
             if step and (finding := updates.on_weights(step)):
                 return finding
-            precision = replace(self._precision, slack=_DRIFT_GAIN * updates.drift(step))
+            slack = self._precision.slack + _DRIFT_GAIN * updates.drift(step)
+            precision = replace(self._precision, slack=slack)
             evidence = evidence_of(matching, step, precision, self._micro_batches, self._progress)
             doubts = len(self._doubts)
             finding = self._on_gradients(evidence, step)

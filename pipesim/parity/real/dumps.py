@@ -56,6 +56,8 @@ class Facts(BaseModel):
     formats: list[str] = []
     skipped_steps: int = 0
     overflowed: bool = False
+    output_size: float = 0.0
+    """The median magnitude of what the last layer with weights gives."""
     batch_norm_samples: int | None = None
     weights: dict[str, WeightFacts] | None = None
     root: int | None = None

@@ -82,7 +82,7 @@ def _examined(
     matching: Matching, target: HeldWeight, step: int, level: float, precision: Precision
 ) -> Iterator[WeightEvidence]:
     """A gradient that one side lacks is zero there."""
-    placements = matching.placements[target]
+    placements = [p for p in matching.placements[target] if step < len(p.weight.rank.steps)]
     shards = shards_of(placements, step)
     if not placements or not (shards or target.has("grad", step)):
         return

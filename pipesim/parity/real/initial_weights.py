@@ -74,17 +74,7 @@ def _is_held(matching: Matching, target: HeldWeight) -> bool:
         return False
     if any(each.is_sampled and each.weight.size > target.size for each in own):
         return True  # a larger tensor's sample is thinner, so its count says nothing
-    count = len(
-        np.unique(
-            np.concatenate(
-                [
-                    np.frombuffer(k, p.wanted.dtype)
-                    for k, p in shards.items()
-                    if p.wanted is not None
-                ]
-            )
-        )
-    )
+    count = len(np.unique(np.concatenate([each.wanted for each in own if each.wanted is not None])))
     share = _PLACED_SHARE_OF_A_SAMPLE if any(p.is_sampled for p in own) else _PLACED_SHARE
     return count >= share * matching.index.placeable(target)
 

@@ -15,6 +15,7 @@ from pipesim.parity.result import Parity
 
 _HIDDEN_FACTOR, _HIDDEN_RESIDUAL = 2, 2.5
 """In units of the expected error: about what the tests of `agreement` let through."""
+_MOST_SLACK = 0.05
 
 
 def result_for(matching: Matching, were_stated: bool) -> Parity:
@@ -56,6 +57,16 @@ def on_doubtful(symptom: str, precision: Precision) -> str:
     )
 
 
+def on_coarse_logits(precision: Precision, reference: RunFiles) -> Iterator[str]:
+    if precision.slack > _MOST_SLACK:
+        size = reference.first_files[0].facts.output_size
+        yield (
+            f"The model's outputs are around {size:.3g}, where {precision.format} rounds them so "
+            f"coarsely that right gradients can differ by {precision.expected_error:.0%}. Nothing "
+            "differs by more. Running both in fp32 decides it."
+        )
+
+
 def _skipped(run: RunFiles, step: int) -> dict[int, int]:
     return {
         r.number: r.steps[step].facts.skipped_steps
@@ -80,7 +91,7 @@ def split_overflow_decision(run: RunFiles, step: int, table: ErrorTable) -> Find
 def on_skipped_steps(run: RunFiles, reference: RunFiles, step: int) -> str | None:
     """After skipping different numbers of updates, two right runs are at different batches."""
     counts = [max(_skipped(each, step).values(), default=0) for each in (run, reference)]
-    weights = [w for w in run.weights if w.rank.steps[step:] and w.has("grad", step)]
+    weights = [w for w in run.weights if w.has("grad", step)]
     has_recovered = all(each.gradient_norm(step) < float("inf") for each in weights) and any(
         rank.steps[step].facts.overflowed
         for each in (run, reference)
@@ -105,19 +116,13 @@ def is_widespread(evidence: Evidence) -> bool:
     return all(copy.fit.error() > evidence.precision.tolerance / 2 for copy in matrices)
 
 
+def _batch_norm_samples(run: RunFiles) -> int:
+    return min(filter(None, (dump.facts.batch_norm_samples for dump in run.first_files)), default=0)
+
+
 def on_unknown(evidence: Evidence, text: str, run: RunFiles, reference: RunFiles) -> Diagnosis:
     """What else a recording shows, or what to look at."""
-    own, wanted = (
-        min(
-            (
-                d.facts.batch_norm_samples or 0
-                for d in each.first_files
-                if d.facts.batch_norm_samples
-            ),
-            default=0,
-        )
-        for each in (run, reference)
-    )
+    own, wanted = _batch_norm_samples(run), _batch_norm_samples(reference)
     if own and wanted and own != wanted:
         found = f"Batch norm sees {own} samples at a time, and in the reference {wanted}."
         return Diagnosis(Cause.BATCH_NORM, f"{found} {text}")

@@ -51,7 +51,8 @@ class HeldWeight:
         return self.rank.steps[step].summary(kind, self.name)
 
     def has(self, kind: str, step: int = 0) -> bool:
-        return self.rank.steps[step].has(kind, self.name)
+        """A rank whose weights are all frozen has only the first step."""
+        return step < len(self.rank.steps) and self.rank.steps[step].has(kind, self.name)
 
     def read(self, kind: str, step: int = 0) -> Array:
         """Flat."""

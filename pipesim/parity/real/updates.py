@@ -182,8 +182,7 @@ class Updates:
             # As for gradients, a factor shows well below the limit on the error.
             own, limit = fit(found, wanted, floor), self._limits[each]
             allowed = own.residual + limit * (_SCALE_SHARE * own.size + floor)
-            is_scaled = (
-                len(found) >= _VALUES_FOR_A_SCALE and abs(own.scale - 1) * own.size > allowed
-            )
+            has_scale = kind == "update" and len(found) >= _VALUES_FOR_A_SCALE
+            is_scaled = has_scale and abs(own.scale - 1) * own.size > allowed
             if is_scaled or not error <= limit:
                 yield kind, relative_error(found, wanted)

@@ -102,7 +102,7 @@ class Recorder:
             return
         is_root = not self._depth.modules and module in self._modules.roots
         if not self._status.steps:
-            self._note_arithmetic(module, inputs, output)
+            self._note_arithmetic(module, output)
         if not torch.is_inference_mode_enabled():
             # A tied head may use a weight without calling its module.
             for each in module.modules() if is_root else [module]:
@@ -113,12 +113,17 @@ class Recorder:
             with unobserved():
                 self._record_call(module, inputs, output)
 
-    def _note_arithmetic(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+    def _note_arithmetic(self, module: torch.nn.Module, output: Any) -> None:
         """Autocast and FSDP compute in a narrower format than the optimizer's weights have."""
-        if not isinstance(output, torch.Tensor) or output.dtype not in FORMATS:
+        output = next(_tensors_in(output), None)
+        if output is None or output.dtype not in FORMATS:
             return
         if module._parameters or torch.is_autocast_enabled(output.device.type):
             self._formats.add(FORMATS[output.dtype])
+        if module._parameters and not _is_in_backward():
+            with unobserved():  # the last one to be noted is that of the logits
+                row = local(output)[(-1,) * (output.dim() - 1)]
+                self._facts["output_size"] = float(row.abs().float().median().nan_to_num(0, 0))
         if output.is_cuda and output.dtype == torch.float32:
             is_convolution = isinstance(module, torch.nn.modules.conv._ConvNd)
             if (torch.backends.cudnn if is_convolution else torch.backends.cuda.matmul).allow_tf32:
@@ -235,7 +240,12 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """Those with rows. A loss is a mean over the micro-batch, and so has no counterpart."""
     if isinstance(value, torch.Tensor):
         own = local(value)
-        if own.dim() and own.numel() and own.layout == torch.strided and not own.is_meta:
+        if (
+            own.dim()
+            and own.numel()
+            and own.layout == torch.strided
+            and not (own.is_meta or own.is_nested)
+        ):
             yield value
     elif isinstance(value, (Mapping, tuple, list)):
         for each in value.values() if isinstance(value, Mapping) else value:

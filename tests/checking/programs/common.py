@@ -44,6 +44,8 @@ class Model(nn.Module):
         nn.init.normal_(self.embed.weight, std=0.1)
         self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCAB, bias=False)
+        if "large-logits" in OPTIONS:
+            self.head.bias = nn.Parameter(torch.full([VOCAB], -100.0))
         if tied:
             self.head.weight = self.embed.weight
 

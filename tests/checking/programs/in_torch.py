@@ -1,12 +1,14 @@
 """python in_torch.py LAYOUT [OPTION...]: training and inference with PyTorch's own tools."""
 
 import sys
+import tempfile
 from itertools import islice
+from pathlib import Path
 
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from common import OPTIONS, Model, batches, loss_of, on_ranks
+from common import OPTIONS, WIDTH, Model, batches, loss_of, on_ranks
 from torch import nn
 from torch.distributed import fsdp, pipelining
 from torch.distributed.tensor import Replicate, Shard, init_device_mesh
@@ -123,6 +125,38 @@ def stage_of(rank):
     return nn.Sequential(*(model.layers()[2:] if rank else model.layers()[:2]))
 
 
+def frozen():
+    model = Model(tied=False)
+    nn.ModuleList(model.layers()[:2]).requires_grad_(False)
+    train(model, batches())
+
+
+def frozen_stage(rank):
+    """The first rank has nothing to train, and so no optimizer."""
+    layers = Model(tied=False).layers()
+    module = (
+        nn.Sequential(*layers[2:]) if rank else nn.Sequential(*layers[:2]).requires_grad_(False)
+    )
+    optimizer = optimizer_for(module) if rank else None
+    for tokens, targets in batches():
+        hidden = torch.empty(*tokens.shape, WIDTH) if rank else module(tokens)
+        dist.broadcast(hidden, 0)
+        if optimizer:
+            loss_of(module(hidden), targets).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def spawned_rank(rank, store):
+    """Unlike a forked one, it has no RANK in its environment."""
+    dist.init_process_group("gloo", store.as_uri(), world_size=2, rank=rank)
+    data_parallel(rank)
+
+
+def spawned():
+    torch.multiprocessing.spawn(spawned_rank, (Path(tempfile.mkdtemp(), "store"),), 2)
+
+
 def traced_pipeline(rank):
     example = next(batches())[0][:2]
     split = {"blocks.1": pipelining.SplitPoint.BEGINNING}
@@ -161,7 +195,7 @@ def vocabulary_parallel_inference(rank):
 
 if __name__ == "__main__":
     layout = globals()[sys.argv[1]]
-    if layout.__name__ in ("single", "accumulated", "busy", "infer"):
+    if layout.__name__ in ("single", "accumulated", "busy", "infer", "frozen", "spawned"):
         layout()
     else:
         on_ranks(layout, 4 if "four" in OPTIONS else 2)
