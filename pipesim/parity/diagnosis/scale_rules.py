@@ -181,7 +181,10 @@ def scaled_per_stage(evidence: Evidence) -> Diagnosis | None:
     ranks = {power: {copy.pp_rank for copy in own} for power, own in by_power.items()}
     if max(by_power) > 0 or max(map(len, ranks.values())) > evidence.least_holders:
         return None
-    if len(by_power) < _STAGES_TO_TELL or min(map(min, ranks.values())) not in ranks[min(ranks)]:
+    only_tied = len(evidence.by_pp_rank) - len({copy.pp_rank for copy in copies})
+    if len(by_power) + only_tied < _STAGES_TO_TELL:
+        return None
+    if min(map(min, ranks.values())) not in ranks[min(ranks)]:
         return None
     if not all(have_factor(evidence, own, clip * count**power) for power, own in by_power.items()):
         return None
