@@ -1,6 +1,6 @@
 """The search among one candidate's splits, and the simulation of one layout."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from pipesim.search.plan.space import Space
 from pipesim.search.prepare import prepare
 from pipesim.search.remedies import remedies
 from pipesim.simulation.estimate import Estimate, estimate
+from pipesim.simulation.setup import Setup
 
 _MOST_LISTED = 3000
 """A candidate with at most this many splits in the running has them all bounded."""
@@ -69,7 +70,13 @@ def estimate_layout(
     if switches:
         added = {"remedies": {**runtime.remedies, runtime.framework: switches}}
         # A failure that the scenario expects belongs to the framework as it was.
-        setup = prepare(scenario.updated(runtime=added, expect={"parity": None, "cause": None}))
+        changes = {"runtime": added, "expect": {"parity": None, "cause": None}}
+        if candidate.choice.entry.is_searched or split is None:  # a search may now choose otherwise
+            setup = prepare(scenario.updated(**changes))
+        else:  # these switches change only the step's end, so the stages' costs stand
+            setup = Setup.of(
+                replace(setup.layout, job=setup.job.changed(**changes)), setup.schedule
+            )
     return estimate(setup, remedies), requires
 
 
