@@ -26,9 +26,10 @@ from pipesim.model.graph import Graph
 from pipesim.ops.activations import GeluTanh
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op
-from pipesim.ops.embeddings import Embedding, Rotary
+from pipesim.ops.embeddings import Embedding
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.norms import RmsNorm
+from pipesim.ops.rotary import Rotary
 from pipesim.partition.stages import Partition, Placement
 from pipesim.schedule.actions import Kind, Schedule
 

@@ -12,10 +12,11 @@ from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op
 from pipesim.ops.batch_norm import BatchNorm
 from pipesim.ops.combining import Add, Concatenate, Multiply
-from pipesim.ops.embeddings import Embedding, Positions, Rotary
+from pipesim.ops.embeddings import Embedding, Positions
 from pipesim.ops.lookups import DotInteraction, EmbeddingBag
 from pipesim.ops.matmul import Linear, Matmul
 from pipesim.ops.norms import LayerNorm, RmsNorm
+from pipesim.ops.rotary import Rope, Rotary
 from pipesim.ops.sparse import (
     CsrTimesDense,
     CsrTimesRowSparse,
@@ -146,7 +147,7 @@ def _attention(draft: Draft) -> None:
 
 
 def _rotary(draft: Draft) -> None:
-    draft.apply(Rotary(draft.entry.heads or 1, draft.entry.theta or Rotary.theta))
+    draft.apply(Rotary(draft.entry.heads or 1, Rope(draft.entry.theta or Rope().theta)))
 
 
 def _positions(draft: Draft) -> None:

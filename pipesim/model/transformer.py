@@ -17,8 +17,9 @@ from pipesim.model.styles import Colwise, Rowwise, Style, VocabParallel
 from pipesim.ops.activations import ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.combining import Add, Concatenate, Multiply
-from pipesim.ops.embeddings import Embedding, Positions, Rotary, TokenType
+from pipesim.ops.embeddings import Embedding, Positions, TokenType
 from pipesim.ops.matmul import Linear
+from pipesim.ops.rotary import Rotary
 from pipesim.ops.tensors import Spec
 from pipesim.scenario import Scenario
 
@@ -150,7 +151,7 @@ class _Bodies:
             operands.append(_linear(body, f"attention.{name}", x, shape, spec.qkv_bias, style))
         if spec.rope:
             for index, count in enumerate(heads[:2]):
-                rotary = Rotary(count, *spec.rope)
+                rotary = Rotary(count, spec.rope)
                 operands[index] = body.add(f"{operands[index]}.rotary", rotary, operands[index])
         rate = self._rate(self.sizes.attention_dropout)
         x = body.add("attention.core", Attention(*heads[:2], spec.causal, rate), *operands)

@@ -1,9 +1,7 @@
 """Token and position embeddings."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,6 @@ import numpy as np
 from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require, streaming
 from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, RowSparse, Spec
-from pipesim.scenario.transformer import RopeScaling
 
 
 @dataclass(frozen=True)
@@ -106,51 +103,3 @@ class TokenType(Op):
         if wanted[1]:
             of_table = RowSparse(np.arange(1), as_matrix(gradient).sum(0, keepdims=True), saved)
         return [gradient if wanted[0] else None, of_table]
-
-
-@dataclass(frozen=True)
-class Rotary(Op):
-    """Rotates value i of each head together with value i + width / 2, as Hugging Face does."""
-
-    heads: int
-    theta: float = 10_000.0
-    scaling: RopeScaling | None = None
-    cache_position: int = 0
-    """Of the first token in its sequence."""
-
-    def output(self, *operands: Spec) -> Spec:
-        (x,) = operands
-        require(
-            x.is_float and len(x.shape) == 3 and x.shape[2] % (2 * self.heads) == 0,
-            f"it needs [seq, width] values with {self.heads} heads of even width, but has {x}",
-        )
-        return x
-
-    def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
-        return self._rotate(operands[0], 1), None
-
-    def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
-        return [self._rotate(gradient, -1)]
-
-    def _rotate(self, x: Array, direction: int) -> Array:
-        batch, seq, _ = x.shape
-        halves = x.reshape(batch, seq, self.heads, 2, -1)
-        cos, sin = _rotation(self, seq, halves.shape[-1], x.dtype.name)
-        rotated: Array = halves * cos + halves[..., ::-1, :] * (direction * sin)
-        return rotated.reshape(x.shape)
-
-
-@lru_cache(maxsize=8)
-def _rotation(op: Rotary, seq: int, pairs: int, dtype: str) -> tuple[Array, Array]:
-    """Cosines, and sines signed for each half, to broadcast over [seq, heads, 2, pairs]."""
-    frequencies = op.theta ** -(np.arange(pairs) / pairs)
-    if scaling := op.scaling:
-        unscaled_share = np.zeros(pairs)
-        if scaling.kind == "llama3":
-            turns = scaling.original_positions * frequencies / (2 * math.pi)
-            band = (scaling.low_frequency_factor, scaling.high_frequency_factor)
-            unscaled_share = np.interp(turns, band, (0, 1))
-        frequencies *= unscaled_share + (1 - unscaled_share) / scaling.factor
-    angles = np.outer(op.cache_position + np.arange(seq), frequencies)[:, None, None, :]
-    signs = np.array([[-1], [1]])
-    return np.cos(angles).astype(dtype), (np.sin(angles) * signs).astype(dtype)

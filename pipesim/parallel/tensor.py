@@ -21,10 +21,11 @@ from pipesim.ops.activations import Activation, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op, Split
 from pipesim.ops.combining import Add, Concatenate, Multiply
-from pipesim.ops.embeddings import Embedding, Positions, Rotary, TokenType
+from pipesim.ops.embeddings import Embedding, Positions, TokenType
 from pipesim.ops.losses import CrossEntropy, Loss
 from pipesim.ops.matmul import Linear
 from pipesim.ops.norms import RmsNorm
+from pipesim.ops.rotary import Rotary
 from pipesim.ops.tensor_parallel import (
     PartialPositions,
     RowParallelLinear,

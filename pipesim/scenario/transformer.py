@@ -9,13 +9,29 @@ from pipesim.scenario.fields import Choice, Count, Positive, Registered, Section
 
 
 class RopeScaling(Section):
-    """How a Llama stretches its rotary frequencies for long contexts."""
+    """How rotary frequencies are stretched for long contexts."""
 
-    kind: Choice[Literal["linear", "llama3"]] = Field(description="The scaling rule.")
+    kind: Choice[Literal["linear", "llama3", "yarn", "longrope", "dynamic"]] = Field(
+        description="The scaling rule."
+    )
     factor: Positive = Field(description="How many times slower the scaled frequencies turn.")
     low_frequency_factor: Positive = Field(1.0, description="`llama3`: where scaling is whole.")
     high_frequency_factor: Positive = Field(4.0, description="`llama3`: where scaling ends.")
-    original_positions: Count = Field(8192, description="`llama3`: the context first trained on.")
+    original_positions: Count = Field(
+        8192, description="All but `linear`: the context first trained on."
+    )
+    beta_fast: Positive = Field(32.0, description="`yarn`: the turns at which scaling ends.")
+    beta_slow: Positive = Field(1.0, description="`yarn`: the turns at which scaling is whole.")
+    truncate: bool = Field(True, description="`yarn`: whether those bounds fall on whole pairs.")
+    attention_factor: Positive | None = Field(
+        None, description="`yarn`, `longrope`: scales the rotated values. Default: the paper's."
+    )
+    short_factors: tuple[Positive, ...] | None = Field(
+        None, description="`longrope`: each pair's factor, within `original_positions`."
+    )
+    long_factors: tuple[Positive, ...] | None = Field(
+        None, description="`longrope`: each pair's factor in a longer sequence."
+    )
 
 
 class Transformer(Section):

@@ -22,6 +22,14 @@ _Unused = tuple[str, str]
 """A dotted key, and why it can have no effect."""
 
 # Any other key of these two sections needs tensors, including those that are added later.
+_ROPE_KINDS = {
+    **dict.fromkeys(("low_frequency_factor", "high_frequency_factor"), ("llama3",)),
+    **dict.fromkeys(("beta_fast", "beta_slow", "truncate"), ("yarn",)),
+    **dict.fromkeys(("short_factors", "long_factors"), ("longrope",)),
+    "attention_factor": ("yarn", "longrope"),
+    "original_positions": ("llama3", "yarn", "longrope", "dynamic"),
+}
+"""The rules of rotary scaling that read each key."""
 _READ_WITH_COSTS = ("runtime.framework", "runtime.sends", "training.tokens")
 
 
@@ -67,10 +75,12 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
         if scenario.parallel.zero in (1, 2):
             yield "parallel.zero", "shards only what training keeps. In inference, only 3 applies."
 
-    if model.transformer and (scaling := model.transformer.rope_scaling):
-        for name in ("low_frequency_factor", "high_frequency_factor", "original_positions"):
-            if scaling.kind != "llama3":
-                yield f"model.transformer.rope_scaling.{name}", "applies only to `kind: llama3`."
+    for key in ("rope_scaling",):
+        scaling = getattr(model.transformer, key, None)
+        for name, kinds in _ROPE_KINDS.items():
+            if scaling and scaling.kind not in kinds:
+                reason = f"applies only to `kind: {' or '.join(kinds)}`."
+                yield f"model.transformer.{key}.{name}", reason
     if model.transformer or model.huggingface is not None:
         return
 

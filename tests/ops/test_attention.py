@@ -5,7 +5,8 @@ import pytest
 
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Context, ShapeError
-from pipesim.ops.embeddings import Positions, Rotary
+from pipesim.ops.embeddings import Positions
+from pipesim.ops.rotary import Rotary
 from pipesim.ops.tensors import Spec
 
 

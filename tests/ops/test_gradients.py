@@ -7,10 +7,11 @@ from gradient_check import check_gradients
 from pipesim.ops.activations import ACTIVATIONS, Dropout, Silu
 from pipesim.ops.attention import Attention
 from pipesim.ops.combining import Add, Concatenate, Multiply
-from pipesim.ops.embeddings import Embedding, Positions, Rotary
+from pipesim.ops.embeddings import Embedding, Positions
 from pipesim.ops.losses import IGNORED_TARGET, CrossEntropy, SquaredError
 from pipesim.ops.matmul import Linear, Matmul
 from pipesim.ops.norms import LayerNorm, RmsNorm
+from pipesim.ops.rotary import Rope, Rotary, TemperatureTuning
 
 X = (2, 3, 8)
 MASK = np.array([[[1, 0, 1, 1], [0, 0, 0, 0], [0, 1, 0, 0]]], bool)
@@ -33,6 +34,10 @@ CASES = [
     (Rotary(2, cache_position=3), [X]),
     (Positions(cache_position=2), [X, (5, 8)]),
     (Rotary(2), [X]),
+    (Rotary(1, Rope(width=4, start=3, interleaved=True)), [X]),
+    (TemperatureTuning(2, 0.5), [X]),
+    (Attention(2, 1, window=2, scale=0.3), [X, (2, 3, 4), (2, 3, 4)]),
+    (Attention(4, 2, chunk=2, has_sinks=True), [X, (2, 3, 4), (2, 3, 4), (4,)]),
     (Positions(), [X, (5, 8)]),
     (Embedding(), [np.array([[1, 4, 1], [0, 4, 4]]), (6, 8)]),
     (Add(), [X, X, (8,)]),

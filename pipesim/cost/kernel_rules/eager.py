@@ -2,6 +2,7 @@
 
 from pipesim.cost.kernel_rules.work import Site, Work, casts, in_fp32, memory_bound
 from pipesim.ops.base import Kernel, Saved
+from pipesim.ops.rotary import Rotary
 from pipesim.ops.tensors import Spec
 
 _TENSORS_MOVED = {
@@ -83,13 +84,16 @@ def gelu_tanh(site: Site, own: Work) -> Work:
 
 def rotary(site: Site, own: Work) -> Work:
     """`x * cos + cat(-x[half:], x[:half]) * sin`, on a transposed view."""
-    x = site.output
+    assert isinstance(site.op, Rotary)
+    x = site.op.turned(site.output)
+    joining = [] if x == site.output else memory_bound("strided", site.output, 2)
     half = Spec((x.elements // 2,), x.dtype)
     return own._replace(
-        forward=memory_bound("strided", x, 2, 2, 2, 3) + memory_bound("strided", half, 2),
+        forward=memory_bound("strided", x, 2, 2, 2, 3) + memory_bound("strided", half, 2) + joining,
         input_grad=memory_bound("strided", x, 2, 2, 3, 2)
         + memory_bound("strided", half, 2, 2, 2)
-        + _aten(x, "zero zero add"),
+        + _aten(x, "zero zero add")
+        + joining,
         forward_scratch_bytes=2 * x.size_bytes,
         backward_scratch_bytes=2 * x.size_bytes,
     )

@@ -28,8 +28,9 @@ from pipesim.model.graph import Graph
 from pipesim.ops.activations import ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.combining import Multiply
-from pipesim.ops.embeddings import Embedding, Rotary
+from pipesim.ops.embeddings import Embedding
 from pipesim.ops.losses import CrossEntropy
+from pipesim.ops.rotary import Rotary
 from pipesim.partition.stages import Partition, Placement
 from pipesim.scenario.runtime import Runtime, Traffic
 from pipesim.schedule.catalogue import Entry

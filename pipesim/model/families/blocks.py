@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
-from pipesim.scenario.transformer import RopeScaling, Transformer
+from pipesim.ops.rotary import Rope
+from pipesim.scenario.transformer import Transformer
 
 if TYPE_CHECKING:
 
@@ -22,11 +23,6 @@ if TYPE_CHECKING:
         ffn_bias: bool
 else:
     Sizes = Transformer
-
-
-class Rope(NamedTuple):
-    theta: float
-    scaling: RopeScaling | None = None
 
 
 class AttentionSpec(NamedTuple):
