@@ -40,7 +40,7 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
     for node in body.nodes:
         for name in node.operands:
             readers[name].append(node.op)
-    merged = _merged_matmuls(body) if settings.profile.merges_projections else {}
+    merged = _merged_matmuls(body, trained) if settings.profile.merges_projections else {}
     gradients_so_far: Counter[str] = Counter()
     work = {}
     for node in body.nodes:
@@ -72,12 +72,12 @@ def _site(
     return Site(node.op, operands, specs[node.name], of_inputs, of_weights, readers)
 
 
-def _merged_matmuls(body: Body) -> dict[str, list[Node]]:
-    """For each linear node, all that read the same input."""
-    by_input: defaultdict[str, list[Node]] = defaultdict(list)
+def _merged_matmuls(body: Body, trained: Set[str]) -> dict[str, list[Node]]:
+    """For each linear node, all that read the same input, and train or are frozen as it is."""
+    by_input: defaultdict[tuple[str, bool], list[Node]] = defaultdict(list)
     for node in body.nodes:
         if type(node.op) is Linear:
-            by_input[node.operands[0]].append(node)
+            by_input[node.operands[0], node.operands[1] in trained].append(node)
     return {node.name: group for group in by_input.values() for node in group}
 
 

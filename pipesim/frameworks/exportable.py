@@ -6,6 +6,8 @@ from typing import Any
 from pipesim.formats import NARROW_FORMATS
 from pipesim.frameworks.base import Framework, Refusal
 from pipesim.job import Job
+from pipesim.model.families import FAMILIES
+from pipesim.model.families.blocks import FfnSpec, Sizes
 from pipesim.model.graph import Graph
 
 Switches = Mapping[str, tuple[Any, ...]]
@@ -53,14 +55,46 @@ def objections(
             yield Refusal(key, f"{message} Use {' or '.join(map(spelled, switches[key]))}.")
 
 
+def newer_part(sizes: Sizes, job: Job) -> str | None:
+    """A part that the exports, which know the blocks of GPT-2, Llama and BERT, would get wrong."""
+    family, seq = FAMILIES[sizes.family], job.batch.seq or 0
+    for block in dict.fromkeys(family.block(sizes, index) for index in range(sizes.layers)):
+        attention = block.attention
+        parts = {
+            "experts": not isinstance(block.ffn, FfnSpec),
+            "latent attention": attention.latent,
+            "attention sinks": attention.has_sinks,
+            "sliding window": 0 < attention.window < seq,
+            "chunked attention": 0 < attention.chunk < seq,
+            "QK norm": attention.qk_norm,
+            "temperature tuning": attention.temperature,
+            "interleaved rotary": attention.rope and attention.rope.interleaved,
+            "partial rotary": sizes.rope_width not in (None, sizes.head_width),
+            "fused projections": family.fuses_projections,
+            "zero-centered norms": family.zero_centered_norms,
+        }
+        for part in filter(parts.get, parts):
+            return part
+    return None
+
+
 def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]:
     """For the exports that are Python modules, which have one loss, on the last layer."""
+    if graph and graph.transformer and (part := newer_part(graph.transformer, job)):
+        key = "model.transformer.family" if job.model.transformer else "model.huggingface"
+        yield Refusal(key, f"`--to {to}` cannot run {graph.transformer.family}'s {part}.")
     if graph is None or job.training is None:
         return
     is_sharded_error = job.training.loss.op != "cross_entropy" and job.parallel.tensor > 1
     is_early = graph.losses[0].inputs[0] != graph.layers[-1].name
     for key, applies, what in (
-        ("model.transformer.extra_heads", len(graph.losses) > 1, "more than one loss"),
+        ("training.mtp_layers", job.training.mtp_layers, "more than one loss"),
+        ("model.lora", job.model.lora, "adapters"),
+        (
+            "model.transformer.extra_heads",
+            len(graph.losses) > 1 + job.training.mtp_layers,
+            "more than one loss",
+        ),
         ("training.loss.output", is_early, "a loss before the last layer"),
         ("training.loss.op", is_sharded_error, "this loss under tensor parallelism"),
     ):

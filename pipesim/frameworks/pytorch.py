@@ -156,7 +156,12 @@ def _hugging_face(family: Family) -> Profile:
         CrossEntropy: eager.cross_entropy if family.is_encoder else eager.widened_cross_entropy,
     }
     # The rotary families follow Llama's code.
-    return replace(_KERNELS, rules=rules, softmax="widened" if family.rotary else "stepwise")
+    return replace(
+        _KERNELS,
+        rules=rules,
+        softmax="widened" if family.rotary else "stepwise",
+        merges_projections=family.fuses_projections,
+    )
 
 
 FRAMEWORK = PyTorch()

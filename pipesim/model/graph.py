@@ -149,8 +149,8 @@ class Graph:
     losses: tuple[Layer, ...] = ()
     """In training. Each reads a prediction and a target, and runs where the prediction is made."""
     frozen: frozenset[str] = frozenset()
-    stored: Callable[[str], Array] | None = None
-    """Reads a weight's value by name, where weights are not random."""
+    stored: Callable[[str], Array | None] | None = None
+    """Reads a weight's value by name, where weights are not random. None if that one is."""
     transformer: Sizes | None = None
     """The sizes that a family built it from, for whoever reports, exports or shrinks them."""
     uneven_inputs: tuple[Mapping[str, Spec], ...] = ()
@@ -164,6 +164,18 @@ class Graph:
     @property
     def family(self) -> Family | None:
         return FAMILIES[self.transformer.family] if self.transformer else None
+
+    def other_names(self, weight: str) -> list[str]:
+        """What transformers calls the weight: a tied table has two names."""
+        if not (family := self.family):
+            return []
+        if weight == "embed.weight" and "head" in self.users[weight]:
+            return [*map(family.parameter_name, (weight, "head.weight"))]
+        kind, _, inside = weight.partition(".")
+        if kind == "mtp" and self.transformer and "projection" in family.modules["block"].children:
+            index, _, inside = inside.partition(".")  # such checkpoints have it as a further block
+            weight = f"block.{self.transformer.layers + int(index)}.{inside}"
+        return [family.parameter_name(weight)]
 
     @cached_property
     def bodies(self) -> tuple[Body, ...]:

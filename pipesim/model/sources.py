@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from fnmatch import filter as matching
 from importlib import import_module
 from pathlib import Path
 
-from pipesim.errors import ScenarioError, suggest
+from pipesim.errors import ScenarioError
 from pipesim.model import transformer
 from pipesim.model.families import FAMILIES
+from pipesim.model.freezing import frozen_weights
 from pipesim.model.graph import Graph
 from pipesim.model.importers import hub
 from pipesim.scenario import Scenario
@@ -27,12 +27,16 @@ def build_graph(scenario: Scenario) -> Graph:
         graph = _transformer(scenario)
     else:
         graph = import_module(_MODULES[model.source]).build(scenario)
+    if model.lora:
+        from pipesim.model.lora import with_lora
+
+        graph = with_lora(graph, model.lora)
     if find_files := _weight_files(scenario, graph):
         from pipesim.model.importers.checkpoint import Checkpoint
 
         graph = replace(graph, stored=Checkpoint(graph, find_files))
     if model.frozen:
-        graph = replace(graph, frozen=_frozen(model.frozen, graph))
+        graph = replace(graph, frozen=frozen_weights(graph, model.frozen))
     graph.check()
     _check_trainable(graph)
     return graph
@@ -41,18 +45,19 @@ def build_graph(scenario: Scenario) -> Graph:
 def _transformer(scenario: Scenario) -> Graph:
     model, seq = scenario.model, scenario.batch.seq
     sizes, dtype = model.transformer, "fp32"
+    warnings: tuple[str, ...] = ()
     if sizes is None:
         from pipesim.model.importers import huggingface
 
-        config = huggingface.read(model.huggingface or "")
+        config = huggingface.read(model.huggingface or {})
         config.check_agrees(scenario)
-        sizes, dtype = config.sizes, config.dtype
+        sizes, dtype, warnings = config.sizes, config.dtype, config.warnings
     if seq is None:
         raise ScenarioError(
             "a transformer needs a sequence length, such as seq: 1024.", "batch.seq"
         )
     completed = FAMILIES[sizes.family].completed(sizes, seq, f"model.{model.source}")
-    return transformer.build(completed, scenario, model.dtype or dtype)
+    return replace(transformer.build(completed, scenario, model.dtype or dtype), warnings=warnings)
 
 
 def _weight_files(scenario: Scenario, graph: Graph) -> Callable[[], list[Path]] | None:
@@ -60,9 +65,9 @@ def _weight_files(scenario: Scenario, graph: Graph) -> Callable[[], list[Path]] 
     if weights in (None, "random") or (weights == "pretrained" and graph.stored):
         return None
     if weights == "pretrained":
-        if source is None:
-            message = "`pretrained` needs `model.huggingface`. Give a safetensors path instead."
-            raise ScenarioError(message, "model.weights")
+        if not isinstance(source, str):
+            message = "`pretrained` needs a hub id or a folder in `model.huggingface`."
+            raise ScenarioError(f"{message} Give a safetensors path instead.", "model.weights")
         return lambda: hub.weight_files(source)
     path = Path(str(weights))
     if not path.exists():
@@ -76,17 +81,6 @@ def checkpoint_files(path: Path) -> list[Path]:
     if path.is_dir():
         return hub.weight_files(str(path))
     return hub.shard_files(str(path), path) if path.suffix == ".json" else [path]
-
-
-def _frozen(patterns: list[str], graph: Graph) -> frozenset[str]:
-    names: set[str] = set()
-    for index, pattern in enumerate(patterns):
-        found = matching(graph.weights, pattern) or matching(graph.weights, f"{pattern}.*")
-        if not found:
-            message = f"{pattern!r} matches no weight. {suggest(pattern, graph.weights, most=8)}"
-            raise ScenarioError(message, f"model.frozen.{index}")
-        names.update(found)
-    return frozenset(names)
 
 
 def _check_trainable(graph: Graph) -> None:

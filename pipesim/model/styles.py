@@ -25,4 +25,16 @@ class VocabParallel:
     """An embedding or a head of which each rank holds some of the tokens."""
 
 
-Style = Colwise | Rowwise | VocabParallel
+@dataclass(frozen=True)
+class ByHead:
+    """An operator on a rank's heads, whose weights have a part for each of this many heads."""
+
+    heads: int
+
+
+@dataclass(frozen=True)
+class SharedHead:
+    """An operator that gives one head, of which every rank needs a copy for all tokens."""
+
+
+Style = Colwise | Rowwise | VocabParallel | ByHead | SharedHead

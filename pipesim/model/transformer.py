@@ -8,18 +8,18 @@ from dataclasses import replace
 from functools import cache
 
 from pipesim.errors import ScenarioError
+from pipesim.model.attention import attention
 from pipesim.model.families import FAMILIES
 from pipesim.model.families.blocks import AttentionSpec, BlockSpec, FfnSpec, Sizes
-from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, Weight, layer, ones
+from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, Weight, layer
 from pipesim.model.inputs import Indices
 from pipesim.model.objective import with_loss
-from pipesim.model.styles import Colwise, Rowwise, Style, VocabParallel
-from pipesim.ops.activations import ACTIVATIONS, Dropout
-from pipesim.ops.attention import Attention
+from pipesim.model.parts import linear, norm
+from pipesim.model.styles import Colwise, Rowwise, VocabParallel
+from pipesim.ops.activations import FFN_ACTIVATIONS, Dropout, Scale, SoftCap
 from pipesim.ops.combining import Add, Concatenate, Multiply
 from pipesim.ops.embeddings import Embedding, Positions, TokenType
 from pipesim.ops.matmul import Linear
-from pipesim.ops.rotary import Rotary
 from pipesim.ops.tensors import Spec
 from pipesim.scenario import Scenario
 
@@ -35,7 +35,7 @@ def build(sizes: Sizes, scenario: Scenario, dtype: str) -> Graph:
     layers.append(layer("norm", bodies.final_norm(), layers[-1].name))
     tokens = Indices(Spec((batch.micro_batch_size, batch.seq), "int64"), sizes.vocab)
     inputs, predictors = {TOKENS: tokens}, {"head": "norm"}
-    for index in range(sizes.extra_heads):
+    for index in range(_prediction_layers(sizes, scenario)):
         name, later_tokens = f"mtp.{index}", f"mtp.{index}.{TOKENS}"
         operands = (layers[-1].name, later_tokens)
         layers.append(layer(name, bodies.next_token(), *operands, ties={"embed.weight": TABLE}))
@@ -50,6 +50,18 @@ def build(sizes: Sizes, scenario: Scenario, dtype: str) -> Graph:
             own = {"output": name, "target": f"{predictors[name]}.{training.loss.target}"}
             graph = with_loss(graph, training.loss.model_copy(update=own))
     return graph
+
+
+def _prediction_layers(sizes: Sizes, scenario: Scenario) -> int:
+    if not (scenario.training and (count := scenario.training.mtp_layers)):
+        return sizes.extra_heads
+    if FAMILIES[sizes.family].is_encoder:
+        message = f"{sizes.family} fills in masked tokens, and predicts no next one. Remove it."
+        raise ScenarioError(message, "training.mtp_layers")
+    if sizes.extra_heads not in (0, count):
+        message = f"is {count}, but `extra_heads` is {sizes.extra_heads}. Give only one of them."
+        raise ScenarioError(message, "training.mtp_layers")
+    return count
 
 
 def _blocks(sizes: Sizes, bodies: "_Bodies") -> list[Layer]:
@@ -79,6 +91,7 @@ class _Bodies:
     def __init__(self, sizes: Sizes, scenario: Scenario, dtype: str):
         self.sizes, self.family, self.dtype = sizes, FAMILIES[sizes.family], dtype
         self.trains, self.dropout_override = scenario.trains, scenario.model.dropout
+        self.seq = scenario.batch.seq or 0
 
     def embed(self) -> Body:
         body, sizes = BodyBuilder(self.dtype, TOKENS), self.sizes
@@ -100,8 +113,8 @@ class _Bodies:
         """An encoder's blocks end in norms, and this is its head's dense layer and norm."""
         body, x, hidden = BodyBuilder(self.dtype, "x"), "x", self.sizes.hidden
         if self.family.is_encoder:
-            x = _linear(body, "dense", x, (hidden, hidden), bias=True)
-            x = body.add("activation", ACTIVATIONS[self.sizes.activation], x)
+            x = linear(body, "dense", x, (hidden, hidden), bias=True)
+            x = body.add("activation", FFN_ACTIVATIONS[self.sizes.activation], x)
         return body.build(self._norm(body, "", x))
 
     def next_token(self) -> Body:
@@ -110,7 +123,7 @@ class _Bodies:
         embedded = self._lookup(body, "embed.weight")
         halves = self._norm(body, "embed.norm.", embedded), self._norm(body, "input.norm.", "x")
         x = body.add("joined", Concatenate(), *halves)
-        x = _linear(body, "projection", x, (hidden, 2 * hidden), bias=False)
+        x = linear(body, "projection", x, (hidden, 2 * hidden), bias=False)
         x = self._block(body, self.family.block(self.sizes, self.sizes.layers - 1), x)
         return body.build(self._norm(body, "norm.", x))
 
@@ -122,59 +135,52 @@ class _Bodies:
             parameters = None if self.sizes.tied else 2 * vocab
             bias = Weight(Spec((vocab,), self.dtype), parameters=parameters)
             weights.append(body.declare("bias", bias))
-        return body.build(body.add("logits", Linear(), "x", *weights, style=VocabParallel()))
+        x = body.add("logits", Linear(), "x", *weights, style=VocabParallel())
+        if cap := self.sizes.logit_cap:
+            x = body.add("soft_cap", SoftCap(cap), x)
+        return body.build(x)
 
     def _lookup(self, body: BodyBuilder, weight: str) -> str:
         table = body.weight(weight, self.sizes.vocab, self.sizes.hidden)
         op = Embedding(padding_index=self.sizes.padding_index)
-        return body.add("lookup", op, TOKENS, table, style=VocabParallel())
+        x = body.add("lookup", op, TOKENS, table, style=VocabParallel())
+        if self.family.scales_embedding:
+            x = body.add("scale", Scale(self.sizes.hidden**0.5), x)
+        return x
 
     def _block(self, body: BodyBuilder, spec: BlockSpec, x: str) -> str:
-        is_pre_norm = spec.norm_position == "pre"
+        position, block_input = spec.norm_position, x
         branches: dict[str, Callable[[str], str]] = {
             "attention": lambda x: self._attention(body, spec.attention, x),
             "ffn": lambda x: self._feed_forward(body, spec.ffn, x),
         }
         for name, branch in branches.items():
-            update = branch(self._norm(body, f"{name}.norm.", x) if is_pre_norm else x)
+            read = block_input if spec.is_parallel else x
+            if position in ("pre", "sandwich"):
+                read = self._norm(body, f"{name}.norm.", read)
+            update = branch(read)
+            if position in ("output", "sandwich"):
+                update = self._norm(body, f"{name}.output_norm.", update)
             update = self._drop(body, f"{name}.dropout", update, self.sizes.residual_dropout)
             x = body.add(f"{name}.residual", Add(), x, update)
-            x = x if is_pre_norm else self._norm(body, f"{name}.norm.", x)
+            x = self._norm(body, f"{name}.norm.", x) if position == "post" else x
         return x
 
     def _attention(self, body: BodyBuilder, spec: AttentionSpec, x: str) -> str:
-        heads, hidden = (spec.heads, spec.kv_heads, spec.kv_heads), self.sizes.hidden
-        apart = {"q": heads[:1], "k": heads[1:2], "v": heads[2:]}
-        operands = []
-        for name, counts in ({"qkv": heads} if spec.packs_qkv else apart).items():
-            shape, style = (sum(counts) * spec.head_width, hidden), Colwise(counts)
-            operands.append(_linear(body, f"attention.{name}", x, shape, spec.qkv_bias, style))
-        if spec.rope:
-            for index, count in enumerate(heads[:2]):
-                rotary = Rotary(count, spec.rope)
-                operands[index] = body.add(f"{operands[index]}.rotary", rotary, operands[index])
-        rate = self._rate(self.sizes.attention_dropout)
-        x = body.add("attention.core", Attention(*heads[:2], spec.causal, rate), *operands)
-        shape = (hidden, spec.heads * spec.head_width)
-        return _linear(body, "attention.output", x, shape, spec.output_bias, Rowwise())
+        spec = spec._replace(rope=spec.rope and spec.rope._replace(seq=self.seq))
+        return attention(body, spec, x, self.sizes, self._rate(self.sizes.attention_dropout))
 
     def _feed_forward(self, body: BodyBuilder, spec: FfnSpec, x: str) -> str:
         shape = (spec.width, self.sizes.hidden)
-        inner = _linear(
-            body, "ffn.gate" if spec.gated else "ffn.up", x, shape, spec.bias, Colwise()
-        )
-        inner = body.add("ffn.activation", ACTIVATIONS[spec.activation], inner)
+        inner = linear(body, "ffn.gate" if spec.gated else "ffn.up", x, shape, spec.bias, Colwise())
+        inner = body.add("ffn.activation", FFN_ACTIVATIONS[spec.activation], inner)
         if spec.gated:
-            up = _linear(body, "ffn.up", x, shape, spec.bias, Colwise())
+            up = linear(body, "ffn.up", x, shape, spec.bias, Colwise())
             inner = body.add("ffn.product", Multiply(), inner, up)
-        return _linear(body, "ffn.down", inner, (shape[1], shape[0]), spec.bias, Rowwise())
+        return linear(body, "ffn.down", inner, (shape[1], shape[0]), spec.bias, Rowwise())
 
     def _norm(self, body: BodyBuilder, prefix: str, x: str) -> str:
-        op = self.family.norm(self.sizes.norm_epsilon)
-        weights = [body.weight(f"{prefix}weight", self.sizes.hidden, initialize=ones)]
-        if op.centres:
-            weights.append(body.weight(f"{prefix}bias", self.sizes.hidden))
-        return body.add(prefix.removesuffix(".") or "norm", op, x, *weights)
+        return norm(body, prefix, x, self.sizes)
 
     def _rate(self, own_rate: float) -> float:
         rate = own_rate if self.dropout_override is None else self.dropout_override
@@ -183,17 +189,3 @@ class _Bodies:
     def _drop(self, body: BodyBuilder, name: str, x: str, own_rate: float) -> str:
         rate = self._rate(own_rate)
         return body.add(name, Dropout(rate), x) if rate else x
-
-
-def _linear(
-    body: BodyBuilder,
-    name: str,
-    x: str,
-    shape: tuple[int, int],
-    bias: bool,
-    style: Style | None = None,
-) -> str:
-    weights = [body.weight(f"{name}.weight", *shape)]
-    if bias:
-        weights.append(body.weight(f"{name}.bias", shape[0]))
-    return body.add(name, Linear(), x, *weights, style=style)

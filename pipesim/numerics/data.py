@@ -30,9 +30,8 @@ def initial_value(
 ) -> Array:
     """`copy` is 0 for the weight's owner. A holder that draws its own values gives its rank."""
     weight = graph.weights[name]
-    if graph.stored and not copy:
-        value = graph.stored(name)
-    else:
+    value = graph.stored(name) if graph.stored and not copy else None
+    if value is None:
         value = weight.initialize(stream(seed, name, copy), weight.spec.shape)
     return np.ascontiguousarray(value, precision if weight.spec.is_float else None)
 

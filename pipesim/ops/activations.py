@@ -67,6 +67,44 @@ class Relu(Activation):
         return Saved(output=True)
 
 
+class SquaredRelu(Activation):
+    def evaluate(self, x: Array) -> tuple[Array, Array]:
+        positive = np.maximum(x, 0)
+        return positive * positive, positive
+
+    def slope(self, x: Array, term: Array) -> Array:
+        return 2 * term
+
+
+@dataclass(frozen=True)
+class Scale(Activation):
+    factor: float
+
+    def evaluate(self, x: Array) -> tuple[Array, Array]:
+        return x * self.factor, x
+
+    def slope(self, x: Array, term: Array) -> Array:
+        return np.asarray(self.factor, x.dtype)
+
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return Saved()
+
+
+@dataclass(frozen=True)
+class SoftCap(Activation):
+    """cap * tanh(x / cap)."""
+
+    cap: float
+
+    def evaluate(self, x: Array) -> tuple[Array, Array]:
+        share = np.tanh(x / self.cap)
+        return self.cap * share, share
+
+    def slope(self, x: Array, term: Array) -> Array:
+        result: Array = 1 - term * term
+        return result
+
+
 class Sigmoid(Activation):
     def evaluate(self, x: Array) -> tuple[Array, Array]:
         value = _logistic(x)
@@ -170,3 +208,6 @@ class Dropout(Op):
 ACTIVATIONS: dict[str, Activation] = {
     op.name: op for op in (Gelu(), GeluTanh(), Relu(), Sigmoid(), Silu())
 }
+"""Those that an explicit layer may name."""
+
+FFN_ACTIVATIONS = ACTIVATIONS | {"squared_relu": SquaredRelu()}

@@ -122,3 +122,34 @@ class Concatenate(Op):
         self, operands: Sequence[Spec], output: Spec, wanted: Wanted
     ) -> list[Kernel]:
         return []  # the parts are views
+
+
+@dataclass(frozen=True)
+class AppendToHeads(Op):
+    """Ends each head of the first operand with the whole of the second."""
+
+    head_width: int
+
+    def output(self, *operands: Spec) -> Spec:
+        x, shared = operands
+        heads = x.shape[-1] // self.head_width
+        return x.reshaped(*x.shape[:-1], x.shape[-1] + heads * shared.shape[-1])
+
+    def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
+        x, shared = operands
+        heads = x.reshape(*x.shape[:-1], -1, self.head_width)
+        copies = np.broadcast_to(shared[..., None, :], (*heads.shape[:-1], shared.shape[-1]))
+        joined = np.concatenate([heads, copies], axis=-1)
+        return joined.reshape(*x.shape[:-1], -1), joined.shape
+
+    def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
+        own, shared = np.split(gradient.reshape(saved), [self.head_width], axis=-1)
+        return [
+            own.reshape(*saved[:-2], -1) if wanted[0] else None,
+            shared.sum(axis=-2) if wanted[1] else None,
+        ]
+
+    def gradient_kernels(
+        self, operands: Sequence[Spec], output: Spec, wanted: Wanted
+    ) -> list[Kernel]:
+        return [streaming("elementwise", output.elements, output, *operands)]

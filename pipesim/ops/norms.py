@@ -1,4 +1,4 @@
-"""Normalisation over the last axis. Operands: the input, a scale and, optionally, a shift."""
+"""Normalisation over the last axis. Operands: the input and, optionally, a scale and a shift."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, Spec
 
 
-def _row_mean_of_product(a: Array, b: Array) -> Array:
+def row_mean_of_product(a: Array, b: Array) -> Array:
     result: Array = np.vecdot(a, b)[..., None] / a.shape[-1]
     return result
 
@@ -20,42 +20,58 @@ def _row_mean_of_product(a: Array, b: Array) -> Array:
 @dataclass(frozen=True)
 class RmsNorm(Op):
     epsilon: float = 1e-5
+    zero_centered: bool = False
+    """Whether it multiplies by 1 + the scale."""
+    head_width: int = 0
+    """Unless 0, each run of this many values is normalised alone, with the same weights."""
     centres: ClassVar[bool] = False
 
     def output(self, *operands: Spec) -> Spec:
-        x, scale = operands[:2]
-        require(
-            x.is_float and len(x.shape) > 1 and scale.shape == x.shape[-1:],
-            f"its input is {x}, but its weight has shape {list(scale.shape)}",
-        )
+        x = operands[0]
+        width = (self.head_width,) if self.head_width else x.shape[-1:]
+        for scale in operands[1:2]:
+            require(
+                x.is_float and len(x.shape) > 1 and scale.shape == width,
+                f"its input is {x}, but its weight has shape {list(scale.shape)}",
+            )
         return x
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
-        x, scale, *shift = operands
+        x = self._by_head(operands[0])
         if self.centres:
             x = x - x.mean(axis=-1, keepdims=True)
-        inverse_deviation = 1 / np.sqrt(_row_mean_of_product(x, x) + self.epsilon)
+        result, saved = self.normalised(x, row_mean_of_product(x, x), operands[1:])
+        return result.reshape(operands[0].shape), saved
+
+    def normalised(self, x: Array, variance: Array, weights: Sequence[Array]) -> tuple[Array, Any]:
+        inverse_deviation = 1 / np.sqrt(variance + self.epsilon)
         unit = x * inverse_deviation
+        scale = weights[0] if weights else 1
+        scale = scale + 1 if self.zero_centered else scale
         result = unit * scale
-        if shift:
-            result += shift[0]
+        for shift in weights[1:]:
+            result += shift
         return result, (unit, inverse_deviation, scale)
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
         unit, inverse_deviation, scale = saved
-        of_x = None
+        shape, gradient, of_x = gradient.shape, self._by_head(gradient), None
         if wanted[0]:
             of_x = gradient * scale
             if self.centres:
                 of_x -= of_x.mean(axis=-1, keepdims=True)
-            of_x -= unit * _row_mean_of_product(of_x, unit)
+            of_x -= unit * row_mean_of_product(of_x, unit)
             of_x *= inverse_deviation
+            of_x = of_x.reshape(shape)
         rows = as_matrix(gradient)
         return [
             of_x,
-            np.einsum("ij,ij->j", rows, as_matrix(unit)) if wanted[1] else None,
+            *(np.einsum("ij,ij->j", rows, as_matrix(unit)) if x else None for x in wanted[1:2]),
             *(rows.sum(axis=0) if shift_wanted else None for shift_wanted in wanted[2:]),
         ]
+
+    def _by_head(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], -1, self.head_width) if self.head_width else x
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
         return [streaming("norm", 5 * output.elements, output, *operands)]
@@ -69,6 +85,7 @@ class RmsNorm(Op):
 
     def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
         statistics = 2 if self.centres else 1
+        statistics *= output.shape[-1] // self.head_width if self.head_width else 1
         return Saved(operands=(0,), extra_bytes=statistics * output.rows * ITEM_BYTES["fp32"])
 
 

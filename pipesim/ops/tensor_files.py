@@ -1,5 +1,6 @@
 """safetensors and NumPy files, read a tensor at a time. Nothing is ever unpickled."""
 
+import json
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -45,13 +46,24 @@ class TensorFile:
                 return np.lib.format.open_memmap(self.path, mode="r")
             if self._suffix == ".npz":
                 return np.asarray(self._opened()[name])
-            if self._opened().get_slice(name).get_dtype() == "BF16":
+            if (dtype := self._opened().get_slice(name).get_dtype()) == "F8_E4M3":
+                return self._mapped_fp8(name)
+            if dtype == "BF16":
                 import ml_dtypes  # noqa: F401 - teaches NumPy the format
             value: Array = self._opened().get_tensor(name)
         self._mapped_bytes += value.nbytes
         if self._mapped_bytes > _MOST_MAPPED_BYTES:
             self._handle, self._mapped_bytes = None, 0
         return value
+
+    def _mapped_fp8(self, name: str) -> Array:
+        """The library gives this format only to PyTorch."""
+        from ml_dtypes import float8_e4m3fn
+
+        with self.path.open("rb") as file:
+            entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+            start = file.tell() + entry["data_offsets"][0]
+        return np.memmap(self.path, float8_e4m3fn, "r", start, tuple(entry["shape"]))
 
     def _opened(self) -> Any:
         if self._handle is None and self._suffix == ".npz":
@@ -66,7 +78,7 @@ class TensorFile:
     def _explaining(self, name: str = "") -> Iterator[None]:
         from safetensors import SafetensorError
 
-        # A format that NumPy lacks, such as fp8, gives a TypeError or an AttributeError.
+        # A format that NumPy lacks, such as fp4, gives a TypeError or an AttributeError.
         damage = (ValueError, TypeError, AttributeError, EOFError, MemoryError, SafetensorError)
         what = f"{name} in {self.path}" if name else self.path
         try:

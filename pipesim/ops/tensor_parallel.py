@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.ops.base import Context, Gradients, Op, Wanted
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, streaming
 from pipesim.ops.collectives import GroupOp, all_reduce
 from pipesim.ops.embeddings import Embedding, Positions
 from pipesim.ops.losses import IGNORED_TARGET, CrossEntropy
 from pipesim.ops.matmul import Linear, as_matrix
-from pipesim.ops.tensors import Array, RowSparse
+from pipesim.ops.norms import RmsNorm, row_mean_of_product
+from pipesim.ops.tensors import Array, RowSparse, Spec
 
 
 @dataclass(frozen=True)
@@ -110,3 +111,48 @@ class VocabParallelCrossEntropy(GroupOp, CrossEntropy):
             (np.sum(np.log(totals[rows]) - picked[rows]), (exps, totals, rows, own_hits, shape))
             for exps, totals, picked, rows, own_hits in by_rank
         ]
+
+
+@dataclass(frozen=True)
+class ShardedRmsNorm(GroupOp):
+    """A norm over features that the ranks share out. Each pass sums one number for each token."""
+
+    norm: RmsNorm
+
+    def output(self, *operands: Spec) -> Spec:
+        return self.norm.output(*operands)
+
+    def forward_group(self, *operands: Sequence[Any]) -> Sequence[tuple[Any, Any]]:
+        variance = self._mean([row_mean_of_product(x, x) for x in operands[0]])
+        return [self.norm.normalised(x, variance, own) for x, *own in zip(*operands, strict=True)]
+
+    def backward_group(
+        self, gradients: Sequence[Array], saved: Sequence[Any], wanted: Wanted
+    ) -> Sequence[Gradients]:
+        by_rank = list(zip(gradients, saved, strict=True))
+        along = self._mean([row_mean_of_product(x * own[2], own[0]) for x, own in by_rank])
+        return [
+            [
+                (gradient * scale - unit * along) * inverse_deviation if wanted[0] else None,
+                as_matrix(gradient * unit).sum(axis=0) if wanted[1] else None,
+            ]
+            for gradient, (unit, inverse_deviation, scale) in by_rank
+        ]
+
+    def _mean(self, parts: Sequence[Array]) -> Array:
+        return all_reduce(parts)[0] / self.ranks
+
+    def _exchange(self, output: Spec) -> Kernel:
+        return streaming("all_reduce", 0, Spec((output.rows, 1), "fp32"))._replace(axis=self.axis)
+
+    def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
+        return [*self.norm.kernels(operands, output), self._exchange(output)]
+
+    def gradient_kernels(
+        self, operands: Sequence[Spec], output: Spec, wanted: Wanted
+    ) -> list[Kernel]:
+        own = self.norm.gradient_kernels(operands, output, wanted)
+        return own + [self._exchange(output)] * wanted[0]
+
+    def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
+        return self.norm.saved_for_backward(operands, output)

@@ -15,20 +15,21 @@ from typing import NamedTuple, assert_never
 from pipesim.errors import ScenarioError
 from pipesim.model.divisors import require_divisor
 from pipesim.model.graph import Body, Node
-from pipesim.model.styles import Colwise, Rowwise, VocabParallel
+from pipesim.model.styles import ByHead, Colwise, Rowwise, SharedHead, VocabParallel
 from pipesim.ops import collectives
 from pipesim.ops.activations import Activation, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op, Split
-from pipesim.ops.combining import Add, Concatenate, Multiply
+from pipesim.ops.combining import Add, AppendToHeads, Concatenate, Multiply
 from pipesim.ops.embeddings import Embedding, Positions, TokenType
 from pipesim.ops.losses import CrossEntropy, Loss
 from pipesim.ops.matmul import Linear
 from pipesim.ops.norms import RmsNorm
-from pipesim.ops.rotary import Rotary
+from pipesim.ops.rotary import Rotary, TemperatureTuning
 from pipesim.ops.tensor_parallel import (
     PartialPositions,
     RowParallelLinear,
+    ShardedRmsNorm,
     VocabParallelCrossEntropy,
     VocabParallelEmbedding,
 )
@@ -117,6 +118,11 @@ class _Sharder:
                 self._emit(node._replace(op=lookup), PARTIAL)
             case VocabParallel():
                 self._column_parallel(node, self._by_token)
+            case ByHead(count):
+                self._by_head(node, Shard(0, (count,)))
+            case SharedHead():
+                x = self._whole(self._summed(node.operands[0]), node)
+                self._emit(node._replace(operands=(x,)), Shard(_FEATURES, (1,)))
             case None if isinstance(node.op, Loss):
                 self._loss(node)
             case None:
@@ -126,10 +132,20 @@ class _Sharder:
 
     def _column_parallel(self, node: Node, rows: Shard) -> None:
         x, *weights = node.operands
-        is_partial = rows.copies(self._ranks) > 1
-        self._hold(weights, rows, gradient=replace(rows, sums_copies=is_partial))
+        self._hold_rows(weights, rows)
         x = self._whole(self._summed(x), node)
         self._emit(node._replace(operands=(x, *weights)), replace(rows, dim=_FEATURES))
+
+    def _by_head(self, node: Node, rows: Shard) -> None:
+        self._hold_rows([name for name in node.operands if name in self._body.weights], rows)
+        op, placement = node.op, self._placed[node.operands[0]]
+        if isinstance(op, RmsNorm):
+            op = ShardedRmsNorm(AXIS, self._ranks, op) if self._ranks > 1 else op
+        elif (own := _on_shard(op, _FEATURES, self._ranks)) is None:
+            raise _cannot(node, placement)
+        else:
+            op = own
+        self._emit(node._replace(op=op), placement)
 
     def _row_parallel(self, node: Node) -> None:
         x, weight, *bias = node.operands
@@ -223,6 +239,10 @@ class _Sharder:
         self._placed |= dict.fromkeys(weights, placement)
         self._gradients |= dict.fromkeys(weights, gradient or placement)
 
+    def _hold_rows(self, weights: Sequence[str], rows: Shard) -> None:
+        is_partial = rows.copies(self._ranks) > 1
+        self._hold(weights, rows, gradient=replace(rows, sums_copies=is_partial))
+
     def _emit(self, node: Node, placement: Placement) -> None:
         self._nodes.append(node)
         self._placed[node.name] = placement
@@ -241,6 +261,10 @@ def _on_shard(op: Op, dim: int, ranks: int) -> Op | None:
             return replace(op, heads=heads, kv_heads=kv_heads, splits=splits)
         case Rotary() if dim == _FEATURES:
             return replace(op, heads=local_heads(op.heads, ranks))
+        case AppendToHeads() | TemperatureTuning() if dim == _FEATURES:
+            return op
+        case RmsNorm() if op.head_width:
+            return op
         case Linear() | RmsNorm() | TokenType() | Concatenate(axis=-1) if dim != _FEATURES:
             return op
     return None

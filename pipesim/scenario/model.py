@@ -1,11 +1,20 @@
 """The `model` section: where the graph and its weights come from."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pipesim import limits
-from pipesim.scenario.fields import FloatFormat, LocalPath, Seconds, Section, Share, local_path
+from pipesim.scenario.fields import (
+    Count,
+    FloatFormat,
+    LocalPath,
+    Positive,
+    Seconds,
+    Section,
+    Share,
+    local_path,
+)
 from pipesim.scenario.layers import InputEntry, LayerEntry
 from pipesim.scenario.recsys import Recsys
 from pipesim.scenario.transformer import Transformer
@@ -22,6 +31,33 @@ class ProfiledTimes(Section):
     transfer: Seconds = Field(0.0, description="Delay on each hop between devices; never queues.")
 
 
+class Lora(Section):
+    """Low-rank adapters beside linear layers. All else is frozen."""
+
+    rank: Count = Field(8, description="The inner width of each adapter.")
+    targets: list[str] | None = Field(
+        None,
+        min_length=1,
+        description="Hugging Face module names, such as `q_proj`. Default: every linear layer "
+        "of the blocks.",
+    )
+    alpha: Positive | None = Field(
+        None, description="An adapter's output is scaled by this over `rank`. Default: `rank`."
+    )
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _from_text(cls, targets: Any) -> Any:
+        """As PEFT's command lines take them."""
+        if not isinstance(targets, str):
+            return targets
+        return None if targets == "all-linear" else targets.replace(",", " ").split()
+
+
 class Model(Section):
     """The model. Give exactly one source."""
 
@@ -32,7 +68,9 @@ class Model(Section):
         None, description="The inputs of `layers`, by name."
     )
     transformer: Transformer | None = Field(None, description="A transformer by its sizes.")
-    huggingface: str | None = Field(None, description="A hub id, a folder or a `config.json`.")
+    huggingface: str | dict[str, Any] | None = Field(
+        None, description="A hub id, a folder, a `config.json`, or a config with `model_type`."
+    )
     onnx: LocalPath | None = Field(None, description="An ONNX file, for inference.")
     recsys: Recsys | None = Field(None, description="A recommendation model by its sizes.")
     costs: ProfiledTimes | None = Field(None, description="No model, only profiled stage times.")
@@ -41,7 +79,12 @@ class Model(Section):
     )
     dtype: FloatFormat | None = Field(None, description="Default: the source's, else `fp32`.")
     dropout: Share | None = Field(None, description="A rate that overrides the source's.")
-    frozen: list[str] = Field([], description="Weights that do not train; `*` matches anything.")
+    frozen: list[str] = Field(
+        [],
+        description="Weights that do not train, by our names or Hugging Face's. `*` matches "
+        "anything, `block.0-3` is a range, and a leading `!` takes weights out again.",
+    )
+    lora: Lora | None = Field(None, description="Train low-rank adapters only.")
 
     @property
     def source(self) -> str:
@@ -49,9 +92,9 @@ class Model(Section):
 
     @field_validator("huggingface")
     @classmethod
-    def _prefer_local_copy(cls, name: str | None, info: ValidationInfo) -> str | None:
-        if name is None:
-            return None
+    def _prefer_local_copy(cls, name: Any, info: ValidationInfo) -> Any:
+        if not isinstance(name, str):
+            return name
         path = local_path(name, info)
         is_path = name.endswith(".json") or name.startswith((".", "~")) or path.exists()
         return str(path) if is_path else name
@@ -73,4 +116,6 @@ class Model(Section):
             raise ValueError("`inputs` and `layers` go together. Give both or neither.")
         if self.costs and (self.weights or self.dtype or self.dropout or self.frozen):
             raise ValueError("`costs` has no tensors. Remove weights, dtype, dropout and frozen.")
+        if self.lora and (self.costs or self.onnx):
+            raise ValueError(f"`lora` needs layers that train, and `{self.source}` has none.")
         return self

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_serializer, model_validator
 
 from pipesim import limits
-from pipesim.scenario.fields import Choice, Count, Positive, Section
+from pipesim.scenario.fields import Choice, Count, Positive, Section, Whole
 
 
 class LossEntry(Section):
@@ -48,6 +48,12 @@ class Training(Section):
         None,
         description="In fp16: the first loss scale, halved at each overflow. Default: 2^32 under "
         "Megatron, else 65536.",
+    )
+    mtp_layers: Whole = Field(
+        0,
+        le=16,
+        description="Multi-token-prediction layers that train, whatever a config says. Each is "
+        "built as `model.transformer.extra_heads` describes.",
     )
     tokens: Positive | None = Field(
         None, description="A token budget, such as 300e9, for days and cost."

@@ -62,12 +62,61 @@ class Transformer(Section):
         None, description="The token whose lookups give no gradient: PyTorch's `padding_idx`."
     )
     token_types: Count | None = Field(None, description="`bert`: rows of the segment embedding.")
-    activation: Choice[Literal["gelu", "gelu_tanh", "relu", "silu"]] | None = Field(
+    activation: Choice[Literal["gelu", "gelu_tanh", "relu", "silu", "squared_relu"]] | None = Field(
         None, description="Of the feed-forward network."
     )
     norm_epsilon: Positive | None = Field(None, description="Added to the variance in each norm.")
     rope_theta: Positive | None = Field(None, description="Base of the rotary frequencies.")
     rope_scaling: RopeScaling | None = Field(None, description="Long-context rotary scaling.")
+    rope_width: Whole | None = Field(
+        None, description="Partial rotary and latent attention: how many values of a head turn."
+    )
+    rope_interleaved: bool | None = Field(
+        None, description="`deepseek_v3`: whether neighbouring values turn together."
+    )
+    no_rope_layers: tuple[Whole, ...] | None = Field(
+        None, description="`llama4_text`: the blocks without positions. Default: every fourth."
+    )
+    window: Whole | None = Field(
+        None, description="The keys that a query of a local block sees, or 0 for all."
+    )
+    chunk: Whole | None = Field(
+        None, description="`llama4_text`: local blocks attend within runs of this many tokens."
+    )
+    local_layers: tuple[Whole, ...] | None = Field(
+        None, description="The blocks with a window or chunks. Default: the family's pattern."
+    )
+    local_rope_theta: Positive | None = Field(
+        None, description="`gemma3_text`: `rope_theta` for local blocks."
+    )
+    local_rope_scaling: RopeScaling | None = Field(
+        None, description="`gemma3_text`: `rope_scaling` for local blocks."
+    )
+    attention_scale: Positive | None = Field(
+        None, description="Gemma, DeepSeek: of the scores. Default: 1 / sqrt(`head_width`)."
+    )
+    qk_norm: bool | None = Field(
+        None, description="`llama4_text`: whether rotated queries and keys are normalised."
+    )
+    temperature_scale: Annotated[float, Field(ge=0)] | None = Field(
+        None, description="`llama4_text`: how much later queries grow in `no_rope_layers`."
+    )
+    temperature_interval: Count | None = Field(
+        None, description="`llama4_text`: the positions between two steps of that growth."
+    )
+    q_lora_rank: Whole | None = Field(
+        None, description="Latent attention: width of the queries' latent, or 0 for none."
+    )
+    kv_lora_rank: Count | None = Field(
+        None, description="Latent attention: width of the latent of keys and values."
+    )
+    value_width: Count | None = Field(None, description="Latent attention: of a head's values.")
+    parallel_residual: bool | None = Field(
+        None, description="`gpt_neox`: whether both halves of a block read the block's input."
+    )
+    logit_cap: Positive | None = Field(
+        None, description="`gemma3_text`: a soft limit on the logits. Default: none."
+    )
     qkv_bias: bool | None = Field(None, description="Bias on queries, keys and values.")
     output_bias: bool | None = Field(None, description="Bias on the attention's output.")
     ffn_bias: bool | None = Field(None, description="Bias in the feed-forward network.")

@@ -70,12 +70,12 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
     model, training = scenario.model, scenario.training
     if training is None:
         reason = "has no effect in inference, which a scenario without `training` is."
-        for key in ("model.frozen", "batch.padding", "runtime.cross_entropy"):
+        for key in ("model.frozen", "model.lora", "batch.padding", "runtime.cross_entropy"):
             yield key, reason
         if scenario.parallel.zero in (1, 2):
             yield "parallel.zero", "shards only what training keeps. In inference, only 3 applies."
 
-    for key in ("rope_scaling",):
+    for key in ("rope_scaling", "local_rope_scaling"):
         scaling = getattr(model.transformer, key, None)
         for name, kinds in _ROPE_KINDS.items():
             if scaling and scaling.kind not in kinds:
@@ -85,6 +85,8 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
         return
 
     operators = {layer.op for layer in model.layers or ()}
+    if training:
+        yield "training.mtp_layers", "predicts a transformer's later tokens; this model is none."
     yield "parallel.sequence", "splits a transformer's tokens, and this model is none."
     if "attention" not in operators:
         yield "runtime.attention", "chooses a kernel for `attention` layers, and there is none."

@@ -51,18 +51,17 @@ def test_a_config_gives_sizes_and_format(tmp_path, name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model_type": "mixtral"}, "model_type = 'mixtral'"),
+        ({"model_type": "mamba"}, "model_type = 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "language-model head"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "'yarn'"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 8}, "use_slid"),
-        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 16}, "layer_types"),
+        ({"rope_scaling": {"rope_type": "proportional"}}, "'proportional'"),
+        ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 16}, "layer_types"),
         ({"is_causal": False}, "is_causal"),
         ({"gradient_checkpointing": True}, "training.recompute: full"),
         ({"attn_implementation": "eager"}, "runtime.attention: unfused"),
         ({"pad_token_id": 128256}, "outside the vocabulary"),
         ({"intermediate_size": None}, "no usable `intermediate_size`"),
         ({"hidden_act": "mish"}, "hidden_act = 'mish'"),
-        ({"auto_map": {"AutoModel": "custom.Model"}}, "auto_map"),
+        ({"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
         ({"hidden_size": None}, "no usable `hidden_size`"),
     ],
 )

@@ -25,7 +25,7 @@ from pipesim.hardware.device import Device
 from pipesim.job import Job
 from pipesim.model.families import FAMILIES
 from pipesim.model.graph import Graph
-from pipesim.ops.activations import ACTIVATIONS, Dropout
+from pipesim.ops.activations import FFN_ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.combining import Multiply
 from pipesim.ops.embeddings import Embedding
@@ -42,7 +42,7 @@ _BLACKWELL = 10
 _KERNELS = Profile(
     "megatron",
     {
-        **{type(op): fused.activation for op in ACTIVATIONS.values()},
+        **{type(op): fused.activation for op in FFN_ACTIVATIONS.values()},
         Multiply: fused.gate,
         Dropout: fused.dropout,
         CrossEntropy: fused.cross_entropy,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
+from pipesim.frameworks.exportable import newer_part
 from pipesim.frameworks.flags import Flag, Keys, Settings, SplitJob, choice, switch, value
 from pipesim.job import Job
 from pipesim.model.families import FAMILIES
@@ -253,7 +254,7 @@ def without_argument(sizes: Sizes, job: Job) -> dict[str, Any]:
     activations = ("silu",) if _is_gated(sizes) else gelus
     dropouts_differ = model.dropout is None and sizes.embedding_dropout != sizes.residual_dropout
     of_sizes = {
-        "family": not _has_plain_blocks(sizes),
+        "family": newer_part(sizes, job) or not _has_plain_blocks(sizes),
         "activation": sizes.activation not in activations,
         "output_bias": sizes.output_bias != sizes.ffn_bias,
         "qkv_bias": sizes.ffn_bias and not sizes.qkv_bias,
@@ -265,6 +266,8 @@ def without_argument(sizes: Sizes, job: Job) -> dict[str, Any]:
     }
     if scaling and scaling.kind == "linear":
         of_sizes["rope_scaling.factor"] = scaling.factor % 1
+    elif scaling and scaling.kind != "llama3":
+        of_sizes["rope_scaling.kind"] = True
     elif scaling:
         for name, only in _LLAMA3_SCALING.items():
             of_sizes[f"rope_scaling.{name}"] = getattr(scaling, name) != only
@@ -282,6 +285,8 @@ def without_argument(sizes: Sizes, job: Job) -> dict[str, Any]:
         if applies
     }
     return faults | {
+        "model.lora": model.lora and "adapters",
+        "training.mtp_layers": job.training.mtp_layers and "multi-token prediction",
         "model.frozen": model.frozen and "frozen weights",
         "model.dtype": model.dtype == "fp64" and "fp64",
         "training.loss.op": loss.op != "cross_entropy" and f"a {loss.op} loss",

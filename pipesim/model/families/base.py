@@ -11,6 +11,16 @@ from pipesim.model.families.config import ConfigClass
 from pipesim.ops.norms import RmsNorm
 from pipesim.scenario.transformer import Transformer
 
+_SCALINGS = ("rope_scaling", "local_rope_scaling")
+_LONGROPE_KEYS = ("short_factors", "long_factors")
+PARTICULAR_KEYS = (
+    *("rope_width", "rope_interleaved", "no_rope_layers", "window", "chunk", "local_layers"),
+    *("local_rope_theta", "local_rope_scaling", "attention_scale", "qk_norm"),
+    *("temperature_scale", "temperature_interval", "q_lora_rank", "kv_lora_rank", "value_width"),
+    *("parallel_residual", "logit_cap"),
+)
+"""A family takes one of these only if its `defaults` has it, be it as None."""
+
 
 class Module(NamedTuple):
     """Where transformers keeps one kind of layer."""
@@ -18,24 +28,49 @@ class Module(NamedTuple):
     path: str
     """From the language model. For blocks, that of their list."""
     children: Mapping[str, str] = {}
-    """From our name for a part of the layer to its path in the module. "" is the layer's own."""
+    """From our name for a part of the layer to its path in the module. "" is the layer's own.
+
+    Parts with one path are fused there, row after row, in the order that the layer has them.
+    """
+    fused_by_head: tuple[str, ...] = ()
+    """The paths where fused parts take turns instead, a head at a time."""
 
     def parameter(self, weight: str) -> str:
         """The name within this module of a weight that has this name within the layer."""
         part, _, kind = weight.rpartition(".")
+        if part.endswith((".lora_A", ".lora_B")):
+            part, _, adapter = part.rpartition(".")
+            kind = f"{adapter}.{kind}"
         child = self.children.get(part, part)
         return f"{child}.{kind}" if child else kind
 
 
 def miniature_sizes(sizes: Sizes, head_width: int) -> dict[str, Any]:
     """Four heads, which are grouped if the model's are."""
-    return {
+    small: dict[str, Any] = {
         "hidden": 4 * head_width,
         "heads": 4,
         "kv_heads": 4 if sizes.kv_heads == sizes.heads else 2,
         "head_width": head_width,
         "ffn": 6 * head_width,
     }
+    # A sample has twice as many tokens as a head has values, so each of these shows within it.
+    reach = max(2, head_width - 1)
+    largest = dict.fromkeys(("window", "chunk", "temperature_interval"), reach)
+    largest |= dict.fromkeys(("q_lora_rank", "kv_lora_rank", "value_width"), head_width + 2)
+    small |= {key: min(own, most) for key, most in largest.items() if (own := getattr(sizes, key))}
+    if sizes.rope_width:
+        small["rope_width"] = 2 if sizes.rope_width < sizes.head_width else head_width
+    if sizes.kv_lora_rank:  # part of each key is not rotated
+        small["head_width"] = max(4, head_width)
+    if sizes.attention_scale:
+        small["attention_scale"] = sizes.attention_scale * (sizes.head_width / head_width) ** 0.5
+    pairs = small.get("rope_width", head_width) // 2
+    for key in _SCALINGS:
+        if (scaling := getattr(sizes, key)) and scaling.kind == "longrope":
+            factors = {name: (getattr(scaling, name) * pairs)[:pairs] for name in _LONGROPE_KEYS}
+            small[key] = scaling.model_copy(update=factors)
+    return small
 
 
 def biases(*, qkv: bool, others: bool) -> dict[str, bool]:
@@ -48,17 +83,23 @@ class Family:
     """Describes the block with that index, so blocks may differ."""
     norm: type[RmsNorm]
     defaults: Mapping[str, Any]
-    """For the keys of `model.transformer`. With no `rope_theta`, positions are learned."""
+    """For the keys of `model.transformer`. With no `rope_theta`, positions are learned.
+
+    A default may be a function of the sizes, with the plain defaults filled in.
+    """
     config: ConfigClass
     modules: Mapping[str, Module]
     """For `embed`, `block`, `norm` and `head`."""
     default_ffn: Callable[[int], int] = lambda hidden: 4 * hidden
+    zero_centered_norms: bool = False
+    scales_embedding: bool = False
+    """By the square root of its width."""
     is_encoder: bool = False
     """As BERT: a segment embedding with a norm, and a masked-language head."""
     transposes_blocks: bool = False
     """Whether checkpoints have the blocks' matrices as [in, out], as GPT-2's Conv1D does."""
-    older_endings: Mapping[str, str] = field(default_factory=dict)
-    """How a weight's name may end in a checkpoint instead."""
+    older_names: Mapping[str, str] = field(default_factory=dict)
+    """What a checkpoint may have instead of a piece of a weight's name."""
     miniature: Callable[[Sizes, int], dict[str, Any]] = miniature_sizes
     """For a head width, small sizes that keep every feature and that two ranks can shard."""
 
@@ -82,6 +123,16 @@ class Family:
             layer = f"block.{index}"
         return f"{self.module_path(layer)}.{self.modules[kind].parameter(inside)}"
 
+    def is_fused_by_head(self, weight: str) -> bool:
+        name = self.parameter_name(weight)
+        return any(f".{path}." in name for path in self.modules["block"].fused_by_head)
+
+    @property
+    def fuses_projections(self) -> bool:
+        """Whether transformers computes several of our linear layers in one matmul."""
+        paths = self.modules["block"].children
+        return paths.get("attention.q", "q") == paths.get("attention.k", "k")
+
     def is_transposed(self, weight: str) -> bool:
         """In transformers, against our [out, in]. A vector is the same either way."""
         return self.transposes_blocks and weight.startswith("block.")
@@ -103,7 +154,11 @@ class Family:
                 message = f"the padding token {index} is outside the vocabulary of {vocab}."
                 raise ScenarioError(message, f"{key}.padding_index")
             filled["padding_index"] = index % vocab  # as in PyTorch, -1 is the last row
-        return cast("Sizes", sizes.model_copy(update=filled))
+        sizes = sizes.model_copy(update=filled)
+        derived = {name: rule(sizes) for name, rule in filled.items() if callable(rule)}
+        completed = cast("Sizes", sizes.model_copy(update=derived))
+        _check_attention(completed, key)
+        return completed
 
     def _check(self, sizes: Transformer, seq: int, key: str) -> None:
         if sizes.head_width is None:
@@ -113,9 +168,39 @@ class Family:
             raise ScenarioError(f"{sizes.family} learns its positions. Remove the rope keys.", key)
         if getattr(sizes, stray := "extra_heads" if self.is_encoder else "token_types"):
             raise ScenarioError(f"does not apply to {sizes.family}. Remove it.", f"{key}.{stray}")
+        for stray in PARTICULAR_KEYS:
+            if getattr(sizes, stray) is not None and stray not in self.defaults:
+                message = f"does not apply to {sizes.family}. Remove it."
+                raise ScenarioError(message, f"{key}.{stray}")
         if (sizes.distinct_blocks or 0) > sizes.layers:
             message = f"is more than the {sizes.layers} layers. Lower it."
             raise ScenarioError(message, f"{key}.distinct_blocks")
         if not self.rotary and seq > (sizes.positions or seq):
             message = f"is {seq}, but the model has learned only {sizes.positions} positions."
             raise ScenarioError(f"{message} Shorten it.", "batch.seq")
+
+
+def _check_attention(sizes: Sizes, key: str) -> None:
+    def require(holds: object, name: str, message: str) -> None:
+        if not holds:
+            raise ScenarioError(message, f"{key}.{name}")
+
+    for name in ("local_layers", "no_rope_layers"):
+        last = max(getattr(sizes, name) or (), default=0)
+        require(last < sizes.layers, name, f"has {last}, but the last block is {sizes.layers - 1}.")
+    width = sizes.head_width if sizes.rope_width is None else sizes.rope_width
+    message = f"is more than a head's {sizes.head_width} values. Lower it."
+    require(width <= sizes.head_width, "rope_width", message)
+    if sizes.kv_lora_rank:
+        message = f"must be even, and leave part of a head's {sizes.head_width} values unrotated."
+        require(0 < width < sizes.head_width and width % 2 == 0, "rope_width", message)
+        message = "latent attention gives every head its own keys. Remove it."
+        require(sizes.kv_heads == sizes.heads, "kv_heads", message)
+    for name in _SCALINGS:
+        scaling, pairs = getattr(sizes, name), -(-width // 2)
+        for factors in _LONGROPE_KEYS if scaling and scaling.kind == "longrope" else ():
+            message = f"needs {pairs} factors, one for each pair of rotated values."
+            require(len(getattr(scaling, factors) or ()) == pairs, f"{name}.{factors}", message)
+        if scaling and scaling.kind == "yarn":
+            theta = getattr(sizes, name.replace("scaling", "theta"))
+            require(theta > 1, name, "YaRN needs a rotary base above 1.")

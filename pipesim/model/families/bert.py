@@ -65,7 +65,7 @@ BERT = Family(
         "norm": Module("cls.predictions.transform", {"": "LayerNorm"}),
         "head": Module("cls.predictions.decoder"),
     },
-    older_endings={
+    older_names={
         "LayerNorm.weight": "LayerNorm.gamma",
         "LayerNorm.bias": "LayerNorm.beta",
         "predictions.decoder.bias": "predictions.bias",

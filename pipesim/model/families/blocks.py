@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
-from pipesim.ops.rotary import Rope
+from pipesim.ops.rotary import Rope, TemperatureTuning
 from pipesim.scenario.transformer import Transformer
 
 if TYPE_CHECKING:
@@ -16,13 +16,20 @@ if TYPE_CHECKING:
         vocab: int
         tied: bool
         positions: int
-        activation: Literal["gelu", "gelu_tanh", "relu", "silu"]
+        activation: Literal["gelu", "gelu_tanh", "relu", "silu", "squared_relu"]
         norm_epsilon: float
         qkv_bias: bool
         output_bias: bool
         ffn_bias: bool
 else:
     Sizes = Transformer
+
+
+class LatentSpec(NamedTuple):
+    q_rank: int
+    """0 if the queries come straight from the block's input."""
+    kv_rank: int
+    value_width: int
 
 
 class AttentionSpec(NamedTuple):
@@ -35,12 +42,29 @@ class AttentionSpec(NamedTuple):
     causal: bool
     packs_qkv: bool
     """Whether one projection gives the queries, the keys and the values."""
+    window: int = 0
+    chunk: int = 0
+    scale: float | None = None
+    qk_norm: Literal["head", "whole", "weightless"] | None = None
+    """Over each head, over all of them together, or over each after rotation with no weight."""
+    has_sinks: bool = False
+    temperature: TemperatureTuning | None = None
+    latent: LatentSpec | None = None
 
     @classmethod
-    def of(cls, sizes: Sizes, *, causal: bool = True, packs_qkv: bool = False) -> Self:
-        rope = Rope(sizes.rope_theta, sizes.rope_scaling) if sizes.rope_theta else None
+    def of(
+        cls, sizes: Sizes, *, causal: bool = True, packs_qkv: bool = False, is_local: bool = True
+    ) -> Self:
+        rope = None
+        if is_local and sizes.local_rope_theta:
+            rope = Rope(sizes.local_rope_theta, sizes.local_rope_scaling)
+        elif sizes.rope_theta and sizes.rope_width != 0:
+            interleaved = bool(sizes.rope_interleaved)
+            rope = Rope(sizes.rope_theta, sizes.rope_scaling, sizes.rope_width, 0, interleaved)
         heads = sizes.heads, sizes.kv_heads, sizes.head_width
-        return cls(*heads, sizes.qkv_bias, sizes.output_bias, rope, causal, packs_qkv)
+        plain = cls(*heads, sizes.qkv_bias, sizes.output_bias, rope, causal, packs_qkv)
+        window, chunk = (sizes.window or 0, sizes.chunk or 0) if is_local else (0, 0)
+        return plain._replace(window=window, chunk=chunk, scale=sizes.attention_scale)
 
 
 class FfnSpec(NamedTuple):
@@ -58,5 +82,7 @@ class FfnSpec(NamedTuple):
 class BlockSpec(NamedTuple):
     attention: AttentionSpec
     ffn: FfnSpec
-    norm_position: Literal["pre", "post"] = "pre"
-    """On each branch's input, or after each residual sum."""
+    norm_position: Literal["pre", "post", "output", "sandwich"] = "pre"
+    """On each branch's input, after each residual sum, on each branch's output, or on both ends."""
+    is_parallel: bool = False
+    """Whether both branches read the block's input."""

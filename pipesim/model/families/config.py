@@ -20,6 +20,8 @@ class Key(NamedTuple):
     default: Any
     """What transformers takes if the key is left out."""
     nullable: bool = False
+    if_null: Any = None
+    """The size that null stands for, where that is not the family's default."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class ConfigClass:
     """How the name of its language model's class ends."""
     keys: Mapping[str, Key]
     """By the field of `Transformer` that each fills."""
-    only_values: Config
+    only_values: Config = field(default_factory=lambda: {"is_causal": True})
     """Keys that change the maths, each with the one value that is supported."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Its `attribute_map`. An alias wins over the key that it stands for."""
@@ -45,30 +47,44 @@ def unsupported(option: str, found: object, supported: str) -> ScenarioError:
     )
 
 
-def rope_sizes(config: Config) -> Config:
-    """transformers 5 keeps everything in `rope_parameters`; earlier versions use several keys."""
-    option = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = config.get(option) or {}
-    if not isinstance(rope, dict) or any(isinstance(each, dict) for each in rope.values()):
-        raise unsupported(option, rope, "one mapping for all layers")
-    sizes = {"rope_theta": rope.get("rope_theta", config.get("rope_theta", 10_000.0))}
-    if sizes["rope_theta"] is None:
-        raise unsupported("rope_theta", None, "a number")
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "default":  # which turns the whole head, whatever `partial_rotary_factor` says
-        return sizes
-    if kind not in ("linear", "llama3"):
-        raise unsupported(f"{option}.rope_type", kind, "default, linear, llama3")
-    share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
-    if share not in (None, 1):
-        raise unsupported("partial_rotary_factor", share, "1")
-    scaling = {"kind": kind, "factor": rope.get("factor")}
-    if kind == "llama3":
-        original = "original_max_position_embeddings"
-        scaling |= {
-            "low_frequency_factor": rope.get("low_freq_factor"),
-            "high_frequency_factor": rope.get("high_freq_factor"),
-            "original_positions": config.get(original)
-            or rope.get(original, config["max_position_embeddings"]),
-        }
-    return sizes | {"rope_scaling": scaling}
+def number(config: Config, name: str, default: float) -> float:
+    """The default also stands for null."""
+    if (value := config.get(name)) is None:
+        return default
+    if not isinstance(value, int | float) or not abs(value) < 2**63:
+        raise unsupported(name, value, "a number")
+    return value
+
+
+def positive(config: Config, name: str, default: float) -> float:
+    if (value := number(config, name, default)) <= 0:
+        raise unsupported(name, value, "a positive number")
+    return value
+
+
+def mapping(config: Config, name: str) -> Config:
+    if not isinstance(value := config.get(name) or {}, dict):
+        raise unsupported(name, value, "a mapping")
+    return value
+
+
+def listed(config: Config, name: str) -> list[Any] | None:
+    if not isinstance(value := config.get(name), list | None):
+        raise unsupported(name, value, "a list")
+    return value
+
+
+def layers_where(config: Config, holds: Callable[[int], object]) -> list[int]:
+    return [index for index in range(config["num_hidden_layers"]) if holds(index)]
+
+
+def local_layers(
+    config: Config, default: Callable[[int], bool] | None = None, kind: str = "sliding_attention"
+) -> list[int] | None:
+    """The layers of that kind in `layer_types`. Without that key, `default` says which."""
+    if (types := listed(config, "layer_types")) is None:
+        return layers_where(config, default) if default else None
+    layers = config["num_hidden_layers"]
+    if len(types) < layers or any(each not in (kind, "full_attention") for each in types):
+        raise unsupported("layer_types", types, f"full_attention or {kind} for {layers} layers")
+    return layers_where(config, lambda index: types[index] == kind)

@@ -1,11 +1,16 @@
 """Weights from safetensors files, under our names or under Hugging Face's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from pipesim.errors import ScenarioError
+from pipesim.model.families.base import Family
 from pipesim.model.graph import Graph
+from pipesim.model.importers.quantization import Dequantizing
+from pipesim.model.lora import is_adapter
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array
 
@@ -20,34 +25,71 @@ class Checkpoint:
         self._find_files = find_files
 
     @cached_property
-    def _files_by_name(self) -> dict[str, TensorFile]:
-        files = [TensorFile(path, _KEY) for path in self._find_files()]
-        return {name: file for file in files for name in file.names}
+    def _tensors(self) -> Dequantizing:
+        return Dequantizing([TensorFile(path, _KEY) for path in self._find_files()])
 
-    def __call__(self, name: str) -> Array:
-        candidates = self._candidates(name)
-        stored_name = next((each for each in candidates if each in self._files_by_name), None)
-        if stored_name is None:
-            some = ", ".join(list(self._files_by_name)[:5])
-            message = f"the checkpoint has no tensor {' or '.join(candidates[:2])}. It has {some}"
+    def __call__(self, name: str) -> Array | None:
+        """None for a weight that this training adds, unless the checkpoint has it too."""
+        family, value = self._graph.family, self._tensors.read(name)
+        if value is None and family:
+            value = self._from_transformers(family, name)
+        if value is None:
+            if is_adapter(name) or (family and name.startswith("mtp.")):
+                return None
+            tried = " or ".join(dict.fromkeys([name, *self._graph.other_names(name)]))
+            some = ", ".join(self._tensors.names[:5])
+            message = f"the checkpoint has no tensor {tried}. It has {some}"
             raise ScenarioError(f"{message}, ... Is it this model's?", _KEY)
-        value = self._files_by_name[stored_name].read(stored_name)
-        family = self._graph.family
-        if family and stored_name != name and family.is_transposed(name):
-            value = value.T
-        if value.shape != (wanted := self._graph.weights[name].spec.shape):
-            message = f"the checkpoint's {stored_name} is {list(value.shape)}, but the model needs"
-            raise ScenarioError(f"{message} {list(wanted)}. Check the model's sizes.", _KEY)
+        _require_shape(name, value, self._graph.weights[name].spec.shape)
         return value
 
-    def _candidates(self, name: str) -> list[str]:
-        if not (family := self._graph.family):
-            return [name]
-        # A tied table is stored once, under the name of either of its uses.
-        is_tied = name == "embed.weight" and "head" in self._graph.users[name]
-        theirs = [*map(family.parameter_name, [name, "head.weight"] if is_tied else [name])]
-        for ending, other in family.older_endings.items():
-            theirs += [each.replace(ending, other) for each in theirs if each.endswith(ending)]
-        # A checkpoint of the base model alone lacks its prefix, such as "transformer.".
-        prefix = family.modules["embed"].path.partition(".")[0] + "."
-        return [name, *dict.fromkeys([*theirs, *(each.removeprefix(prefix) for each in theirs)])]
+    def _from_transformers(self, family: Family, name: str) -> Array | None:
+        for theirs in self._graph.other_names(name):
+            if (value := self._find(family, theirs)) is not None:
+                value = value.T if family.is_transposed(name) and not is_adapter(name) else value
+                return self._own_rows(family, name, value)
+        return None
+
+    def _find(self, family: Family, name: str) -> Array | None:
+        found = (self._tensors.read(each) for each in _spellings(family, name))
+        return next((value for value in found if value is not None), None)
+
+    def _own_rows(self, family: Family, name: str, value: Array) -> Array:
+        """Its part of a matrix or a bias that holds several of our weights."""
+        theirs, weights = family.parameter_name(name), self._graph.weights
+        parts = self._fused[theirs]
+        rows = [weights[part].spec.shape[0] for part in parts]
+        _require_shape(theirs, value, (sum(rows), *weights[name].spec.shape[1:]))
+        assert self._graph.transformer
+        by_head = len(parts) > 1 and family.is_fused_by_head(name)
+        groups = self._graph.transformer.heads if by_head else 1
+        grouped = value.reshape(groups, -1, *value.shape[1:])
+        own = np.split(grouped, np.cumsum(rows[:-1], dtype=int) // groups, 1)[parts.index(name)]
+        return own.reshape(-1, *value.shape[1:])
+
+    @cached_property
+    def _fused(self) -> dict[str, list[str]]:
+        """Our weights in each of transformers' parameters, in order."""
+        assert self._graph.family
+        parts: dict[str, list[str]] = {}
+        for name in self._graph.weights:
+            parts.setdefault(self._graph.family.parameter_name(name), []).append(name)
+        return parts
+
+
+def _spellings(family: Family, name: str) -> Iterator[str]:
+    """What checkpoints call a parameter of the language model."""
+    older = [name.replace(now, then) for now, then in family.older_names.items() if now in name]
+    base_model = family.modules["embed"].path.partition(".")[0] + "."
+    for each in (name, *older):
+        yield each
+        yield each.removeprefix(base_model)  # saved without its head
+        yield f"language_model.{each}"  # within a multimodal model, as the hub has it
+        yield f"model.language_model.{each.removeprefix(base_model)}"  # and as transformers does
+        yield f"base_model.model.{each}"  # saved by PEFT
+
+
+def _require_shape(name: str, value: Array, wanted: tuple[int, ...]) -> None:
+    if value.shape != wanted:
+        message = f"the checkpoint's {name} is {list(value.shape)}, but the model needs"
+        raise ScenarioError(f"{message} {list(wanted)}. Check the model's sizes.", _KEY)

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pipesim.errors import ScenarioError
 from pipesim.formats import FLOATS_BY_NUMPY_NAME
 from pipesim.model.families import FAMILIES
-from pipesim.model.families.config import Config, ConfigClass, unsupported
+from pipesim.model.families.config import Config, ConfigClass, mapping, unsupported
 from pipesim.model.importers import hub
+from pipesim.model.importers.quantization import METHODS
 from pipesim.scenario import Scenario
 from pipesim.scenario.transformer import Transformer
 from pipesim.scenario.validation import validate
@@ -23,10 +24,18 @@ _ACTIVATIONS = {
     "gelu_python_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "squared_relu",
     "silu": "silu",
     "swish": "silu",
 }
-_NEVER_SUPPORTED = ("auto_map", "per_layer_config", "quantization_config", "transformers_weights")
+_NEVER_SUPPORTED = ("per_layer_config", "transformers_weights")
+_TEXT_MODELS = {
+    "gemma3": "gemma3_text",
+    "llama4": "llama4_text",
+    "mistral3": "mistral",
+    "llava": "llama",
+}
+"""What a multimodal config's `text_config` is, unless it says."""
 
 
 class Described(NamedTuple):
@@ -36,6 +45,8 @@ class Described(NamedTuple):
     dtype: str
     eager_attention: bool
     gradient_checkpointing: bool
+    quantization: str | None
+    warnings: tuple[str, ...]
 
     def check_agrees(self, scenario: Scenario) -> None:
         """A config may also say how the model is run, which is the scenario's to say."""
@@ -44,11 +55,19 @@ class Described(NamedTuple):
         training = scenario.training
         if self.gradient_checkpointing and training and training.recompute != "full":
             raise _disagreeing("gradient_checkpointing = true", "training.recompute: full")
+        if scenario.model.weights == "pretrained" and self.quantization not in (None, *METHODS):
+            message = f"the config's quantization_config is {self.quantization!r:.40}, but only"
+            advice = "Use the unquantized model, or `weights: random`."
+            raise ScenarioError(
+                f"{message} {' and '.join(METHODS)} can be read. {advice}", "model.weights"
+            )
 
 
-def read(source: str) -> Described:
-    path = hub.config_file(source)
-    stated = hub.read_json(path)
+def read(source: str | Config) -> Described:
+    """From a hub id, a path, or the config itself."""
+    path = hub.config_file(source) if isinstance(source, str) else None
+    whole = hub.read_json(path) if path else cast("Config", source)
+    stated = _text_config(whole)
     model_type = str(stated.get("model_type"))
     if model_type not in FAMILIES:
         raise unsupported("model_type", model_type, ", ".join(FAMILIES))
@@ -57,19 +76,47 @@ def read(source: str) -> Described:
     config |= {name: stated[alias] for alias, name in kind.aliases.items() if alias in stated}
     _check_supported(config, kind)
     try:
-        sizes = validate(Transformer, {"family": model_type} | _sizes(config, kind), Path())
+        sizes = validate(Transformer, _sizes(config, model_type), Path())
     except ScenarioError as error:
         if error.key == hub.KEY:
             raise
         name = kind.keys[error.key].name if error.key in kind.keys else error.key
-        raise ScenarioError(f"{path} gives no usable `{name}`: {error.message}", hub.KEY) from None
+        raise ScenarioError(
+            f"{path or 'the config'} gives no usable `{name}`: {error.message}", hub.KEY
+        ) from None
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+    warnings, quantization = [], None
+    if stated is not whole:
+        warnings.append(
+            f"{whole.get('model_type')} is multimodal. This is its text model, {model_type}, "
+            "without the encoders of other inputs."
+        )
+    if settings := mapping(whole, "quantization_config") or mapping(stated, "quantization_config"):
+        quantization = str(settings.get("quant_method"))
+        warnings.append(
+            f"The model is released quantized ({quantization:.40}). It is simulated with its "
+            "weights in `model.dtype`."
+        )
     return Described(
         sizes,
         _translated("dtype", dtype, _DTYPES),
         eager_attention=config.get("attn_implementation") == "eager",
         gradient_checkpointing=bool(config.get("gradient_checkpointing")),
+        quantization=quantization,
+        warnings=tuple(warnings),
     )
+
+
+def _text_config(config: Config) -> Config:
+    """A multimodal model's language model, or else the config itself."""
+    model_type, text = str(config.get("model_type")), mapping(config, "text_config")
+    text_type = str(text.get("model_type") or _TEXT_MODELS.get(model_type))
+    is_implied = text_type.startswith(model_type)
+    if model_type in FAMILIES or text_type not in FAMILIES or not (text or is_implied):
+        return config
+    inherited = ("dtype", "torch_dtype", "tie_word_embeddings", "attn_implementation")
+    shared = {key: config[key] for key in inherited if config.get(key) is not None}
+    return shared | text | {"model_type": text_type, "architectures": None}
 
 
 def _check_supported(config: Config, kind: ConfigClass) -> None:
@@ -85,16 +132,24 @@ def _check_supported(config: Config, kind: ConfigClass) -> None:
             raise unsupported(option, config[option], str(value).lower())
 
 
-def _sizes(config: Config, kind: ConfigClass) -> Config:
-    sizes = {}
+def _sizes(config: Config, model_type: str) -> Config:
+    kind, sizes = FAMILIES[model_type].config, {}
     for size, key in kind.keys.items():
         if config[key.name] is not None:
             sizes[size] = config[key.name]
         elif not key.nullable:
             raise ScenarioError(f"found null. Give a value, such as {key.default}.", size)
+        elif key.if_null is not None:
+            sizes[size] = key.if_null
     option = kind.keys["activation"].name
     sizes["activation"] = _translated(option, config[option], _ACTIVATIONS)
-    return sizes | kind.further_sizes(config)
+    # The further sizes are worked out from these, so these are checked first.
+    checked = validate(Transformer, {"family": model_type} | sizes, Path())
+    counts = ("layers", "hidden", "heads", "head_width", "positions")
+    config = config | {
+        key.name: getattr(checked, size) for size, key in kind.keys.items() if size in counts
+    }
+    return {"family": model_type} | sizes | kind.further_sizes(config)
 
 
 def _translated(option: str, found: object, names: Mapping[str, str]) -> str:

@@ -121,6 +121,9 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
         model = {"recsys": job.model.recsys.shrunk()}
     elif job.model.layers:
         model = _small_layers(job)
+    if lora := job.model.lora:
+        rank = min(lora.rank, 2)
+        model["lora"] = lora.model_copy(update={"rank": rank, "alpha": lora.scale * rank})
     batch["micro_batch_size"] = min(job.batch.micro_batch_size, most_samples)
     return job.changed(model=model, batch=batch, parallel=degrees, hardware={"count": None})
 

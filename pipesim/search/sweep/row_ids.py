@@ -115,7 +115,7 @@ class _Resolver:
         named = self._files(each.file for each in (model.inputs or {}).values() if each.file)
         if model.onnx:
             named.append(self._onnx(model.onnx))
-        if model.huggingface is not None:
+        if isinstance(model.huggingface, str):
             named.append(self._config(model.huggingface))
             if model.weights == "pretrained" and self._verifies:
                 named.append(self._pretrained(model.huggingface))
