@@ -85,7 +85,8 @@ def _is_router(graph: Graph, module: str) -> bool:
 
 def _uniform(generator: "np.random.Generator", shape: tuple[int, ...]) -> Array:
     """As `nn.Linear` starts."""
-    return (generator.uniform(-1, 1, shape) * shape[1] ** -0.5).astype(np.float32)
+    bound: float = shape[1] ** -0.5
+    return generator.uniform(-bound, bound, shape).astype(np.float32)
 
 
 def _adapted(body: Body, groups: _Groups, lora: Lora) -> Body:

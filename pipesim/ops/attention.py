@@ -202,7 +202,8 @@ class Attention(Op):
 def _causal_bias(op: Attention, queries: int, keys: int, dtype: np.dtype[Any]) -> Array:
     """The last query is at the last key."""
     seen = op.sees(np.arange(keys - queries, keys), np.arange(keys))
-    return np.where(seen, dtype.type(0), dtype.type(-np.inf))
+    bias: Array = np.where(seen, dtype.type(0), dtype.type(-np.inf))
+    return bias
 
 
 def _softmax_with_sinks(scores: Array, sinks: Array) -> tuple[Array, Array]:

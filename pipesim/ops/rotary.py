@@ -37,7 +37,8 @@ class Rope(NamedTuple):
         match scaling.kind:
             case "dynamic":
                 growth = 1 + scaling.factor * (stretch - 1)
-                return plain * growth ** -(exponents * width / max(1, width - 2))
+                slowed: Array = plain / growth ** (exponents * width / max(1, width - 2))
+                return slowed
             case "longrope":
                 return plain / np.array(
                     scaling.long_factors if stretch > 1 else scaling.short_factors

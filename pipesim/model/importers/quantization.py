@@ -44,7 +44,8 @@ def _from_fp8(values: Array, scales: Array) -> Array:
     for axis, (length, blocks) in enumerate(zip(values.shape, scales.shape, strict=True)):
         side = 1 << (-(-length // blocks) - 1).bit_length()
         scales = scales.take(np.arange(length) // side, axis)
-    return values.astype(np.float32) * scales
+    scaled: Array = values.astype(np.float32) * scales
+    return scaled
 
 
 def _from_mxfp4(blocks: Array, exponents: Array) -> Array:
