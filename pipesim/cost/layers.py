@@ -19,6 +19,7 @@ from pipesim.model.graph import Graph, Layer
 from pipesim.model.objective import loss_of
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.matmul import Linear
+from pipesim.ops.routing import BalancingLoss
 from pipesim.ops.tensors import Spec
 from pipesim.parallel.shard import shard
 
@@ -125,6 +126,8 @@ class LayerCosts:
     def _chunked_layers(self) -> Iterator[str]:
         """Each loss that runs in chunks, and the head that it reads."""
         for loss in self.graph.losses if self.profile.loss_chunks > 1 else ():
+            if isinstance(loss_of(loss), BalancingLoss):
+                continue
             head = self.graph.producers[loss.inputs[0]]
             is_projection = all(type(node.op) is Linear for node in head.body.nodes)
             if not (isinstance(loss_of(loss), CrossEntropy) and is_projection):
@@ -165,7 +168,11 @@ class LayerCosts:
         lowered, own, memory = self._memo.kernels[key]
         held = state.of(layer.weights)
         ops = [*own, *timer.zero_costs(state, held, summed(op.times_s for op in own))]
-        if self.profile.stops_for_loss and layer in graph.losses:
+        if (
+            self.profile.stops_for_loss
+            and layer in graph.losses
+            and layer.inputs[1] in graph.targets
+        ):
             ops.append(OpCost("report", "host", (self.profile.overheads.loss_s, 0.0, 0.0)))
 
         # ZeRO holds this layer's whole weights and the next one's, and its whole gradient.

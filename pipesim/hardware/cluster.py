@@ -35,16 +35,29 @@ class Ring(NamedTuple):
     latency_s: float = 0.0
     ramp_s: float = 0.0
     nodes: int = 1
+    link_bandwidth: float = 1.0
+    network_bandwidth: float = 1.0
+    """What one member has to its neighbours in the node, and to other nodes."""
 
     def time_s(self, collective: str, size_bytes: float) -> float:
-        """`size_bytes` is the whole tensor."""
-        passes = _PASSES[collective]
+        """`size_bytes` is the whole tensor or, for an all-to-all, what one member holds."""
         if self.members == 1 or not size_bytes:
             return 0.0
-        share = 1.0 if collective == "broadcast" else (self.members - 1) / self.members
-        wire_s = passes * share * size_bytes / self.bandwidth
+        if collective == "all_to_all":
+            wire_s = self.all_to_all_wire_s(size_bytes / self.nodes, size_bytes)
+        else:
+            share = 1.0 if collective == "broadcast" else (self.members - 1) / self.members
+            wire_s = _PASSES[collective] * share * size_bytes / self.bandwidth
         # With chunks of the best size, filling the ring costs the geometric mean of the two.
         return self.latency_s + wire_s + sqrt(self.ramp_s * wire_s)
+
+    def all_to_all_wire_s(self, within_node_bytes: float, among_nodes_bytes: float) -> float:
+        """A member deals out the first to its node's members, and the second to the nodes.
+
+        Its own shares stay where they are. Unlike a ring, this pools no bandwidth.
+        """
+        link_s = within_node_bytes * (1 - self.nodes / self.members) / self.link_bandwidth
+        return max(link_s, among_nodes_bytes * (1 - 1 / self.nodes) / self.network_bandwidth)
 
 
 @dataclass(frozen=True)
@@ -88,14 +101,16 @@ class Cluster:
 
     def _ring(self, pp_rank: int, members: int, nodes: int) -> Ring:
         device, neighbours = self.devices[pp_rank], -(-members // nodes)
-        inside = self._link(pp_rank, neighbours)
+        inside, outside = self._link(pp_rank, neighbours), self._network(pp_rank)
         bandwidth, latency_s = inside.bandwidth, inside.latency_s * sqrt(members)
         if nodes > 1:  # each member in a node lends the ring its share of the network
-            outside = self._network(pp_rank)
             pooled = neighbours * outside.bandwidth
             bandwidth = min(bandwidth, pooled) if neighbours > 1 else pooled
             latency_s += outside.latency_s * (nodes - 1)
-        return Ring(members, bandwidth, latency_s, device.tuning.link_ramp_s, nodes)
+        ramp_s = device.tuning.link_ramp_s
+        return Ring(
+            members, bandwidth, latency_s, ramp_s, nodes, inside.bandwidth, outside.bandwidth
+        )
 
     def _link(self, pp_rank: int, members: int = 2) -> Channel:
         device = self.devices[pp_rank]

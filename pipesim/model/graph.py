@@ -162,6 +162,12 @@ class Graph:
         return self.layers + self.losses
 
     @property
+    def targets(self) -> list[str]:
+        """The inputs that only losses read."""
+        read = {name for layer in self.layers for name in layer.inputs}
+        return [loss.inputs[1] for loss in self.losses if loss.inputs[1] not in read]
+
+    @property
     def family(self) -> Family | None:
         return FAMILIES[self.transformer.family] if self.transformer else None
 

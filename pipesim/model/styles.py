@@ -37,4 +37,12 @@ class SharedHead:
     """An operator that gives one head, of which every rank needs a copy for all tokens."""
 
 
-Style = Colwise | Rowwise | VocabParallel | ByHead | SharedHead
+@dataclass(frozen=True)
+class Routed:
+    """Part of an expert layer, on a rank's own tokens. The expert axes cut its weights instead."""
+
+    cut_dim: int | None = None
+    """Of a weight [experts, out, in]: 1 as `Colwise`, or 2 as `Rowwise`."""
+
+
+Style = Colwise | Rowwise | VocabParallel | ByHead | SharedHead | Routed

@@ -5,14 +5,16 @@ The tensor-parallel plan is Megatron-LM's (Shoeybi et al., 2019, section 3).
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from pipesim.errors import ScenarioError
 from pipesim.model.attention import attention
 from pipesim.model.families import FAMILIES
 from pipesim.model.families.blocks import AttentionSpec, BlockSpec, FfnSpec, Sizes
+from pipesim.model.families.moe import MoeSpec
 from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, Weight, layer
 from pipesim.model.inputs import Indices
+from pipesim.model.moe import expert_layer, with_balancing_loss
 from pipesim.model.objective import with_loss
 from pipesim.model.parts import linear, norm
 from pipesim.model.styles import Colwise, Rowwise, VocabParallel
@@ -49,6 +51,8 @@ def build(sizes: Sizes, scenario: Scenario, dtype: str) -> Graph:
         for name in graph.outputs[1:]:
             own = {"output": name, "target": f"{predictors[name]}.{training.loss.target}"}
             graph = with_loss(graph, training.loss.model_copy(update=own))
+        if weight := sizes.aux_loss if training.aux_loss is None else training.aux_loss:
+            graph = with_balancing_loss(graph, weight, TOKENS)
     return graph
 
 
@@ -152,7 +156,7 @@ class _Bodies:
         position, block_input = spec.norm_position, x
         branches: dict[str, Callable[[str], str]] = {
             "attention": lambda x: self._attention(body, spec.attention, x),
-            "ffn": lambda x: self._feed_forward(body, spec.ffn, x),
+            "ffn": lambda x: self._feed_forward(body, x, spec.ffn),
         }
         for name, branch in branches.items():
             read = block_input if spec.is_parallel else x
@@ -170,14 +174,20 @@ class _Bodies:
         spec = spec._replace(rope=spec.rope and spec.rope._replace(seq=self.seq))
         return attention(body, spec, x, self.sizes, self._rate(self.sizes.attention_dropout))
 
-    def _feed_forward(self, body: BodyBuilder, spec: FfnSpec, x: str) -> str:
-        shape = (spec.width, self.sizes.hidden)
-        inner = linear(body, "ffn.gate" if spec.gated else "ffn.up", x, shape, spec.bias, Colwise())
-        inner = body.add("ffn.activation", FFN_ACTIVATIONS[spec.activation], inner)
+    def _feed_forward(
+        self, body: BodyBuilder, x: str, spec: FfnSpec | MoeSpec, name: str = "ffn"
+    ) -> str:
+        if isinstance(spec, MoeSpec):
+            spec.check("model.transformer")
+            dense = partial(self._feed_forward, body, x)
+            return expert_layer(body, spec, x, self.sizes.hidden, dense)
+        shape, first = (spec.width, self.sizes.hidden), "gate" if spec.gated else "up"
+        inner = linear(body, f"{name}.{first}", x, shape, spec.bias, Colwise())
+        inner = body.add(f"{name}.activation", FFN_ACTIVATIONS[spec.activation], inner)
         if spec.gated:
-            up = linear(body, "ffn.up", x, shape, spec.bias, Colwise())
-            inner = body.add("ffn.product", Multiply(), inner, up)
-        return linear(body, "ffn.down", inner, (shape[1], shape[0]), spec.bias, Rowwise())
+            up = linear(body, f"{name}.up", x, shape, spec.bias, Colwise())
+            inner = body.add(f"{name}.product", Multiply(), inner, up)
+        return linear(body, f"{name}.down", inner, (shape[1], shape[0]), spec.bias, Rowwise())
 
     def _norm(self, body: BodyBuilder, prefix: str, x: str) -> str:
         return norm(body, prefix, x, self.sizes)

@@ -121,7 +121,7 @@ class Feed:
         given = {name: file.read(name) for name in unread}
         if "" in given:
             given = self._from_token_rows(given[""], path)
-        targets = {loss.inputs[1] for loss in self._graph.losses}
+        targets = set(self._graph.targets)
         if unknown := sorted(given.keys() - inputs.keys() - {"target"}):
             message = f"{path} has {unknown[0]!r}, but the inputs are {', '.join(inputs)}."
             raise ScenarioError(f"{message} Rename or remove it.", _KEY)
@@ -141,7 +141,7 @@ class Feed:
         return checked
 
     def _from_token_rows(self, rows: Array, path: Path) -> Batch:
-        targets = [loss.inputs[1] for loss in self._graph.losses]
+        targets = self._graph.targets
         names = [name for name in self._graph.inputs if name not in targets]
         first, *others = (self._graph.inputs[name] for name in names)
         spec, is_one_text = first.spec, all(isinstance(x, Indices) and x.lookahead for x in others)

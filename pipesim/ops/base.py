@@ -67,6 +67,9 @@ class Context(NamedTuple):
     """The device's place along each axis of the mesh."""
     site: str = ""
     """The layer and the node, for an operator that is random."""
+    close_calls: list[tuple[Array, Array]] | None = None
+    """Logits for which rounding could decide a token's experts, each with the choice first made.
+    Runs that share this list cannot differ by such a token."""
 
     def keep_mask(self, shape: Sequence[int], rate: float, splits: Sequence[Split] = ()) -> Array:
         """A dropout mask in which each sample has its own random stream.

@@ -33,8 +33,13 @@ def reduce_scatter(parts: Sequence[Array]) -> list[Array]:
     return [total[:, rank * length : (rank + 1) * length] for rank in range(len(parts))]
 
 
+def split(parts: Sequence[Array]) -> list[Array]:
+    """Each rank keeps its run of its own copy, so nothing is sent."""
+    return [np.array_split(own, len(parts), SEQUENCE_DIM)[rank] for rank, own in enumerate(parts)]
+
+
 COLLECTIVES: dict[str, Callable[[Sequence[Array]], list[Array]]] = {
-    each.__name__: each for each in (all_reduce, all_gather, reduce_scatter)
+    each.__name__: each for each in (all_reduce, all_gather, reduce_scatter, split)
 }
 """Each takes a tensor from every rank of a group, and gives one to every rank."""
 
@@ -89,8 +94,10 @@ class RegionBoundary(GroupOp):
         return self._kernels(self.in_backward, operands[0], output)
 
     def _kernels(self, collective: str | None, *sides: Spec) -> list[Kernel]:
+        if collective is None or collective == "split":
+            return []
         whole = max(sides, key=lambda side: side.elements)
-        return [streaming(collective, 0, whole)._replace(axis=self.axis)] if collective else []
+        return [streaming(collective, 0, whole)._replace(axis=self.axis)]
 
 
 def _exchanged(collective: str | None, parts: Sequence[Array]) -> Sequence[Array]:
@@ -127,6 +134,28 @@ class GatherFromSequenceRegion(RegionInput):
 
 class ReduceFromRegion(RegionOutput):
     in_forward = "all_reduce"
+
+
+class ScatterToSequenceRegion(RegionBoundary):
+    """Each rank goes on with its run of the tokens. The runs need not be equal."""
+
+    in_forward, in_backward = "split", "all_gather"
+
+    def output(self, *operands: Spec) -> Spec:
+        batch, seq, width = operands[0].shape
+        return operands[0].reshaped(batch, -(-seq // self.ranks), width)
+
+
+@dataclass(frozen=True)
+class GatherToReplicatedRegion(RegionBoundary):
+    """Undoes that, for readers that all do the same with the result."""
+
+    seq: int
+    in_forward, in_backward = "all_gather", "split"
+
+    def output(self, *operands: Spec) -> Spec:
+        batch, _, width = operands[0].shape
+        return operands[0].reshaped(batch, self.seq, width)
 
 
 class ReduceScatterToSequenceRegion(RegionOutput):

@@ -15,17 +15,19 @@ from typing import NamedTuple, assert_never
 from pipesim.errors import ScenarioError
 from pipesim.model.divisors import require_divisor
 from pipesim.model.graph import Body, Node
-from pipesim.model.styles import ByHead, Colwise, Rowwise, SharedHead, VocabParallel
+from pipesim.model.styles import ByHead, Colwise, Routed, Rowwise, SharedHead, VocabParallel
 from pipesim.ops import collectives
 from pipesim.ops.activations import Activation, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op, Split
 from pipesim.ops.combining import Add, AppendToHeads, Concatenate, Multiply
 from pipesim.ops.embeddings import Embedding, Positions, TokenType
+from pipesim.ops.experts import Unpermute
 from pipesim.ops.losses import CrossEntropy, Loss
 from pipesim.ops.matmul import Linear
 from pipesim.ops.norms import RmsNorm
 from pipesim.ops.rotary import Rotary, TemperatureTuning
+from pipesim.ops.routing import ExpertLoad, RoutingWeights, TopK
 from pipesim.ops.tensor_parallel import (
     PartialPositions,
     RowParallelLinear,
@@ -41,6 +43,7 @@ AXIS, KEY = "tp", "parallel.tensor"
 
 _FEATURES = -1
 _BY_SEQUENCE = Shard(collectives.SEQUENCE_DIM)
+_BY_ROW = Shard(0)
 
 
 class ShardedBody(NamedTuple):
@@ -123,6 +126,10 @@ class _Sharder:
             case SharedHead():
                 x = self._whole(self._summed(node.operands[0]), node)
                 self._emit(node._replace(operands=(x,)), Shard(_FEATURES, (1,)))
+            case Routed():
+                self._routed(node)
+            case None if isinstance(node.op, ExpertLoad):
+                self._summed_over_tokens(node)
             case None if isinstance(node.op, Loss):
                 self._loss(node)
             case None:
@@ -154,6 +161,40 @@ class _Sharder:
         self._hold([weight], Shard(1))
         self._hold(bias, REPLICATE)
         self._emit(node._replace(op=RowParallelLinear(AXIS)), PARTIAL)
+
+    def _routed(self, node: Node) -> None:
+        """The experts see each token once, so ranks that have the same tokens share them out."""
+        weights = [name for name in node.operands if name in self._body.weights]
+        self._hold(weights, REPLICATE, gradient=PARTIAL)
+        operands = tuple(name if name in weights else self._own(name) for name in node.operands)
+        if not isinstance(node.op, Unpermute):
+            self._emit(node._replace(operands=operands), _BY_ROW)
+            return
+        node, seq = node._replace(operands=operands), self._specs[node.name].shape[_BY_SEQUENCE.dim]
+        if self._by_sequence or self._ranks == 1:
+            self._emit(node, _BY_SEQUENCE if self._by_sequence else REPLICATE)
+        else:
+            self._emit_whole(node, collectives.GatherToReplicatedRegion(AXIS, self._ranks, seq))
+
+    def _own(self, name: str) -> str:
+        """The rank's own tokens of a tensor."""
+        if self._placed[name := self._summed(name)] != REPLICATE or self._ranks == 1:
+            return name
+        if (own := f"{name}.scatter") not in self._placed:
+            op = collectives.ScatterToSequenceRegion(AXIS, self._ranks)
+            self._emit(Node(own, op, (name,)), _BY_SEQUENCE)
+        return own
+
+    def _summed_over_tokens(self, node: Node) -> None:
+        if self._by_sequence:
+            self._emit_whole(node, collectives.ReduceFromRegion(AXIS, self._ranks))
+        else:
+            self._emit(node, REPLICATE)
+
+    def _emit_whole(self, node: Node, collective: Op) -> None:
+        """The node's name goes to the collective that makes its result whole on every rank."""
+        self._nodes.append(node._replace(name=(own := f"{node.name}.local")))
+        self._emit(Node(node.name, collective, (own,)), REPLICATE)
 
     def _loss(self, node: Node) -> None:
         prediction, target = node.operands
@@ -266,6 +307,8 @@ def _on_shard(op: Op, dim: int, ranks: int) -> Op | None:
         case RmsNorm() if op.head_width:
             return op
         case Linear() | RmsNorm() | TokenType() | Concatenate(axis=-1) if dim != _FEATURES:
+            return op
+        case TopK() | RoutingWeights() if dim != _FEATURES:
             return op
     return None
 

@@ -37,6 +37,11 @@ class Training(Section):
     loss: LossEntry = Field(
         default_factory=lambda: LossEntry.model_validate({}), description="The loss."
     )
+    aux_loss: Annotated[float, Field(ge=0)] | None = Field(
+        None,
+        description="The weight of the experts' balancing loss. Default: the config's if it sets "
+        "`output_router_logits`, else 0.",
+    )
     clip_grad_norm: Positive | None = Field(None, description="Largest global gradient norm.")
     recompute: Choice[Literal["none", "selective", "full"]] = Field(
         "none", description="What backward computes again: attention scores, or whole blocks."

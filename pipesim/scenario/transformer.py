@@ -120,6 +120,21 @@ class Transformer(Section):
     qkv_bias: bool | None = Field(None, description="Bias on queries, keys and values.")
     output_bias: bool | None = Field(None, description="Bias on the attention's output.")
     ffn_bias: bool | None = Field(None, description="Bias in the feed-forward network.")
+    experts: Count | None = Field(None, description="Routed experts in each expert layer.")
+    experts_per_token: Count | None = Field(None, description="How many a token goes through.")
+    expert_ffn: Count | None = Field(None, description="Inner width of one. Default: `ffn`.")
+    shared_ffn: Whole | None = Field(
+        None, description="Inner width of the shared expert, which every token goes through."
+    )
+    expert_groups: Count | None = Field(None, description="Equal runs that the experts form.")
+    groups_per_token: Count | None = Field(None, description="How many a token may choose from.")
+    renormalize_routing: bool | None = Field(
+        None, description="Whether the scores of a token's experts are divided by their sum."
+    )
+    routing_scale: Positive | None = Field(None, description="A factor on the routed experts.")
+    aux_loss: Annotated[float, Field(ge=0)] | None = Field(
+        None, description="The model's own default for `training.aux_loss`."
+    )
     embedding_dropout: Share = Field(0.0, description="`model.dropout` overrides it.")
     attention_dropout: Share = Field(0.0, description="`model.dropout` overrides it.")
     residual_dropout: Share = Field(0.0, description="`model.dropout` overrides it.")

@@ -52,11 +52,12 @@ def _has_plain_blocks(sizes: Sizes) -> bool:
     """Whether they are all alike, and hold nothing that the sizes do not say."""
     first, *others = {FAMILIES[sizes.family].block(sizes, index) for index in range(sizes.layers)}
     attention = AttentionSpec.of(sizes, packs_qkv=first.attention.packs_qkv)
-    return not others and first == BlockSpec(attention, FfnSpec.of(sizes, gated=first.ffn.gated))
+    return not others and first == BlockSpec(attention, FfnSpec.of(sizes, gated=_is_gated(sizes)))
 
 
 def _is_gated(sizes: Sizes) -> bool:
-    return FAMILIES[sizes.family].block(sizes, 0).ffn.gated
+    ffn = FAMILIES[sizes.family].block(sizes, 0).ffn
+    return not isinstance(ffn, FfnSpec) or ffn.gated
 
 
 def _is_grouped(source: SplitJob) -> bool:

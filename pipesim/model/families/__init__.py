@@ -6,6 +6,7 @@ from pipesim.model.families.gpt2 import GPT2
 from pipesim.model.families.gpt_neox import GPT_NEOX
 from pipesim.model.families.llama import LLAMA
 from pipesim.model.families.mistral import MISTRAL
+from pipesim.model.families.mixtral import MIXTRAL
 from pipesim.model.families.nemotron import NEMOTRON
 from pipesim.model.families.olmo2 import OLMO2
 from pipesim.model.families.phi3 import PHI3
@@ -24,5 +25,6 @@ FAMILIES = {
     "olmo2": OLMO2,
     "gpt_neox": GPT_NEOX,
     "nemotron": NEMOTRON,
+    "mixtral": MIXTRAL,
 }
 """By the `model_type` of a Hugging Face config."""

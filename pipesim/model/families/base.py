@@ -8,6 +8,7 @@ from pipesim.errors import ScenarioError
 from pipesim.model.divisors import require_divisor
 from pipesim.model.families.blocks import BlockSpec, Sizes
 from pipesim.model.families.config import ConfigClass
+from pipesim.model.families.moe import EXPERT_KEYS, miniature_experts
 from pipesim.ops.norms import RmsNorm
 from pipesim.scenario.transformer import Transformer
 
@@ -53,6 +54,7 @@ def miniature_sizes(sizes: Sizes, head_width: int) -> dict[str, Any]:
         "kv_heads": 4 if sizes.kv_heads == sizes.heads else 2,
         "head_width": head_width,
         "ffn": 6 * head_width,
+        **miniature_experts(sizes, head_width),
     }
     # A sample has twice as many tokens as a head has values, so each of these shows within it.
     reach = max(2, head_width - 1)
@@ -172,6 +174,9 @@ class Family:
             if getattr(sizes, stray) is not None and stray not in self.defaults:
                 message = f"does not apply to {sizes.family}. Remove it."
                 raise ScenarioError(message, f"{key}.{stray}")
+        for name in () if "experts" in self.defaults else EXPERT_KEYS:
+            if getattr(sizes, name) is not None:
+                raise ScenarioError(f"{sizes.family} has no experts. Remove it.", f"{key}.{name}")
         if (sizes.distinct_blocks or 0) > sizes.layers:
             message = f"is more than the {sizes.layers} layers. Lower it."
             raise ScenarioError(message, f"{key}.distinct_blocks")

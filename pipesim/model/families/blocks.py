@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
+from pipesim.model.families.moe import MoeSpec
 from pipesim.ops.rotary import Rope, TemperatureTuning
 from pipesim.scenario.transformer import Transformer
 
@@ -81,7 +82,7 @@ class FfnSpec(NamedTuple):
 
 class BlockSpec(NamedTuple):
     attention: AttentionSpec
-    ffn: FfnSpec
+    ffn: FfnSpec | MoeSpec
     norm_position: Literal["pre", "post", "output", "sandwich"] = "pre"
     """On each branch's input, after each residual sum, on each branch's output, or on both ends."""
     is_parallel: bool = False

@@ -11,10 +11,12 @@ import numpy as np
 
 from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
+from pipesim.model.objective import loss_of
 from pipesim.numerics.data import Feed, initial_weights
 from pipesim.numerics.gradients import summed
 from pipesim.numerics.reference import run_reference
 from pipesim.ops.base import Context, Gradients, Op, Wanted
+from pipesim.ops.routing import BalancingLoss
 from pipesim.ops.tensors import Array, Spec
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
@@ -63,8 +65,19 @@ def by_micro_batch(graph: Graph, job: Job) -> Graph:
             n._replace(op=_InParts(n.op, parts)) if _mixes(n.op) else n for n in layer.body.nodes
         )
         changed[layer.name] = layer._replace(body=replace(layer.body, nodes=tuple(nodes)))
+    graph = _balanced_by_micro_batch(graph, job)
     layers = tuple(changed.get(layer.name, layer) for layer in graph.layers)
     return replace(graph, layers=layers) if changed else graph
+
+
+def _balanced_by_micro_batch(graph: Graph, job: Job) -> Graph:
+    """A balancing loss is defined for each micro-batch, so it is told where those start."""
+    if not (graph.losses and isinstance(op := loss_of(last := graph.losses[-1]), BalancingLoss)):
+        return graph
+    starts = tuple(range(0, job.global_batch_size, job.batch.micro_batch_size))
+    node = last.body.nodes[0]._replace(op=replace(op, micro_batch_starts=starts))
+    told = last._replace(body=replace(last.body, nodes=(node,)))
+    return replace(graph, losses=(*graph.losses[:-1], told))
 
 
 def inherent_difference(

@@ -187,13 +187,14 @@ def _one_of_each_kind(graph: Graph, layers: tuple[Layer, ...]) -> tuple[Layer, .
     """A stage's layers, less the blocks that repeat an earlier one and can be stepped over."""
     kept: dict[int | str, Layer] = {}
     for layer in layers:
-        is_plain = layer.is_block and len(layer.outputs) == 1 and not graph.losses_on(layer)
+        passes_on = len(layer.outputs) == len(layer.inputs)
+        is_plain = layer.is_block and passes_on and not graph.losses_on(layer)
         kept.setdefault(graph.block_kinds[layer.name] if is_plain else layer.name, layer)
     return tuple(kept.values())
 
 
 def _only(graph: Graph, names: set[str]) -> Graph:
-    """Whatever read a block that is left out reads that block's input instead."""
+    """Whatever read a block that is left out reads that block's inputs instead."""
     if len(names) == len(graph.layers):
         return graph
     stand_in: dict[str, str] = {}
@@ -203,5 +204,5 @@ def _only(graph: Graph, names: set[str]) -> Graph:
         if layer.name in names:
             layers.append(layer._replace(inputs=inputs))
         else:
-            stand_in[layer.name] = inputs[0]
+            stand_in |= zip(layer.outputs, inputs, strict=True)
     return replace(graph, layers=tuple(layers))
