@@ -55,6 +55,19 @@ class Job:
         """The data-parallel degree."""
         return _final(self.parallel.data, "parallel.data")
 
+    @property
+    def weight_replicas(self) -> int:
+        """The ranks that hold one dense weight and sum its gradients: data x context."""
+        return self.replicas * self.parallel.context
+
+    @property
+    def zero_ranks(self) -> int:
+        """How many of those make one ZeRO group."""
+        parallel = self.parallel
+        return (
+            parallel.shard if parallel.zero and parallel.shard else self.replicas
+        ) * parallel.context
+
     @cached_property
     def micro_batches(self) -> int:
         """Through each replica in a step."""
@@ -145,9 +158,9 @@ def _final(count: int | None, key: str) -> int:
 
 def count_replicas(scenario: Scenario, devices: int) -> int:
     """For a pipeline of that many ranks. Refuses degrees that do not make `hardware.count`."""
-    count, tensor = scenario.hardware.count, scenario.parallel.ranks_per_layer
-    replica = devices * tensor
-    replicas = scenario.parallel.data or max(1, (count or 0) // replica)
+    count, parallel = scenario.hardware.count, scenario.parallel
+    replica = devices * parallel.ranks_per_layer
+    replicas = parallel.data or max(1, (count or 0) // replica)
     if replicas * replica > limits.DEVICES:
         message = f"makes {replicas * replica:,} devices, past the limit of {limits.DEVICES:,}."
         raise ScenarioError(f"{message} Use smaller degrees.", "parallel")
@@ -156,9 +169,10 @@ def count_replicas(scenario: Scenario, devices: int) -> int:
         advice = f"Set parallel.data to {count // replica}"
         if count % replica:
             advice = f"The nearest counts that fit: {' or '.join(map(str, fitting))}"
+        context = f" x context {parallel.context}" * (parallel.context > 1)
         raise ScenarioError(
-            f"is {count}, but pipeline {devices} x tensor {tensor} x data {replicas} makes "
-            f"{replicas * replica}. {advice}.",
+            f"is {count}, but pipeline {devices} x tensor {parallel.tensor}{context} x data "
+            f"{replicas} makes {replicas * replica}. {advice}.",
             "hardware.count",
         )
     return replicas

@@ -73,6 +73,7 @@ class LayerCosts:
             job.runtime.attention == "unfused",
             self._recompute == "selective",
             self.state.gradient_formats,
+            job.runtime.context_exchange,
         )
         self._layers = {layer.name: layer for layer in self.shard.all_layers}
         readers = Counter([name for layer in graph.all_layers for name in layer.inputs])
@@ -142,7 +143,7 @@ class LayerCosts:
 
     def _ranks(self) -> list[RankTimer]:
         cluster, known = self.cluster, dict[object, RankTimer]()
-        axes, ranks = cluster.mesh.model_axes + cluster.mesh.batch_axes, []
+        axes, ranks = cluster.mesh.stage_axes, []
         for index, device in enumerate(cluster.devices):
             rings = {axis: cluster.ring(axis, index) for axis in axes}
             fresh = RankTimer(device, rings, self.profile, self.job.runtime)

@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
+from functools import partial
 from typing import NamedTuple
 
+from pipesim.cost.kernel_rules.context_exchange import context_attention
 from pipesim.cost.kernel_rules.unfused_attention import unfused_attention
 from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, own_work
 from pipesim.cost.profiles import Profile
@@ -13,6 +15,7 @@ from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op, Saved
 from pipesim.ops.collectives import RegionInput
 from pipesim.ops.matmul import Linear
+from pipesim.ops.ring_attention import RingAttention
 from pipesim.ops.tensors import Spec
 
 
@@ -22,6 +25,7 @@ class Settings(NamedTuple):
     recomputes_scores: bool
     gradient_formats: Mapping[str, str]
     """For weights whose gradients add up in another format than their own."""
+    context_exchange: str = "ring"
 
 
 class Lowered(NamedTuple):
@@ -89,13 +93,21 @@ def _widened(site: Site, width: int) -> Site:
     )
 
 
-def _work_at(site: Site, settings: Settings) -> Work:
+def _framework_work(site: Site, settings: Settings) -> Work:
     op, profile, work = site.op, settings.profile, own_work(site)
     if isinstance(op, Attention) and settings.stores_scores:
-        work = unfused_attention(site, work, profile.softmax)
-    elif rule := profile.rules.get(op.kind):
-        work = rule(site, work)
-    if isinstance(op, Attention) and settings.recomputes_scores:
+        return unfused_attention(site, work, profile.softmax)
+    rule = profile.rules.get(op.kind)
+    return rule(site, work) if rule else work
+
+
+def _work_at(site: Site, settings: Settings) -> Work:
+    op, plain = site.op, partial(_framework_work, settings=settings)
+    if isinstance(op, RingAttention):
+        work = context_attention(site, settings.context_exchange, plain, not settings.stores_scores)
+    else:
+        work = plain(site)
+    if op.kind is Attention and settings.recomputes_scores:
         work = work._replace(
             input_grad=[*work.forward, *work.input_grad],
             saved=Saved(work.saved.operands),

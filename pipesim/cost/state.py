@@ -42,7 +42,7 @@ class ModelState:
         self._graph, self._profile, self._training = graph, profile, job.training
         self._has_master = bool(self._training and self._training.master_weights)
         self._moments = 2 if self._training and self._training.optimizer == "adamw" else 0
-        zero, replicas = job.zero_stage, job.replicas
+        zero, replicas = job.zero_stage, job.zero_ranks
         self.optimizer_shards, self.gradient_shards, self.weight_shards = (
             replicas if zero >= stage else 1 for stage in (1, 2, 3)
         )
@@ -53,7 +53,7 @@ class ModelState:
         sums_in_fp32 = profile.fp32_gradients or (under_fsdp and self._has_master)
         self.gradient_formats = {"bf16": "fp32"} if sums_in_fp32 else {}
         # DDP all-reduces a copy of the gradients, and FSDP scatters them into a shard of its own.
-        has_buckets = profile.buckets_gradients and replicas > 1 and zero < 2
+        has_buckets = profile.buckets_gradients and job.weight_replicas > 1 and zero < 2
         self._bucket_share = 1 / replicas if under_fsdp else has_buckets
         scatters = zero == 3 or (zero > 0 and profile.scatters_gradients)
         self.reduction = "reduce_scatter" if scatters else "all_reduce"

@@ -102,9 +102,11 @@ class RankTimer:
         if not (gathered_bytes or scattered_bytes):
             return
         forward_s, input_s, weight_s = beside_s if self.runtime.overlaps("data") else (0, 0, 0)
-        gather_s = self.exposed_s(self.rings["dp"].time_s("all_gather", gathered_bytes), forward_s)
-        regather_s = self.rings["dp"].time_s("all_gather", regathered_bytes)
-        both_s = regather_s + self.rings["dp"].time_s(state.reduction, scattered_bytes)
+        gather_s = self.exposed_s(
+            self.rings["dp_shard"].time_s("all_gather", gathered_bytes), forward_s
+        )
+        regather_s = self.rings["dp_shard"].time_s("all_gather", regathered_bytes)
+        both_s = regather_s + self.rings["dp_shard"].time_s(state.reduction, scattered_bytes)
         exposed = both_s and self.exposed_s(both_s, input_s + weight_s) / both_s
         times_s = (gather_s, exposed * regather_s, exposed * (both_s - regather_s))
         moved_bytes = gathered_bytes + regathered_bytes + scattered_bytes
@@ -112,17 +114,29 @@ class RankTimer:
 
     def _load(self, kernels: Sequence[Kernel]) -> _Load:
         tensor_s = other_s = traffic_s = flops = moved_bytes = 0.0
+        other_s += self._context_s(kernels)
         calls: float = launches(kernels) + _CALL_LAUNCHES * bool(kernels)
         for kernel in kernels:
             flops, moved_bytes = flops + kernel.flops, moved_bytes + kernel.moved_bytes
             if kernel.axis:
-                traffic_s += self.rings[kernel.axis].time_s(kernel.kind, kernel.moved_bytes)
+                if kernel.axis != "cp":
+                    traffic_s += self.rings[kernel.axis].time_s(kernel.kind, kernel.moved_bytes)
                 calls += self.profile.overheads.collective_launches
             elif kernel.kind in TENSOR_KINDS and kernel.dtype in NARROW_FORMATS:
                 tensor_s += kernel_s(kernel, self.device)
             else:
                 other_s += kernel_s(kernel, self.device)
         return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes)
+
+    def _context_s(self, kernels: Sequence[Kernel]) -> float:
+        """What an operator waits for its context ranks. Keys on their way around the ring travel
+        while the block before them is in use, so only the last block has nothing to hide."""
+        ring, traffic = self.rings["cp"], [each for each in kernels if each.axis == "cp"]
+        traffic_s = sum(ring.time_s(each.kind, each.moved_bytes) for each in traffic)
+        if not any(each.kind == "ring_pass" for each in traffic):
+            return traffic_s
+        compute_s = sum(kernel_s(each, self.device) for each in kernels if not each.axis)
+        return self.exposed_s(traffic_s, compute_s * (ring.members - 1) / ring.members)
 
     def _slowdown(self, load: _Load, non_matmul_s: float) -> float:
         whole_s = load.tensor_s + load.other_s + non_matmul_s

@@ -33,6 +33,7 @@ _SOUND_SWITCHES: Switches = {
     "runtime.skip_tensors": ("sent",),
     "runtime.attention": ("flash", "unfused"),
     "runtime.cross_entropy": ("unfused",),
+    "runtime.context_exchange": ("ring",),
     "runtime.return_outputs": (False,),
     "runtime.sends": ("async",),
     "training.master_weights": (True,),
@@ -48,6 +49,7 @@ def objections(
     framework: Framework, job: Job, graph: Graph | None, switches: Switches
 ) -> Iterator[Refusal]:
     """What the job states that an export to the framework would refuse."""
+    yield from _unwritten(job)
     yield from framework.inexpressible(job, graph)
     for key, found in chosen(job).items():
         if found not in switches[key]:
@@ -76,6 +78,16 @@ def newer_part(sizes: Sizes, job: Job) -> str | None:
         for part in filter(parts.get, parts):
             return part
     return None
+
+
+def _unwritten(job: Job) -> Iterator[Refusal]:
+    """What no export writes."""
+    for key, applies, what in (
+        ("parallel.context", job.parallel.context > 1, "context parallelism"),
+        ("parallel.shard", job.zero_ranks < job.weight_replicas, "several ZeRO groups"),
+    ):
+        if applies:
+            yield Refusal(key, f"no export writes {what}. Remove it, and set that up yourself.")
 
 
 def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]:
@@ -111,6 +123,7 @@ def values(job: Job, switches: Switches) -> dict[str, Any]:
         "runtime.decayed_weights": training and training.decay_rate,
         "runtime.loss_scaling": training,
         "runtime.cross_entropy": training,
+        "runtime.context_exchange": job.stated.runtime.states("context_exchange"),
     }
     return {key: value(job, key) for key in switches if bears.get(key, True)}
 

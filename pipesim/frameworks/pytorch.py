@@ -54,6 +54,7 @@ class PyTorch(Framework):
         "scale_grads": True,
         "clip_norm": "per-stage",
         "return_outputs": True,
+        "context_exchange": "all-gather",
     }
     schedules = (
         "gpipe",
@@ -97,7 +98,7 @@ class PyTorch(Framework):
 
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
         kernels = _hugging_face(graph.family) if graph.family else _KERNELS
-        if job.framework is not self or (job.parallel.zero > 1 and job.replicas > 1):
+        if job.framework is not self or (job.parallel.zero > 1 and job.weight_replicas > 1):
             return kernels
         # Short of FSDP, replicas all-reduce, and master weights need an fp32 copy of the gradients.
         has_masters = job.training and job.training.master_weights and job.dtype in NARROW_FORMATS
@@ -131,7 +132,7 @@ class PyTorch(Framework):
                 yield count >= stages, f"at least {stages} micro-batches for dualpipe-v"
 
     def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Refusal]:
-        uses_fsdp = job.parallel.zero > 1 and job.replicas > 1
+        uses_fsdp = job.parallel.zero > 1 and job.weight_replicas > 1
         if uses_fsdp and ties.share_a_device and job.pipeline_ranks > 1:
             reason = "FSDP cannot shard a weight that two stages of a rank share. Use ZeRO-1"
             yield Refusal("parallel.zero", reason)

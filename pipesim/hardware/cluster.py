@@ -15,7 +15,7 @@ from pipesim.job import Job
 from pipesim.parallel.mesh import Mesh
 from pipesim.scenario.hardware import Hardware, Link
 
-_PASSES = {"broadcast": 1, "all_gather": 1, "reduce_scatter": 1, "all_reduce": 2}
+_PASSES = {"broadcast": 1, "all_gather": 1, "reduce_scatter": 1, "ring_pass": 1, "all_reduce": 2}
 """Around the ring. An all-reduce is a reduce-scatter and then an all-gather."""
 
 

@@ -10,11 +10,16 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
+def nearest(wanted: int, choices: list[int]) -> str:
+    """Up to three of them, listed for a message."""
+    closest = sorted(choices, key=lambda each: (abs(each - wanted), each))[:3]
+    return ", ".join(map(str, sorted(closest)))
+
+
 def require_divisor(divisor: int, whole: int, whole_name: str, key: str) -> None:
     if whole % divisor:
-        nearest = sorted(sorted(divisors(whole), key=lambda each: (abs(each - divisor), each))[:3])
         raise ScenarioError(
             f"{divisor} does not divide {whole_name} = {whole}. The nearest that do: "
-            f"{', '.join(map(str, nearest))}.",
+            f"{nearest(divisor, divisors(whole))}.",
             key,
         )

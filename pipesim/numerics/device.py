@@ -10,9 +10,11 @@ from pipesim.numerics.dtensor import TensorLayout
 from pipesim.numerics.gradients import Accumulator
 from pipesim.numerics.hooks import Address, Place
 from pipesim.numerics.passes import Tensors, plan_layers
-from pipesim.ops.base import Context
+from pipesim.ops.base import Context, Crop
+from pipesim.ops.ring_attention import own_tokens
 from pipesim.ops.tensors import Array
-from pipesim.parallel.mesh import Mesh
+from pipesim.parallel.context import sequence_length
+from pipesim.parallel.mesh import Mesh, ReplicaAxes
 from pipesim.parallel.placements import PARTIAL, Shard
 from pipesim.parallel.shard import ShardedGraph, shard
 from pipesim.simulation.setup import Setup
@@ -22,7 +24,7 @@ def sharded_graph(setup: Setup) -> ShardedGraph:
     """As it is costed. Without tensor ranks, padding a vocabulary could change no value."""
     assert setup.graph
     mesh = Mesh.of(setup.job.parallel)
-    return shard(setup.graph, mesh, vocab_multiple(setup) if mesh.model_size > 1 else 1)
+    return shard(setup.graph, mesh, vocab_multiple(setup) if mesh.size("tp") > 1 else 1)
 
 
 def vocab_multiple(setup: Setup) -> int:
@@ -56,12 +58,22 @@ class Blueprint:
     def gradient_layout(self, weight: str) -> TensorLayout:
         """As the backward passes leave it."""
         placements, shape = self.sharded.gradient_placements(weight), self.layout(weight).shape
-        return TensorLayout(self.mesh, placements, shape).placed(PARTIAL, *self.mesh.batch_axes)
+        return TensorLayout(self.mesh, placements, shape).placed(
+            PARTIAL, *self.reduced_along(weight)
+        )
+
+    def replica_axes(self, weight: str) -> ReplicaAxes:
+        return self.mesh.replica_axes(self.layout(weight).placements)
+
+    def reduced_along(self, weight: str) -> tuple[str, str]:
+        """Its replicas' gradients are summed within each ZeRO group, and then across them."""
+        axes = self.replica_axes(weight)
+        return axes.shard, axes.replicate
 
     def optimizer_layout(self, weight: str) -> TensorLayout:
         """Of its reduced gradient, its master copy and Adam's state. ZeRO shards their rows."""
-        layout = self.layout(weight)
-        return layout.placed(Shard(0), "dp") if self.job.parallel.zero else layout
+        layout, axis = self.layout(weight), self.replica_axes(weight).shard
+        return layout.placed(Shard(0), axis) if self.job.parallel.zero else layout
 
 
 class VirtualDevice:
@@ -69,6 +81,11 @@ class VirtualDevice:
         """`rank` counts within the pipeline rank."""
         self._blueprint, self.pp_rank, self.rank, self.weights = blueprint, pp_rank, rank, weights
         self.replica = blueprint.mesh.replica_of(rank)
+        self._coordinate = blueprint.mesh.coordinates[rank]
+        self._tokens: tuple[Crop, ...] = ()
+        if (ranks := blueprint.mesh.size("cp")) > 1:
+            seq = sequence_length(blueprint.sharded.whole)
+            self._tokens = (own_tokens(seq, ranks, self._coordinate["cp"]),)
         self.mailbox: dict[Address, Tensors] = {}
         """What waits to be sent, and what has arrived."""
         self.loss_scale = 1.0
@@ -85,9 +102,8 @@ class VirtualDevice:
         return Place(self.pp_rank, self.rank, self.replica, stage, micro_batch)
 
     def context(self, seed: int, step: int, micro_batch: int) -> Context:
-        coordinate = self._blueprint.mesh.coordinates[self.rank]
         trains, samples = self._blueprint.job.trains, self.samples(micro_batch)
-        return Context(trains, seed, step, samples.start, coordinate)
+        return Context(trains, seed, step, samples.start, self._coordinate, crops=self._tokens)
 
     def samples(self, micro_batch: int) -> slice:
         """Within the step's batch."""

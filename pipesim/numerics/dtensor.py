@@ -29,25 +29,28 @@ class TensorLayout:
 
     def local(self, whole: Any, rank: int) -> Any:
         """A rank's part. It may share memory with the whole."""
-        for axis, size in self.mesh.sizes.items() if self.placements else ():
-            whole = _part(whole, self._along(axis), size, self.mesh.coordinates[rank][axis])
+        for axis, placement in self.placements.items():
+            whole = _part(
+                whole, placement, self.mesh.sizes[axis], self.mesh.coordinates[rank][axis]
+            )
         return whole
 
     def full(self, parts: Parts) -> list[Any]:
         """Each whole copy that the ranks hold between them. In a right run they are equal."""
-        for axis, size in reversed(self.mesh.sizes.items()) if self.placements else ():
-            if size > 1 and parts:  # ranks are numbered with the outermost axis slowest
-                count = len(parts) // size
-                groups = [parts[first::count] for first in range(count)]
-                parts = [whole for group in groups for whole in self._combined(group, axis)]
+        whole = replace(self, placements={})
+        for axis in reversed(list(self.placements)) if parts else ():
+            parts = self.redistributed(parts, axis, whole)
         return list({id(each): each for each in parts}.values())
 
     def redistributed(self, parts: Parts, axis: str, target: "TensorLayout") -> list[Any]:
         """An all-reduce, a reduce-scatter or an all-gather, as the placements on the axis imply."""
         results = list(parts)
         if self._along(axis) != target._along(axis):
+            known: dict[tuple[int, ...], Parts] = {}  # groups often hold the very same arrays
             for group in self.mesh.groups(axis):
-                copies = self._combined([parts[rank] for rank in group], axis)
+                own = [parts[rank] for rank in group]
+                if (copies := known.get(key := tuple(map(id, own)))) is None:
+                    copies = known[key] = self._combined(own, axis)
                 for index, rank in enumerate(group):
                     whole = copies[index % len(copies)]
                     results[rank] = _part(whole, target._along(axis), len(group), index)
@@ -62,7 +65,7 @@ class TensorLayout:
                 return group
             case Partial():
                 return [summed(group)]
-            case Shard(dim) if not (placement.heads or placement.multiple):
+            case Shard(dim) if placement == Shard(dim):
                 return [joined(group, dim)]
             case Shard(dim):
                 return _from_runs(group, placement, self.shape[dim])

@@ -46,7 +46,8 @@ class Executor(NamedTuple):
         if op.is_random:
             contexts = [each._replace(site=f"{layer.name}/{node.name}") for each in contexts]
         if isinstance(op, GroupOp):
-            results, saved = zip(*self._by_group(op.axis, op.forward_group, operands), strict=True)
+            by_rank = self._by_group(op.axis, op.forward_in, [contexts, *operands])
+            results, saved = zip(*by_rank, strict=True)
         else:
             results, saved = zip(*map(op.forward, contexts, *operands), strict=True)
         if self.rounding and not isinstance(op, Loss):
@@ -112,7 +113,7 @@ def plan_layers(graph: Graph, recompute: str) -> dict[str, LayerPlan]:
         recomputed = [
             node
             for node in layer.body.nodes
-            if is_whole or (recompute == "selective" and isinstance(node.op, Attention))
+            if is_whole or (recompute == "selective" and node.op.kind is Attention)
         ]
         read = {name for node in recomputed for name in node.operands}
         backward = [

@@ -99,7 +99,7 @@ class PipelineRank:
     def reduce_data(self, names: Collection[str]) -> None:
         """An all-reduce or, under ZeRO, a reduce-scatter. Each loss has its share already."""
         for name in filter(self._gradients, names):
-            for axis in self.blueprint.mesh.batch_axes:
+            for axis in self.blueprint.reduced_along(name):
                 self._reduce(name, axis)
 
     def _gradients(self, name: str) -> list[Gradient]:
@@ -146,13 +146,14 @@ class PipelineRank:
                 updated if self.training.master_weights else [*map(stored, updated)]
             )
         job = self.blueprint.job
-        if job.replicas == 1 or job.parallel.zero in (0, 3):  # no later phase does it
+        if job.zero_ranks == 1 or job.parallel.zero in (0, 3):  # no later phase does it
             self.refresh_weights(names)
 
     def _own_rows(self, name: str) -> Parts:
         """Of each device's weight, the part that its optimizer updates."""
         source, target = self.blueprint.layout(name), self.blueprint.optimizer_layout(name)
-        return source.redistributed([device.weights[name] for device in self.devices], "dp", target)
+        parts = [device.weights[name] for device in self.devices]
+        return source.redistributed(parts, self.blueprint.replica_axes(name).shard, target)
 
     def refresh_weights(self, names: Collection[str]) -> None:
         """From the master weights to those that compute: under ZeRO, an all-gather."""
@@ -160,6 +161,7 @@ class PipelineRank:
             return
         for name in self.masters.keys() & names:
             source, target = self.blueprint.optimizer_layout(name), self.blueprint.layout(name)
-            parts = source.redistributed(self.masters[name], "dp", target)
+            axis = self.blueprint.replica_axes(name).shard
+            parts = source.redistributed(self.masters[name], axis, target)
             for device, part in zip(self.devices, parts, strict=True):
                 device.weights[name] = self.blueprint.arithmetic.stored(part)

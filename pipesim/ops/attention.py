@@ -114,7 +114,7 @@ class Attention(Op):
         return operands[0].reshaped(batch, queries, self.heads * value_width)
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
-        q, k, v = map(self._by_head, self._unpacked(operands), (self.heads, *[self.kv_heads] * 2))
+        q, k, v = map(self._by_head, self.unpacked(operands), (self.heads, *[self.kv_heads] * 2))
         q = q * self.scale_for(q.shape[-1])
         scores = q @ k.mT
         if self.causal:
@@ -149,7 +149,8 @@ class Attention(Op):
             parts.append(-np.vecdot(expected, sunk).sum(axis=0).ravel())
         return [parts[index] if is_wanted else None for index, is_wanted in enumerate(wanted)]
 
-    def _unpacked(self, operands: Sequence[Array]) -> Sequence[Array]:
+    def unpacked(self, operands: Sequence[Array]) -> Sequence[Array]:
+        """The queries, the keys and the values."""
         if len(operands) > 1:
             return operands[:3]
         (packed,) = operands

@@ -56,6 +56,15 @@ class Split(NamedTuple):
     dim: int
 
 
+class Crop(NamedTuple):
+    """A dimension of which an operator is given only some entries."""
+
+    dim: int
+    length: int
+    """Of the whole."""
+    indices: Array
+
+
 class Context(NamedTuple):
     """Where in a run an operator stands. Nothing in it depends on the stages or the schedule."""
 
@@ -70,6 +79,12 @@ class Context(NamedTuple):
     close_calls: list[tuple[Array, Array]] | None = None
     """Logits for which rounding could decide a token's experts, each with the choice first made.
     Runs that share this list cannot differ by such a token."""
+    crops: tuple[Crop, ...] = ()
+    """For a context-parallel rank, which of a sample's tokens it has."""
+
+    def positions(self, seq: int) -> Array:
+        """In its sample, of each token of a [batch, seq, width] tensor."""
+        return self.crops[0].indices if self.crops else np.arange(seq)
 
     def keep_mask(self, shape: Sequence[int], rate: float, splits: Sequence[Split] = ()) -> Array:
         """A dropout mask in which each sample has its own random stream.
@@ -77,14 +92,19 @@ class Context(NamedTuple):
         A rank takes its part of the whole tensor's mask, so that sharding changes no result.
         """
         stream = (self.seed, self.step, zlib.crc32(self.site.encode()))
-        if not splits:
+        if not (splits or self.crops):
             return _draw_mask(stream, self.first_sample, tuple(shape), rate)
         whole, own = list(shape), [slice(None)] * len(shape)
         for axis, ranks, dim in splits:
             whole[dim] *= ranks
             start = self.coordinate[axis] * shape[dim]
             own[dim] = slice(start, start + shape[dim])
-        return _draw_shared_mask(stream, self.first_sample, tuple(whole), rate)[tuple(own)]
+        for crop in self.crops:
+            whole[crop.dim] = crop.length
+        mask = _draw_shared_mask(stream, self.first_sample, tuple(whole), rate)
+        for crop in self.crops:
+            mask = mask.take(crop.indices, crop.dim)
+        return mask[tuple(own)]
 
 
 def _draw_mask(stream: tuple[int, ...], first: int, shape: tuple[int, ...], rate: float) -> Array:

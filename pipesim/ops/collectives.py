@@ -58,6 +58,12 @@ class GroupOp(Op):
     def forward_group(self, *operands: Sequence[Any]) -> Sequence[tuple[Any, Any]]:
         """As `forward`, where each operand and the result have an entry for every rank."""
 
+    def forward_in(
+        self, contexts: Sequence[Context], *operands: Sequence[Any]
+    ) -> Sequence[tuple[Any, Any]]:
+        """For an operator that must also know where each rank stands."""
+        return self.forward_group(*operands)
+
     def backward_group(
         self, gradients: Sequence[Array], saved: Sequence[Any], wanted: Wanted
     ) -> Sequence[Gradients]:

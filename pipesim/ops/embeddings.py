@@ -69,13 +69,14 @@ class Positions(Op):
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
         x, table = operands
-        return x + table[self.cache_position :][: x.shape[1]], table.shape
+        rows = self.cache_position + context.positions(x.shape[1])
+        return x + table[rows], (rows, table.shape)
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
-        rows = self.cache_position + np.arange(gradient.shape[1])
+        rows, shape = saved
         return [
             gradient if wanted[0] else None,
-            RowSparse(rows, gradient.sum(axis=0), saved) if wanted[1] else None,
+            RowSparse(rows, gradient.sum(axis=0), shape) if wanted[1] else None,
         ]
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:

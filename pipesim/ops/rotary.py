@@ -88,7 +88,7 @@ class Positional(Op):
     """Of the first token."""
 
     def positions(self, context: Context, seq: int) -> Array:
-        return self.cache_position + np.arange(seq)
+        return self.cache_position + context.positions(seq)
 
 
 @dataclass(frozen=True)

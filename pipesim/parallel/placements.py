@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from pipesim.ops.ring_attention import balanced_runs
 from pipesim.ops.tensors import Spec
 
 
@@ -30,6 +31,8 @@ class Shard:
     """Unless 0, the dimension is padded with zeros until each rank has a multiple of this."""
     sums_copies: bool = False
     """For a gradient: copies of a head are partial sums."""
+    is_balanced: bool = False
+    """Each rank has an early run and a late one, which evens out causal attention."""
 
     def copies(self, ranks: int) -> int:
         """How many ranks hold the head that most of them hold."""
@@ -44,6 +47,8 @@ class Shard:
 
     def runs(self, length: int, ranks: int, rank: int) -> list[slice]:
         """The parts of the whole dimension that a rank has, in the order that it has them."""
+        if self.is_balanced:
+            return balanced_runs(length, ranks, rank)
         if self.multiple:
             own = self.local_length(length, ranks)
             return [slice(min(length, rank * own), min(length, (rank + 1) * own))]
@@ -64,7 +69,7 @@ class Shard:
 
 Placement = Replicate | Partial | Shard
 Placements = Mapping[str, Placement]
-"""By axis. A tensor is replicated along any that is left out."""
+"""By axis, in the order that the whole is cut. It is replicated along any that is left out."""
 
 REPLICATE, PARTIAL = Replicate(), Partial()
 

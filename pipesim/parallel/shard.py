@@ -7,8 +7,9 @@ from functools import cached_property
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph, Layer, bindings, output_bindings
 from pipesim.model.styles import VocabParallel
+from pipesim.parallel import context
 from pipesim.parallel.mesh import Mesh
-from pipesim.parallel.placements import REPLICATE, Placement, Placements, Shard
+from pipesim.parallel.placements import PARTIAL, REPLICATE, Placement, Placements, Shard
 from pipesim.parallel.tensor import AXIS, KEY, ShardedBody, shard_body
 
 
@@ -18,11 +19,21 @@ class ShardedGraph:
     """One rank's shapes, with the collectives. Every layer and tensor keeps its name."""
     whole: Graph
     _bodies: Mapping[str, ShardedBody]
-    """By layer. Empty if nothing is sharded."""
+    """By layer. Empty if no weight is sharded."""
+    _shares_tokens: bool = False
 
     def placements(self, tensor: str) -> Placements:
         """Of an input, a weight or a layer's output, within one replica."""
-        return _along_axis(self._placed[0].get(tensor))
+        return {**self._along_context(tensor), **_along_axis(self._placed[0].get(tensor))}
+
+    def _along_context(self, tensor: str) -> Placements:
+        whole = self.whole
+        if not self._shares_tokens or tensor in whole.weights:
+            return {}
+        if any(tensor == loss.name for loss in whole.losses):
+            return {context.AXIS: PARTIAL}
+        has_tokens = context.has_tokens(whole.specs[tensor], whole)
+        return {context.AXIS: context.BY_TOKEN} if has_tokens else {}
 
     def gradient_placements(self, weight: str) -> Placements:
         """As the backward pass leaves it."""
@@ -52,6 +63,15 @@ def shard(graph: Graph, mesh: Mesh, vocab_multiple: int = 1) -> ShardedGraph:
 
 
 def _sharded(graph: Graph, mesh: Mesh, vocab_multiple: int) -> ShardedGraph:
+    if mesh.size(context.AXIS) == 1:
+        return _by_tensor(graph, mesh, vocab_multiple)
+    context.check_context(graph, mesh)
+    sharded = _by_tensor(graph, mesh, vocab_multiple)
+    local = context.shard_context(sharded.local, graph, mesh)
+    return replace(sharded, local=local, _shares_tokens=True)
+
+
+def _by_tensor(graph: Graph, mesh: Mesh, vocab_multiple: int) -> ShardedGraph:
     ranks = mesh.size(AXIS)
     if ranks == 1 and not _needs_padding(graph, vocab_multiple):
         return ShardedGraph(graph, graph, {})

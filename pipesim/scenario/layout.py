@@ -42,22 +42,40 @@ class Batch(Section):
 
 
 class Parallel(Section):
-    """Degrees of parallelism. Ranks fill nodes in the order tensor, data, pipeline."""
+    """Degrees of parallelism. Ranks fill nodes in the order tensor, context, data, pipeline."""
 
     pipeline: Count | None = Field(
         None, le=limits.PIPELINE_RANKS, description="Default: what the stages need, else 1."
     )
     tensor: Count = Field(1, le=limits.DEVICES, description="Tensor-parallel degree.")
+    context: Count = Field(
+        1, le=limits.DEVICES, description="Context-parallel degree: ranks that share a sequence."
+    )
     data: Count | None = Field(
         None, le=limits.DEVICES, description="Replicas. Default: from `hardware.count`, else 1."
     )
     sequence: bool = Field(False, description="Sequence parallelism, over the tensor group.")
-    zero: Whole = Field(0, le=3, description="ZeRO stage.")
+    zero: Whole = Field(0, le=3, description="ZeRO stage. It shards over data x context.")
+    shard: Count | None = Field(
+        None,
+        le=limits.DEVICES,
+        description="Replicas in one ZeRO group; the groups replicate each other (HSDP). "
+        "Default: all.",
+    )
+    expert: Count = Field(
+        1,
+        le=limits.DEVICES,
+        description="Expert-parallel degree. It adds no devices: it spreads the experts over "
+        "those of one pipeline rank.",
+    )
+    expert_tensor: Count = Field(
+        1, le=limits.DEVICES, description="Tensor-parallel degree within each expert."
+    )
 
     @property
     def ranks_per_layer(self) -> int:
         """How many devices share the work of one layer on one micro-batch."""
-        return self.tensor
+        return self.tensor * self.context
 
 
 class StageEntry(Section):

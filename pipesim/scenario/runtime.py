@@ -96,6 +96,11 @@ class Runtime(Section):
         description="Timing and memory only: the framework's plain loss; one kernel, in place on "
         "the 16-bit logits; or the head and the loss on an eighth of the tokens at a time.",
     )
+    context_exchange: Choice[Literal["ring", "all-to-all", "all-gather"]] = Field(
+        "ring",
+        description="Timing and memory only: context ranks pass keys around beside compute, trade "
+        "tokens for heads (Ulysses), or gather all keys before they attend.",
+    )
     return_outputs: bool = Field(
         False,
         description="Memory only: whether the last stage keeps every micro-batch's output, as "

@@ -52,7 +52,7 @@ def _ideas(job: Job) -> Iterator[list[Changes]]:
         yield [{"parallel.sequence": True}]
     if training and (leaner := entry_for(job.pipeline.schedule).leaner):
         yield [{"pipeline.schedule": leaner}]
-    if training and job.replicas > 1:
+    if training and job.weight_replicas > 1:
         yield [{"parallel.zero": stage} for stage in range(parallel.zero + 1, 4)]
     size, batches = batch.micro_batch_size, job.micro_batches
     yield [

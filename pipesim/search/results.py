@@ -33,6 +33,7 @@ class Plan:
     """What is left on the fullest device."""
     pipeline: int
     tensor: int
+    context: int
     data: int
     zero: int
     sequence: bool

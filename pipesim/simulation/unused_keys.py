@@ -55,7 +55,8 @@ def _with_costs(scenario: Scenario) -> Iterator[_Unused]:
     for name in ("link", "network", "devices_per_node"):
         yield f"hardware.{name}", "has no effect, since `model.costs.transfer` times every hop."
     keys = ["pipeline.stages", "batch.data", "batch.padding"]
-    keys += ["parallel.tensor", "parallel.sequence", "parallel.zero"]
+    keys += ["parallel.tensor", "parallel.sequence", "parallel.zero", "parallel.context"]
+    keys += ["parallel.shard", "parallel.expert", "parallel.expert_tensor"]
     keys += [f"runtime.{name}" for name in Runtime.model_fields]
     if scenario.training:
         keys += [f"training.{name}" for name in Training.model_fields]
@@ -74,6 +75,8 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
             yield key, reason
         if scenario.parallel.zero in (1, 2):
             yield "parallel.zero", "shards only what training keeps. In inference, only 3 applies."
+    if not scenario.parallel.states("zero"):
+        yield "parallel.shard", "sizes a ZeRO group, so it has no effect without `parallel.zero`."
 
     for key in ("rope_scaling", "local_rope_scaling"):
         scaling = getattr(model.transformer, key, None)
@@ -88,6 +91,10 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
     if training:
         yield "training.mtp_layers", "predicts a transformer's later tokens; this model is none."
     yield "parallel.sequence", "splits a transformer's tokens, and this model is none."
+    yield (
+        "runtime.context_exchange",
+        "is for a transformer, and this model is none.",
+    )
     if "attention" not in operators:
         yield "runtime.attention", "chooses a kernel for `attention` layers, and there is none."
     if model.layers and model.dropout and "dropout" not in operators:

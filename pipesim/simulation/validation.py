@@ -46,6 +46,8 @@ def features(costs: LayerCosts) -> Iterator[str]:
         "blocking sends": runtime.sends == "blocking",
         "replicas": job.replicas > 1,
         f"ZeRO {parallel.zero}": parallel.zero and job.replicas > 1,
+        "HSDP": job.zero_ranks < job.weight_replicas,
+        "context parallelism": parallel.context > 1,
         "tensor parallelism": parallel.tensor > 1,
         "tensor parallelism across nodes": any(each.rings["tp"].nodes > 1 for each in ranks),
         "several nodes": costs.cluster.mesh.world_size > costs.cluster.devices_per_node,

@@ -41,6 +41,7 @@ NOT_IN_A_SCHEDULE_FILE = [
     *("model.*", "training.*", "runtime.*", "hardware.count"),
     *("batch.micro_batch_size", "batch.seq", "pipeline.split", "pipeline.stages.layers"),
     *("parallel.tensor", "parallel.data", "parallel.sequence", "parallel.zero"),
+    *("parallel.context", "parallel.shard", "parallel.expert", "parallel.expert_tensor"),
 ]
 
 LLAMA = {"model.transformer.family": "llama"}
@@ -85,7 +86,9 @@ CHANGES = {
     "hardware.count": ({"parallel.data": None}, [8]),
     "parallel.pipeline": ({}, [1, 4]),
     "parallel.tensor": ({}, [2]),
+    "parallel.context": ({}, [2]),
     "parallel.data": ({}, [4]),
+    "parallel.shard": ({"parallel.zero": 1}, [1]),
     "parallel.sequence": ({"parallel.tensor": 2}, [True]),
     "parallel.zero": ({"parallel.pipeline": 1}, [1, 2, 3]),
     "pipeline.schedule": ({}, ["gpipe", "interleaved-1f1b", "zb-v", "lockstep", "pipedream"]),

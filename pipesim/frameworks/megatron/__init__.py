@@ -126,7 +126,7 @@ class Megatron(Framework):
             reason = "its optimizers always keep master weights. Remove `training.master_weights`"
             yield Refusal("training.master_weights", reason)
         uses_sgd = job.training and job.training.optimizer == "sgd"
-        if uses_sgd and job.parallel.zero and job.replicas > 1:
+        if uses_sgd and job.parallel.zero and job.weight_replicas > 1:
             reason = "its distributed optimizer takes Adam, not SGD"
             yield Refusal("parallel.zero", f"{reason}. Use adamw, or `parallel.zero: 0`")
         yield from super().parallelism_limits(job, graph)

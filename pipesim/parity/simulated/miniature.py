@@ -107,6 +107,10 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
     degrees = {
         axis.key: min(getattr(job.parallel, axis.key), 2) for axis in AXES if axis.name != "pp"
     }
+    if (shard := job.parallel.shard) and 1 < shard < job.replicas:  # two ZeRO groups of two
+        degrees |= {"data": 4, "shard": 2}
+    elif shard:
+        degrees["shard"] = min(shard, 2)
     batch: dict[str, Any] = {"global_size": None, "data": None}
     model: dict[str, Any] = {}
     most_samples = 4
@@ -114,6 +118,7 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
         is_long = len(setup.partition.stages) * job.micro_batches > _MANY_PASSES
         most_samples, seq, head_width = (1, 4, 2) if is_long else (2, 8, 4)
         step = degrees["tensor"] if job.parallel.sequence else 1
+        step = 2 * degrees["context"] if degrees["context"] > 1 else step
         batch["seq"] = seq = min(seq, -(-(job.batch.seq or 1) // step) * step)
         changes = _small_sizes(sizes, setup, head_width) | {"positions": seq}
         model = {"transformer": sizes.model_copy(update=changes), "huggingface": None}

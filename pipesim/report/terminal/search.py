@@ -34,6 +34,7 @@ _PLAN_ROWS: dict[str, Callable[[Plan], object]] = {
     "MFU": lambda plan: plan.mfu and f"{plan.mfu:.1%}",
     "headroom": lambda plan: plan.headroom_bytes and format_bytes(plan.headroom_bytes),
     "PP x TP x DP": lambda plan: f"{plan.pipeline} x {plan.tensor} x {plan.data}",
+    "context": lambda plan: plan.context if plan.context > 1 else None,
     "micro-batches": lambda plan: f"{plan.batches_per_step} of {plan.micro_batch_size}",
     "schedule": lambda plan: plan.schedule,
     "chunks": lambda plan: plan.chunks,

@@ -239,7 +239,10 @@ class Explorer:
     def _tensor_rings(self, config: ParallelConfig) -> frozenset[object]:
         if (degrees := config.degrees) not in self._rings:
             cluster = Cluster.of(self.space.job_of(config))
-            self._rings[degrees] = frozenset(cluster.ring("tp", r) for r in range(config.pipeline))
+            self._rings[degrees] = frozenset(
+                tuple(cluster.ring(axis, rank) for axis in cluster.mesh.model_axes)
+                for rank in range(config.pipeline)
+            )
         return self._rings[degrees]
 
 

@@ -149,7 +149,9 @@ class Space:
             pipelines = [1 + max(map(max, self._as_it_stands))]
         is_open = self.graph and self.graph.is_shardable
         options = [
-            divisors(count) if is_open and not parallel.states(axis.key) else [degree]
+            divisors(count)
+            if is_open and axis.key == "tensor" and not parallel.states(axis.key)
+            else [degree]
             for axis, degree in zip(MODEL_AXES, stated, strict=True)
         ]
         degrees = [
@@ -157,6 +159,7 @@ class Space:
             for replica in product(pipelines, *options)
             if count % prod(replica) == 0
             and parallel.data in (None, count // prod(replica))
+            and self._has_groups(replica, count // prod(replica))
             and self._can_shard(replica[1:])
             and self._possible(replica[0])
         ]
@@ -167,6 +170,17 @@ class Space:
             fewest = min((each[-1] for each in degrees), default=0)
             return [each for each in degrees if each[-1] == fewest]
         return degrees
+
+    def _has_groups(self, replica: Degrees, data: int) -> bool:
+        """Whether the stated ZeRO groups and expert groups can be made of these devices."""
+        parallel = self.scenario.parallel
+        degrees = dict(zip(DEGREE_KEYS, (*replica, data), strict=True))
+        try:
+            Mesh.of(parallel.model_copy(update=degrees))
+        except ScenarioError as error:
+            self.objections.append(error)
+            return False
+        return True
 
     def _can_shard(self, model_degrees: Degrees, sequence: bool = False) -> bool:
         if (key := (model_degrees, sequence)) not in self._shardable:
@@ -204,7 +218,7 @@ class Space:
 
     def _zeros(self, data: int) -> Sequence[int]:
         parallel = self.scenario.parallel
-        if parallel.states("zero") or data == 1 or self.graph is None:
+        if parallel.states("zero") or data * parallel.context == 1 or self.graph is None:
             return [parallel.zero]
         return (0, 1, 2, 3) if self.scenario.trains else (0, 3)
 
