@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,6 +14,7 @@ from pipesim.version import __version__
 
 if TYPE_CHECKING:
     from pipesim.report.figures import Picture
+    from pipesim.scenario.fields import Section
 
 PYTHON_ONLY = {"python_only": True}
 """Field metadata for arrays and other things that JSON leaves out."""
@@ -82,8 +83,8 @@ def plain(value: Any) -> Any:
         names = [each.name for each in fields(value) if not each.metadata.get("python_only")]
         names += getattr(value, "derived", ())
         return {name: plain(getattr(value, name)) for name in names}
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", exclude_none=True)
+    if isinstance(value, BaseModel):  # a scenario, or one of its sections
+        return cast("Section", value).shown()
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -42,6 +42,10 @@ class Section(BaseModel):
         values = vars(self)
         return {key: values[key] for key in self.model_fields_set if values[key] is not None}
 
+    def shown(self) -> dict[str, Any]:
+        """Every value, stated or not, in JSON's types."""
+        return self.model_dump(mode="json", exclude_none=True)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A copy whose unstated keys take these values, or else their own defaults.
 

@@ -53,11 +53,29 @@ def _find(path: Path) -> Path:
     raise ScenarioError(f"{path} is neither a file nor a bundled scenario. {hint}")
 
 
+def _without_defaults(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Undoes `Scenario.shown`. A value that was edited since counts as stated."""
+    if not isinstance(defaults := data.get("defaults"), Mapping):
+        return data
+
+    def stated(node: Any, path: str) -> Any:
+        if not isinstance(node, Mapping):
+            return node
+        return {
+            key: stated(value, f"{path}{key}.")
+            for key, value in node.items()
+            if (f"{path}{key}", value) not in defaults.items() and f"{path}{key}" != "defaults"
+        }
+
+    scenario: Mapping[str, Any] = stated(data, "")
+    return scenario
+
+
 def _build(
     data: Any, overrides: Mapping[str, Any], folder: Path, document: Document | None
 ) -> Scenario:
     try:
-        scenario = validate(Scenario, overridden(data, overrides), folder)
+        scenario = validate(Scenario, overridden(_without_defaults(data), overrides), folder)
     except ScenarioError as error:
         if document is None:
             raise

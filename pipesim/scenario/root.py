@@ -89,6 +89,22 @@ class Scenario(Section):
         """What the user wrote, as plain data that `load` accepts."""
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
+    def shown(self) -> dict[str, Any]:
+        """For JSON: every value. `defaults` repeats those that a framework or a family chose, by
+        dotted key, so that `load` can take them for unstated again."""
+        sections = {
+            "runtime": self.runtime,
+            "training": self.training,
+            "model.transformer": self.model.transformer,
+        }
+        defaults = {
+            f"{path}.{key}": value
+            for path, section in sections.items()
+            for key, value in (section.shown() if section else {}).items()
+            if section and not section.states(key)
+        }
+        return super().shown() | {"defaults": defaults}
+
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
         """Give each ScenarioError the file and line of its key, and judge a deadlock."""

@@ -13,6 +13,7 @@ from pipesim.hardware.cluster import devices_of
 from pipesim.job import Job, count_micro_batches, count_replicas
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
+from pipesim.partition.split import even_counts
 from pipesim.partition.stages import Placement
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
@@ -55,7 +56,8 @@ def _with_model_defaults(scenario: Scenario, graph: Graph) -> Scenario:
         model={
             "dtype": graph.dtype,
             "weights": model.weights or ("pretrained" if graph.stored else "random"),
-            "transformer": model.transformer and graph.transformer,
+            "transformer": model.transformer
+            and model.transformer.with_defaults(dict(graph.transformer or {})),
         },
         pipeline={"split": pipeline.split or (None if pipeline.stages else "even")},
     )
@@ -199,6 +201,8 @@ def framework_allows(job: Job, graph: Graph | None, ties: Ties, **changes: Any) 
 
     def limits_of(scenario: Scenario) -> set[Refusal]:
         scenario, placement = complete(scenario, written_schedule(scenario.pipeline))
+        if graph and not scenario.pipeline.stages and scenario.pipeline.split in (None, "even"):
+            even_counts(graph, len(placement))  # refuses more stages than blocks
         changed = replace(job, stated=scenario, interleaves=_interleaves(placement))
         return set(job.framework.layout_limits(changed, placement, ties, graph))
 

@@ -1,5 +1,6 @@
 """What each framework holds and launches, and what stands in where none is named."""
 
+import json
 import random
 
 import pytest
@@ -7,6 +8,8 @@ from pytest import approx
 from scenario_kit import with_keys
 
 import pipesim
+from pipesim.report.bottleneck import bottleneck
+from pipesim.report.spans import Spans
 
 GIB = 2**30
 HIDDEN, SEQ, VOCAB = 4096, 4096, 128256
@@ -156,6 +159,35 @@ def test_a_resolved_scenario_follows_a_change_of_framework():
     changed = pipesim.estimate(pipesim.load(resolved, {"runtime.framework": "megatron"}))
     assert changed.scenario.runtime == llama("megatron").scenario.runtime
     assert peaks(changed) == peaks(llama("megatron"))
+
+
+def test_the_scenario_in_json_shows_every_default_and_freezes_none():
+    shown = json.loads(llama("pytorch").to_json())["scenario"]
+    assert (shown["runtime"]["tie_gradient"], shown["training"]["master_weights"]) == (
+        "none",
+        False,
+    )
+    changed = pipesim.estimate(pipesim.load(shown, {"runtime.framework": "megatron"}))
+    assert peaks(changed) == peaks(llama("megatron"))
+    shown["runtime"]["tie_gradient"] = "mean"
+    assert pipesim.load(shown).runtime.given() == {"framework": "pytorch", "tie_gradient": "mean"}
+
+
+@pytest.mark.parametrize("change", [{"hidden": 2048}, {"family": "gpt2"}])
+def test_a_resolved_scenario_follows_a_change_to_the_model(change):
+    sizes = {"family": "llama", "layers": 2, "hidden": 1024, "heads": 8}
+    resolved = llama("generic", model__transformer=sizes).scenario
+    keys = {f"model.transformer.{key}": value for key, value in change.items()}
+    fresh = llama("generic", model__transformer=sizes | change)
+    assert pipesim.estimate(pipesim.load(resolved, keys)).parameters == fresh.parameters
+
+
+def test_advice_names_no_schedule_with_more_stages_than_blocks():
+    found = llama(
+        "pytorch", model__transformer__layers=4, model__transformer__vocab=512, parallel__pipeline=4
+    )
+    advice = bottleneck(Spans.of(found))
+    assert "zb-h1" in advice and "interleaved" not in advice and "zb-v" not in advice
 
 
 @pytest.mark.parametrize("seed", range(60))

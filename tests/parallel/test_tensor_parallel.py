@@ -164,3 +164,16 @@ def test_strength_plants_it():
     (planted,) = (each for each in strength if each.switch == "replica_gradient: none")
     assert (planted.caught, planted.named) == (True, "replica-gradient-not-reduced")
     assert all(each.named == each.fault for each in strength if each.caught)
+
+
+@pytest.mark.parametrize("seed", [2, 6, 8])
+def test_unreduced_replicas_are_named_from_one_small_gradient(seed):
+    sizes = {"family": "llama", "layers": 2, "hidden": 16, "heads": 4, "vocab": 37}
+    scenario = tiny_lm(
+        model={"transformer": sizes, "frozen": ["block.*"]},
+        batch={"seq": 8, "batches_per_step": 2},
+        parallel={"tensor": 2, "sequence": True},
+        runtime={"replica_gradient": "none"},
+        seed=seed,
+    )
+    assert pipesim.verify(scenario).cause == "replica-gradient-not-reduced"

@@ -31,7 +31,9 @@ def replicas_not_reduced(evidence: Evidence) -> Diagnosis | None:
     differing = [(each, each.replica_parts) for each in evidence.weights if each.replica_parts]
     for each, parts in differing:
         # A rank whose tokens are all masked has a zero gradient, which is a multiple of any.
-        adds_up = parts.total.is_above_noise and parts.total.error() <= evidence.precision.tolerance
+        tolerance, worst = evidence.precision.tolerance, max(c.fit.error() for c in parts.copies)
+        shows = parts.total.is_above_noise or worst > _SPAN_GAIN * tolerance
+        adds_up = shows and parts.total.error() <= tolerance
         if adds_up or _are_parts_of_the_whole(evidence, parts):
             which = names.listed([weight.name for weight, _ in differing])
             return Diagnosis(
@@ -54,7 +56,9 @@ def _are_parts_of_the_whole(evidence: Evidence, parts: Parts) -> bool:
 
 
 def _each_alone(copies: list[CopyFit], scale: float = 1.0) -> str:
-    errors = [f"{copy.fit.error(scale):.0%} on device {copy.device}" for copy in copies]
+    errors = [f"{copy.fit.error(scale):.0%}" for copy in copies]
+    if len({copy.device for copy in copies}) == len(copies):  # tensor ranks may share a number
+        errors = [f"{error} on device {c.device}" for error, c in zip(errors, copies, strict=True)]
     return f"Alone, they are off by {names.listed(errors, 4)}."
 
 
