@@ -12,20 +12,41 @@ LOOPED = ["interleaved-1f1b", "interleaved-zb", "looped-bfs"]
 FOLDED = ["zb-v", "dualpipe-v"]
 
 
+SMALL_PARTS = {"window": 3, "chunk": 2, "temperature_interval": 2, "logit_cap": 0.2}
+SMALL_PARTS |= {"q_lora_rank": 5, "kv_lora_rank": 6, "value_width": 3, "head_width": 4}
+SMALL_PARTS |= {"rope_width": 2, "expert_ffn": 12, "shared_ffn": 12, "swiglu_limit": 0.05}
+SMALL_PARTS |= {"experts": 12, "experts_per_token": 2, "expert_groups": 2, "groups_per_token": 1}
+
+
+def small_parts(rng, family, layers):
+    """Of the parts that the family has, sizes that show on a few tokens, in random blocks."""
+    own = FAMILIES[family].defaults
+    sizes = {key: size for key, size in SMALL_PARTS.items() if key in own}
+    for key in ("local_layers", "no_rope_layers", "dense_layers"):
+        if key in own:
+            sizes[key] = [index for index in range(layers - 1) if rng.random() < 0.5]
+    return sizes
+
+
 def random_transformer(rng, stages):
     family = rng.choice(list(FAMILIES))
     layers = stages + rng.randrange(3)
     sizes = {"family": family, "layers": layers, "hidden": 8, "heads": 2, "ffn": 12, "vocab": 19}
     sizes["tied"] = rng.random() < 0.85
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and "dense_layers" not in FAMILIES[family].defaults:
         sizes["distinct_blocks"] = rng.randint(1, layers)
         if family == "toy":  # only blocks of one kind can share weights
             sizes["distinct_blocks"] = min(layers, 3)
     if not FAMILIES[family].is_encoder and rng.random() < 0.2:
         sizes["extra_heads"] = 1
-    model = {"transformer": sizes, "dropout": rng.choice([0, 0.1])}
+    model = {
+        "transformer": sizes | small_parts(rng, family, layers),
+        "dropout": rng.choice([0, 0.1]),
+    }
     if rng.random() < 0.15:
         model["frozen"] = [rng.choice(["embed", "block.0", "*.norm.*"])]
+    elif rng.random() < 0.1:
+        model["lora"] = {"rank": 2}
     return model, layers
 
 
@@ -84,6 +105,8 @@ def with_tensor_ranks(rng, scenario):
     tensor, sequence = rng.choice([2, 2, 3, 4]), rng.random() < 0.6
     heads = 6 if tensor == 3 else 4
     kv_heads = rng.choice([1, heads // 2, heads])
+    if "kv_lora_rank" in scenario["model"]["transformer"]:
+        kv_heads = heads
     sizes = {
         "hidden": 2 * heads,
         "heads": heads,

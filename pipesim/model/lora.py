@@ -55,7 +55,7 @@ def _linear_modules(graph: Graph, layer: Layer) -> dict[str, tuple[Node, ...]]:
     names, family = dict(bindings(layer)), graph.family
     modules: dict[str, tuple[Node, ...]] = {}
     for node in layer.body.nodes:
-        if type(node.op) is Linear and node.operands[1] in layer.body.weights:
+        if isinstance(node.op, Linear) and node.operands[1] in layer.body.weights:
             name = f"{_owner(graph, names[node.operands[1]])}.weight"
             name = (family.parameter_name(name) if family else name).removesuffix(".weight")
             modules[name] = (*modules.get(name, ()), node)
@@ -74,6 +74,8 @@ def _chosen(graph: Graph, modules: dict[str, dict[str, tuple[Node, ...]]], lora:
         if not (found := [name for name in names if f".{name}".endswith(f".{target}")]):
             last_parts = dict.fromkeys(name.rpartition(".")[2] for name in names)
             message = f"{target!r} names no linear layer. {suggest(target, last_parts)}"
+            if graph.transformer and graph.transformer.experts:
+                message += " Routed experts take no adapters."
             raise ScenarioError(message, f"{_KEY}.targets.{index}")
         chosen.update(found)
     return chosen

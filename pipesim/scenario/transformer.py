@@ -72,7 +72,7 @@ class Transformer(Section):
         None, description="Partial rotary and latent attention: how many values of a head turn."
     )
     rope_interleaved: bool | None = Field(
-        None, description="`deepseek_v3`: whether neighbouring values turn together."
+        None, description="DeepSeek, Llama 4: whether neighbouring values turn together."
     )
     no_rope_layers: tuple[Whole, ...] | None = Field(
         None, description="`llama4_text`: the blocks without positions. Default: every fourth."
@@ -132,6 +132,15 @@ class Transformer(Section):
         None, description="Whether the scores of a token's experts are divided by their sum."
     )
     routing_scale: Positive | None = Field(None, description="A factor on the routed experts.")
+    dense_layers: tuple[Whole, ...] | None = Field(
+        None, description="The blocks without experts. Default: none, but `deepseek_v3`'s first 3."
+    )
+    swiglu_limit: Positive | None = Field(
+        None, description="`gpt_oss`: where an expert's inner values are clamped."
+    )
+    swiglu_alpha: Positive | None = Field(
+        None, description="`gpt_oss`: the factor inside an expert's sigmoid."
+    )
     aux_loss: Annotated[float, Field(ge=0)] | None = Field(
         None, description="The model's own default for `training.aux_loss`."
     )

@@ -12,6 +12,7 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+from family_kit import SEQ, TINY, VOCAB
 from scenario_kit import tiny_lm
 
 import pipesim
@@ -19,16 +20,7 @@ from pipesim.model.families import FAMILIES
 
 pytestmark = pytest.mark.torch
 
-VOCAB, SEQ = 24, 12
 TOKENS, TARGET = np.random.default_rng(0).permuted(np.tile(np.arange(VOCAB), (2, 1)), axis=1)
-SHARED = {"vocab_size": VOCAB, "initializer_range": 0.4}
-BLOCKS = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4}
-TINY = {
-    "gpt2": SHARED | {"n_layer": 2, "n_embd": 16, "n_head": 4},
-    "llama": SHARED | BLOCKS | {"intermediate_size": 20},
-    "qwen2": SHARED | BLOCKS | {"intermediate_size": 20, "num_key_value_heads": 2},
-    "bert": SHARED | BLOCKS | {"intermediate_size": 20},
-}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 3}

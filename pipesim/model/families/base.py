@@ -12,13 +12,14 @@ from pipesim.model.families.moe import EXPERT_KEYS, miniature_experts
 from pipesim.ops.norms import RmsNorm
 from pipesim.scenario.transformer import Transformer
 
+EXPERTS = "ffn.experts."
 _SCALINGS = ("rope_scaling", "local_rope_scaling")
 _LONGROPE_KEYS = ("short_factors", "long_factors")
 PARTICULAR_KEYS = (
     *("rope_width", "rope_interleaved", "no_rope_layers", "window", "chunk", "local_layers"),
     *("local_rope_theta", "local_rope_scaling", "attention_scale", "qk_norm"),
     *("temperature_scale", "temperature_interval", "q_lora_rank", "kv_lora_rank", "value_width"),
-    *("parallel_residual", "logit_cap"),
+    *("parallel_residual", "logit_cap", "dense_layers", "swiglu_limit", "swiglu_alpha"),
 )
 """A family takes one of these only if its `defaults` has it, be it as None."""
 
@@ -39,6 +40,9 @@ class Module(NamedTuple):
     def parameter(self, weight: str) -> str:
         """The name within this module of a weight that has this name within the layer."""
         part, _, kind = weight.rpartition(".")
+        if part.startswith(EXPERTS):  # all of a layer's experts are two parameters
+            fused = "down_proj" if part.endswith("down") else "gate_up_proj"
+            return f"{self.children[EXPERTS[:-1]]}.{fused}{'_bias' * (kind == 'bias')}"
         if part.endswith((".lora_A", ".lora_B")):
             part, _, adapter = part.rpartition(".")
             kind = f"{adapter}.{kind}"
@@ -100,6 +104,12 @@ class Family:
     """As BERT: a segment embedding with a norm, and a masked-language head."""
     transposes_blocks: bool = False
     """Whether checkpoints have the blocks' matrices as [in, out], as GPT-2's Conv1D does."""
+    transposes_experts: bool = False
+    """Whether they have the experts' fused matrices as [experts, in, out]."""
+    interleaves_experts: bool = False
+    """Whether the rows of the gate and of the up projection take turns there."""
+    expert_names: Mapping[str, str] = field(default_factory=dict)
+    """Where each expert is stored apart: the names of its layers, if not such as `up_proj`."""
     older_names: Mapping[str, str] = field(default_factory=dict)
     """What a checkpoint may have instead of a piece of a weight's name."""
     miniature: Callable[[Sizes, int], dict[str, Any]] = miniature_sizes
@@ -136,7 +146,11 @@ class Family:
         return paths.get("attention.q", "q") == paths.get("attention.k", "k")
 
     def is_transposed(self, weight: str) -> bool:
-        """In transformers, against our [out, in]. A vector is the same either way."""
+        """In transformers, against our [out, in]."""
+        if not weight.endswith(".weight") or ".lora_" in weight:
+            return False
+        if EXPERTS in weight:
+            return self.transposes_experts
         return self.transposes_blocks and weight.startswith("block.")
 
     def completed(self, sizes: Transformer, seq: int, key: str) -> Sizes:
@@ -163,7 +177,7 @@ class Family:
         return completed
 
     def _check(self, sizes: Transformer, seq: int, key: str) -> None:
-        if sizes.head_width is None:
+        if sizes.head_width is None and "head_width" not in self.defaults:
             require_divisor(sizes.heads, sizes.hidden, "hidden", f"{key}.heads")
         require_divisor(sizes.kv_heads or 1, sizes.heads, "heads", f"{key}.kv_heads")
         if not self.rotary and (sizes.rope_theta or sizes.rope_scaling):
@@ -190,7 +204,7 @@ def _check_attention(sizes: Sizes, key: str) -> None:
         if not holds:
             raise ScenarioError(message, f"{key}.{name}")
 
-    for name in ("local_layers", "no_rope_layers"):
+    for name in ("local_layers", "no_rope_layers", "dense_layers"):
         last = max(getattr(sizes, name) or (), default=0)
         require(last < sizes.layers, name, f"has {last}, but the last block is {sizes.layers - 1}.")
     width = sizes.head_width if sizes.rope_width is None else sizes.rope_width

@@ -2,10 +2,26 @@
 
 from dataclasses import replace
 
+from pipesim.model.families.blocks import BlockSpec, Sizes
 from pipesim.model.families.config import Config, ConfigClass, Key
 from pipesim.model.families.llama import DECODER_KEYS, LLAMA, llama_block, llama_modules
 from pipesim.model.families.moe import MoeSpec
 from pipesim.model.families.rope import rope_sizes
+
+EXPERT_PATHS = {"ffn.router": "mlp.gate", "ffn.experts": "mlp.experts"}
+
+
+def shared_paths(module: str) -> dict[str, str]:
+    return {f"ffn.shared.{name}": f"{module}.{name}_proj" for name in ("gate", "up", "down")}
+
+
+def with_experts(
+    block: BlockSpec, experts: MoeSpec, sizes: Sizes, index: int, is_dense: bool = False
+) -> BlockSpec:
+    """Unless the block is a dense one. `is_dense` is the family's pattern."""
+    if sizes.dense_layers is not None:
+        is_dense = index in sizes.dense_layers
+    return block if is_dense else block._replace(ffn=experts)
 
 
 def balancing_sizes(config: Config, default_weight: float = 0.001) -> Config:
@@ -35,16 +51,9 @@ MIXTRAL = replace(
         },
         only_values={"is_causal": True, "router_jitter_noise": 0},
         aliases={"num_experts": "num_local_experts"},
-        further_sizes=lambda config: (
-            rope_sizes({"rope_theta": 1e6} | config) | balancing_sizes(config)
-        ),
+        further_sizes=lambda config: rope_sizes(config, 1e6) | balancing_sizes(config),
     ),
-    modules=llama_modules(
-        {
-            "ffn.router": "mlp.gate",
-            "ffn.experts.gate": "mlp.experts.w1",
-            "ffn.experts.up": "mlp.experts.w3",
-            "ffn.experts.down": "mlp.experts.w2",
-        }
-    ),
+    modules=llama_modules(EXPERT_PATHS),
+    older_names={".mlp.": ".block_sparse_moe."},
+    expert_names={"gate": "w1", "up": "w3", "down": "w2"},
 )

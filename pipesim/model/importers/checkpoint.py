@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pipesim.errors import ScenarioError
-from pipesim.model.families.base import Family
+from pipesim.model.families.base import EXPERTS, Family
 from pipesim.model.graph import Graph
 from pipesim.model.importers.quantization import Dequantizing
 from pipesim.model.lora import is_adapter
@@ -46,9 +46,23 @@ class Checkpoint:
     def _from_transformers(self, family: Family, name: str) -> Array | None:
         for theirs in self._graph.other_names(name):
             if (value := self._find(family, theirs)) is not None:
-                value = value.T if family.is_transposed(name) and not is_adapter(name) else value
+                if family.is_transposed(name) and value.ndim > 1:
+                    value = value.mT
                 return self._own_rows(family, name, value)
+            if EXPERTS in name and name.endswith(".weight"):
+                return self._stacked(family, name, theirs.rpartition(".")[0])
         return None
+
+    def _stacked(self, family: Family, name: str, module: str) -> Array | None:
+        """From a checkpoint that has each expert's matrices apart."""
+        part, (count, *shape) = name.split(".")[-2], self._graph.weights[name].spec.shape
+        layer, matrices = family.expert_names.get(part, f"{part}_proj"), []
+        for stored_name in (f"{module}.{expert}.{layer}.weight" for expert in range(count)):
+            if (matrix := self._find(family, stored_name)) is None:
+                return None
+            _require_shape(stored_name, matrix, tuple(shape))
+            matrices.append(matrix)
+        return np.stack(matrices)
 
     def _find(self, family: Family, name: str) -> Array | None:
         found = (self._tensors.read(each) for each in _spellings(family, name))
@@ -56,24 +70,28 @@ class Checkpoint:
 
     def _own_rows(self, family: Family, name: str, value: Array) -> Array:
         """Its part of a matrix or a bias that holds several of our weights."""
-        theirs, weights = family.parameter_name(name), self._graph.weights
-        parts = self._fused[theirs]
-        rows = [weights[part].spec.shape[0] for part in parts]
-        _require_shape(theirs, value, (sum(rows), *weights[name].spec.shape[1:]))
+        theirs, weights = self._graph.other_names(name)[0], self._graph.weights
+        parts, shape = self._fused[theirs], weights[name].spec.shape
+        axis = int(EXPERTS in name)
+        before, after = shape[:axis], shape[axis + 1 :]
+        rows = [weights[part].spec.shape[axis] for part in parts]
+        _require_shape(theirs, value, (*before, sum(rows), *after))
         assert self._graph.transformer
-        by_head = len(parts) > 1 and family.is_fused_by_head(name)
-        groups = self._graph.transformer.heads if by_head else 1
-        grouped = value.reshape(groups, -1, *value.shape[1:])
-        own = np.split(grouped, np.cumsum(rows[:-1], dtype=int) // groups, 1)[parts.index(name)]
-        return own.reshape(-1, *value.shape[1:])
+        turns = 1
+        if axis and family.interleaves_experts:
+            turns = shape[axis]
+        elif len(parts) > 1 and family.is_fused_by_head(name):
+            turns = self._graph.transformer.heads
+        ends = np.cumsum(rows[:-1], dtype=int) // turns
+        pieces = np.split(value.reshape(*before, turns, -1, *after), ends, axis + 1)
+        return pieces[parts.index(name)].reshape(shape)
 
     @cached_property
     def _fused(self) -> dict[str, list[str]]:
         """Our weights in each of transformers' parameters, in order."""
-        assert self._graph.family
         parts: dict[str, list[str]] = {}
         for name in self._graph.weights:
-            parts.setdefault(self._graph.family.parameter_name(name), []).append(name)
+            parts.setdefault(self._graph.other_names(name)[0], []).append(name)
         return parts
 
 

@@ -141,14 +141,11 @@ def _sizes(config: Config, model_type: str) -> Config:
             raise ScenarioError(f"found null. Give a value, such as {key.default}.", size)
         elif key.if_null is not None:
             sizes[size] = key.if_null
-    option = kind.keys["activation"].name
-    sizes["activation"] = _translated(option, config[option], _ACTIVATIONS)
+    if activation := kind.keys.get("activation"):
+        sizes["activation"] = _translated(activation.name, config[activation.name], _ACTIVATIONS)
     # The further sizes are worked out from these, so these are checked first.
     checked = validate(Transformer, {"family": model_type} | sizes, Path())
-    counts = ("layers", "hidden", "heads", "head_width", "positions")
-    config = config | {
-        key.name: getattr(checked, size) for size, key in kind.keys.items() if size in counts
-    }
+    config = config | {key.name: getattr(checked, size) for size, key in kind.keys.items()}
     return {"family": model_type} | sizes | kind.further_sizes(config)
 
 
