@@ -165,7 +165,9 @@ def test_a_stage_that_loaded_the_first_stages_blocks(compare, local):
         name: (reference[name.replace(".2.", ".0.").replace(".3.", ".1.")][0], gradient[::-1])
         for name, (_, gradient) in reference.items()
     }
-    assert compare(in_stages(run, local), reference).cause == "weights-misplaced"
+    result = compare(in_stages(run, local), reference)
+    assert result.cause == "weights-misplaced"
+    assert result.first_divergence.relative_error == pytest.approx(2**0.5, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -220,6 +222,65 @@ def test_16_bits_need_no_flags(compare, factor, noise, micro_batches, verdict):
     result = compare(in_stages(run), reference, micro_batches=micro_batches)
     assert result.verdict == verdict
     assert any("could hide" in note for note in result.notes) == (verdict == "pass")
+
+
+def clipped(tensors):
+    norm = np.sqrt(sum(np.square(g, dtype=float).sum() for n, (_, g) in tensors.items()))
+    return times(0.05 / norm, "", tensors)
+
+
+def turned(tensors, parts, factor, noise):
+    generator = np.random.default_rng(1)
+    return {
+        name: (weight, gradient * generator.normal(factor, noise, weight.shape).astype(np.float32))
+        if name.startswith(parts)
+        else (weight, gradient)
+        for name, (weight, gradient) in tensors.items()
+    }
+
+
+EARLY, LATE = ("embed", "layers.0", "layers.1"), ("layers.2", "layers.3")
+
+
+@pytest.mark.parametrize("finish", [clipped, dict], ids=["clipped", "unclipped"])
+@pytest.mark.parametrize(
+    ("parts", "factor", "noise", "verdict"),
+    [
+        (EARLY, 1.12, 0.04, "inconclusive"),
+        (EARLY, 1.12, 0.0, "fail"),
+        (EARLY, 1.5, 0.2, "fail"),
+        (LATE, 1.12, 0.04, "fail"),
+        (("layers.0",), 1.12, 0.04, "fail"),
+    ],
+)
+def test_rounding_that_early_layers_magnify_is_no_failure(
+    compare, finish, parts, factor, noise, verdict
+):
+    reference = {name: pair for name, pair in model().items() if name != "head.weight"}
+    run = in_bf16(finish(turned(reference, parts, factor, noise)), 0.004)
+    assert compare(in_stages(run), finish(reference), micro_batches=4).verdict == verdict
+
+
+def test_a_stage_that_happens_to_have_the_whole_norm_was_not_clipped_alone(compare):
+    reference = {name: pair for name, pair in model().items() if name != "head.weight"}
+    reference = clipped(times(0.1, "layers", reference))
+    run = in_bf16(clipped(turned(reference, ("",), 1, 0.3)), 0)
+    result = compare(in_stages(run), reference, micro_batches=8)
+    assert (result.verdict, result.cause) == ("fail", "unknown")
+
+
+def test_a_short_last_shard_of_a_constant_is_not_taken_for_a_padded_one(compare):
+    gradient = np.random.default_rng(2).standard_normal(33, np.float32)
+    reference = model() | {"scale.weight": (np.ones_like(gradient), gradient)}
+    ranks = sharded([reference], lambda _, tensor, way: np.array_split(tensor, 2)[way])
+    assert compare(ranks, reference).verdict == "pass"
+
+
+def test_a_missing_gradient_is_off_by_all_of_it(compare):
+    reference = model()
+    result = compare(in_stages(times(0, "layers.1.mlp", reference)), reference)
+    [row] = [each for each in result.checks if not each.holds]
+    assert result.first_divergence.relative_error == row.relative_error == 1
 
 
 def test_unsummed_norms_show_without_a_reference(compare, tmp_path):

@@ -39,7 +39,7 @@ _FEW_VALUES = 16
 _BLOCK_SCALE = Limit(1, 1.5)
 """A block's median scale likewise. It averages out all but this share of the residual."""
 _BLOCK_BIAS, _BLOCK_RESIDUAL_SHARE = 0.01, 0.15
-_MEDIAN_RESIDUAL, _LEAST_RESIDUAL = Limit(2, 3), Limit(2.5, 4)
+_MEDIAN_RESIDUAL, LEAST_RESIDUAL = Limit(2, 3), Limit(2.5, 4)
 """Over all matrices, in units of the expected error."""
 _SHALLOW_BLOCKS = 4
 """The expected error is that of so many blocks. Deeper models add to it in squares."""
@@ -47,8 +47,8 @@ _OUTLIER = Limit(3, 5)
 """A block's largest residual, over its second largest plus half the expected error."""
 _RESIDUAL = Limit(1, 1.5)
 """Any residual, over what is gross for its kind."""
-_GROSS_MATRIX, _GROSS_VECTOR, _GROSS_WITH_KINKS = 0.1, 0.2, 0.4
-_MANY_ROWS, _ANY_ROW = Limit(1.3, 1.8), Limit(3.5, 5)
+_GROSS_MATRIX, GROSS_VECTOR, _GROSS_WITH_KINKS = 0.1, 0.2, 0.4
+_MANY_ROWS, ANY_ROW = Limit(1.3, 1.8), Limit(3.5, 5)
 """The test of `_SCALE` on an embedding's rows: their 90th percentile, and the largest."""
 _ENOUGH_ROWS = 10
 _MICRO_BATCH_WEIGHT = Limit(1, 1.5)
@@ -77,7 +77,7 @@ Factors = Callable[[CopyFit], float]
 
 def worst_symptom(evidence: Evidence, factor_of: Factors = lambda _: 1.0) -> Symptom | None:
     """None if rounding explains all that is left once each gradient's factor is divided out."""
-    copies = [_divided(copy, factor_of(copy)) for copy in evidence.copies]
+    copies = [copy.divided(factor_of(copy)) for copy in evidence.copies]
     symptoms = [each for copy in copies for each in _of_one(evidence, copy)]
     if evidence.precision.is_narrow:
         symptoms += _of_many(evidence, copies)
@@ -87,7 +87,7 @@ def worst_symptom(evidence: Evidence, factor_of: Factors = lambda _: 1.0) -> Sym
 
 def have_factor(evidence: Evidence, copies: Iterable[CopyFit], factor: float) -> bool:
     """Whether each of these could be `factor` times the reference's."""
-    tests = (each for copy in copies for each in _of_one(evidence, _divided(copy, factor)))
+    tests = (each for copy in copies for each in _of_one(evidence, copy.divided(factor)))
     return bool(factor) and not any(each.is_doubtful for each in tests)
 
 
@@ -100,12 +100,6 @@ def _severity(symptom: Symptom) -> float:
     return math.inf if math.isnan(symptom.value) else symptom.value / symptom.limit.failure
 
 
-def _divided(copy: CopyFit, factor: float) -> CopyFit:
-    if factor == 1:
-        return copy
-    return copy._replace(fit=copy.fit.divided(factor), rows=copy.rows.divided(factor))
-
-
 def _has_kinks(evidence: Evidence) -> bool:
     """Where two forward passes round differently, a token may get another expert, or land on the
     other side of a ReLU. Most gradients then differ by far more than rounding alone gives."""
@@ -116,12 +110,10 @@ def _of_one(evidence: Evidence, copy: CopyFit) -> Iterator[Symptom]:
     precision, fit = evidence.precision, copy.fit
     subject = f"The gradient of {copy.name} on device {copy.device}"
     if not precision.is_narrow:
-        error = fit.error()
-        yield Symptom(
-            error / precision.tolerance, _ERROR, copy, f"{subject} is off by {error:.2g}."
-        )
+        text = f"{subject} is off by {fit.plain_error:.2g}."
+        yield Symptom(fit.error() / precision.tolerance, _ERROR, copy, text)
         return
-    bias, gross = (_MATRIX_BIAS, _GROSS_MATRIX) if copy.is_matrix else (_VECTOR_BIAS, _GROSS_VECTOR)
+    bias, gross = (_MATRIX_BIAS, _GROSS_MATRIX) if copy.is_matrix else (_VECTOR_BIAS, GROSS_VECTOR)
     if math.prod(copy.shape) < _FEW_VALUES:
         bias = _FEW_VALUES_BIAS
     if evidence.has_experts or _has_kinks(evidence):
@@ -156,7 +148,7 @@ def _of_residuals(
 ) -> Iterator[Symptom]:
     """A sample that is lost or has a wrong weight leaves a residual in every gradient."""
     ranked = sorted(matrices, key=lambda copy: copy.fit.relative_residual)
-    tests = [(ranked[0], _LEAST_RESIDUAL, "Every")]
+    tests = [(ranked[0], LEAST_RESIDUAL, "Every")]
     if not (evidence.has_experts or _has_kinks(evidence)):
         tests.append((ranked[len(ranked) // 2], _MEDIAN_RESIDUAL, "Every second"))
     for copy, limit, which in tests:
@@ -199,7 +191,7 @@ def _of_rows(evidence: Evidence, copy: CopyFit) -> Iterator[Symptom]:
     if _has_kinks(evidence):  # a token's own loss then differs too, which scales its whole row
         bias = _VECTOR_BIAS + evidence.has_experts * copy.fit.relative_residual / 2
     shifts = abs(factors - 1) / (bias + residuals)
-    for share, limit in ((0.9, _MANY_ROWS), (1.0, _ANY_ROW)):
+    for share, limit in ((0.9, _MANY_ROWS), (1.0, ANY_ROW)):
         shift = float(np.quantile(shifts, share, method="lower"))
         beyond = factors[shifts >= shift]
         text = (

@@ -156,7 +156,7 @@ ADVICE = {
         "Batch norm sees one micro-batch, not the whole batch. This difference is inherent in "
         "micro-batching, and no fault of the layout.",
         "Use larger micro-batches, or a norm that works on one sample, such as layer norm. "
-        "To accept it, expect this cause.",
+        "A scenario can accept it, by expecting this cause.",
     ),
     Cause.STALE_WEIGHTS: Advice(
         "Weights are updated while the step is under way, so micro-batches meet stale weights of "

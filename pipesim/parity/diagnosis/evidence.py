@@ -7,7 +7,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -52,6 +52,11 @@ class CopyFit(NamedTuple):
     @property
     def is_matrix(self) -> bool:
         return sum(size > 1 for size in self.shape) > 1
+
+    def divided(self, factor: float) -> "CopyFit":
+        if factor == 1:
+            return self
+        return self._replace(fit=self.fit.divided(factor), rows=self.rows.divided(factor))
 
 
 class Parts(NamedTuple):
@@ -191,6 +196,14 @@ class Evidence:
     @cached_property
     def reference_norm(self) -> float:
         return math.hypot(*(each.copies[0].fit.size for each in self.weights))
+
+    def divided(self, factor: float) -> "Evidence":
+        """With that factor taken out of every copy of every gradient."""
+        weights = [
+            replace(each, copies=[copy.divided(factor) for copy in each.copies])
+            for each in self.weights
+        ]
+        return replace(self, weights=weights)
 
     def is_near(self, scale: float, wanted: float) -> bool:
         return abs(scale - wanted) <= self.precision.scale_tolerance * abs(wanted)

@@ -61,7 +61,7 @@ class ErrorTable:
     def reject(self, phase: str, tensor: str, device: int | None, error: float) -> Divergence:
         """For what is wrong whatever its size."""
         self._tensors.setdefault(phase, set()).add(tensor)
-        self._worst.setdefault(phase, (error, tensor))
+        self._worst[phase] = max(self._worst.get(phase, (error, tensor)), (error, tensor))
         self._failed.add(phase)
         return Divergence(self.step, phase, tensor, device, error)
 

@@ -77,6 +77,11 @@ class Fit(NamedTuple):
         gap = math.hypot(self.residual, (self.scale - factor) * self.size)
         return ratio(gap, abs(relative_to or factor) * (self.size + self.floor))
 
+    @property
+    def plain_error(self) -> float:
+        """To be shown. The floor is for judging, and would make a missing gradient 0.9 off."""
+        return self._replace(floor=0.0).error() if self.is_above_noise else self.error()
+
     def divided(self, factor: float) -> "Fit":
         return self._replace(
             scale=ratio(self.scale, factor), residual=ratio(self.residual, abs(factor))

@@ -72,7 +72,7 @@ def _unknown(evidence: Evidence) -> Diagnosis:
     if base != 1:
         sentences.append(f"{'The rest' if wrong else 'They'} have a factor of {base:.4g}.")
     for subject, some in (
-        ("The run has no gradient for", [c for c in wrong if not c.fit.found_size]),
+        ("The run's optimizer gets no gradient for", [c for c in wrong if not c.fit.found_size]),
         ("The reference has no gradient for", [c for c in wrong if not c.fit.size]),
         ("Holders disagree on", [e.copies[0] for e in evidence.weights if e.copies_differ]),
     ):

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pipesim.parity.diagnosis import names
 from pipesim.parity.diagnosis.agreement import have_factor, worst_symptom
@@ -112,13 +112,18 @@ def twice_in_norm(evidence: Evidence) -> Diagnosis | None:
 
 def clipped_alone(evidence: Evidence) -> Diagnosis | None:
     """Clipped alone, a stage or a shard ends with the norm that the whole model should have."""
-    found = (_clipped_alone(evidence, held) for held in (evidence.by_pp_rank, evidence.by_device))
-    return next(filter(None, found), None)
+    by_stage = _clipped_alone(evidence, evidence.by_pp_rank, lambda copy: copy.pp_rank)
+    return by_stage or _clipped_alone(evidence, evidence.by_device, lambda copy: copy.device)
 
 
-def _clipped_alone(evidence: Evidence, held: dict[int, list[CopyFit]]) -> Diagnosis | None:
+def _clipped_alone(
+    evidence: Evidence, held: dict[int, list[CopyFit]], place_of: Callable[[CopyFit], int]
+) -> Diagnosis | None:
     scales = {place: median_scale(copies) for place, copies in held.items()}
     if not all(s > 0 and have_factor(evidence, held[place], s) for place, s in scales.items()):
+        return None
+    # In 16 bits, a gradient with a large residual could have almost any factor.
+    if (rest := worst_symptom(evidence, lambda copy: scales[place_of(copy)])) and rest.is_failure:
         return None
     whole, largest = evidence.reference_norm, max(scales.values())
     # A stage may leave its copy of a tie out of its norm.

@@ -33,7 +33,8 @@ def replicas_not_reduced(evidence: Evidence) -> Diagnosis | None:
         # A rank whose tokens are all masked has a zero gradient, which is a multiple of any.
         tolerance, worst = evidence.precision.tolerance, max(c.fit.error() for c in parts.copies)
         shows = parts.total.is_above_noise or worst > _SPAN_GAIN * tolerance
-        adds_up = shows and parts.total.error() <= tolerance
+        error = min(map(parts.total.error, (1, len(parts.copies))))  # a sum or a mean
+        adds_up = shows and error <= tolerance
         if adds_up or _are_parts_of_the_whole(evidence, parts):
             which = names.listed([weight.name for weight, _ in differing])
             return Diagnosis(

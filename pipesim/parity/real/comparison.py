@@ -6,12 +6,13 @@ from dataclasses import replace
 from pipesim.errors import ScenarioError, suggest
 from pipesim.parity.diagnosis import names
 from pipesim.parity.diagnosis.agreement import worst_symptom
+from pipesim.parity.diagnosis.amplification import magnified_rounding
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.evidence import Evidence
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.rules import diagnose
 from pipesim.parity.diagnosis.scale_rules import twice_in_norm
-from pipesim.parity.real import initial_weights, remarks
+from pipesim.parity.real import clipping, clues, initial_weights, remarks
 from pipesim.parity.real.arithmetic import precision_of
 from pipesim.parity.real.by_value import is_distinctive
 from pipesim.parity.real.gradients import evidence_of, outside_the_sample
@@ -28,6 +29,7 @@ _DRIFT_GAIN = 30
 _KINK_TOLERANCES = 10
 """In fp32, rounding can put one value on the other side of a ReLU, with about this effect."""
 _VAGUE = (Cause.UNKNOWN, Cause.SAMPLES_REWEIGHTED, Cause.MEAN_OF_MEANS)
+_LIKE_ROUNDING = (*_VAGUE, Cause.GRADIENT_SCALED, Cause.CLIP_NORM_PER_STAGE)
 
 
 class Comparison:
@@ -56,6 +58,7 @@ class Comparison:
         result.checks = self._table.checks
         result.unexercised = remarks.unexercised(self._matching, self._micro_batches)
         self._doubts += remarks.on_missing_ranks(self._matching)
+        self._doubts += remarks.on_what_was_not_compared(self._run, self._reference)
         if finding:
             finding.write_to(result, framework)
         elif self._doubts:
@@ -129,8 +132,8 @@ class Comparison:
         return target.facts().use is not None or not self._reference.is_recording
 
     def _misplaced(self, lacking: list[HeldWeight]) -> Finding | None:
-        for each, evidence in initial_weights.misplaced(self._matching, lacking):
-            error = initial_weights.distance_from_its_own(self._matching, each)
+        for each, rightful, evidence in initial_weights.misplaced(self._matching, lacking):
+            error = initial_weights.distance_from(rightful, each)
             divergence = self._table.reject("weights", each.weight.name, each.weight.device, error)
             return Finding(divergence, Diagnosis(Cause.WEIGHTS_MISPLACED, evidence))
         return None
@@ -195,7 +198,8 @@ class Comparison:
                 return None
             if finding or len(self._doubts) > doubts:
                 return finding
-            if finding := updates.on_update(step, precision):
+            finding = clipping.hidden_factor(evidence, self._run, self._reference, table)
+            if finding := finding or updates.on_update(step, precision):
                 return finding
         return None
 
@@ -222,9 +226,12 @@ class Comparison:
             if symptom:
                 self._doubts.append(remarks.on_doubtful(symptom.text, precision))
             return None
-        cause, text = diagnose(evidence)
+        diagnosis = diagnose(evidence)
+        if diagnosis.cause in _LIKE_ROUNDING and (seen := magnified_rounding(evidence)):
+            self._doubts.append(remarks.on_doubtful(seen, precision))
+            return None
         worst = max(evidence.copies, key=lambda copy: copy.fit.error())
-        if cause is Cause.UNKNOWN:
+        if diagnosis.cause is Cause.UNKNOWN:
             is_slight = worst.fit.error() <= _KINK_TOLERANCES * precision.tolerance
             if (
                 symptom
@@ -233,7 +240,6 @@ class Comparison:
             ):
                 self._doubts.append(remarks.on_doubtful(symptom.text, precision))
                 return None
-            cause, text = remarks.on_unknown(evidence, text, self._run, self._reference)
         first = symptom.copy if symptom else differing[0] if differing else worst
-        divergence = table.reject("gradients", first.name, first.device, first.fit.error())
-        return Finding(divergence, Diagnosis(cause, text))
+        divergence = table.reject("gradients", first.name, first.device, first.fit.plain_error)
+        return Finding(divergence, clues.refined(diagnosis, evidence, self._matching, step))

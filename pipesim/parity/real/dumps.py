@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from pipesim.errors import ScenarioError
 from pipesim.formats import NARROW_FORMATS
@@ -36,6 +36,9 @@ class WeightFacts(BaseModel):
     use: int | None = None
     """Where its module comes in the order of calls. None if that was never called."""
     roots: list[int] = []
+    is_frozen: bool = False
+    is_optimized: bool = True
+    """Whether an optimizer of this rank that ran in the step holds any of it."""
     span: tuple[int, int] | None = None
     """The flat positions that this rank's optimizer has."""
     norm: float | None = None
@@ -56,6 +59,10 @@ class Facts(BaseModel):
     formats: list[str] = []
     skipped_steps: int = 0
     overflowed: bool = False
+    clip_factors: list[PositiveFloat] = []
+    """Of each call in the step by which a framework's clipping shrank the gradients."""
+    recomputes_statistics: bool = False
+    """Whether a recomputed pass updates a norm's running statistics again."""
     output_size: float = 0.0
     """The median magnitude of what the last layer with weights gives."""
     batch_norm_samples: int | None = None

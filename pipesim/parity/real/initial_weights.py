@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,9 @@ from pipesim.parity.diagnosis import names
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.measures import relative_error
-from pipesim.parity.real.by_name import slices_of
 from pipesim.parity.real.by_value import is_distinctive
 from pipesim.parity.real.matching import Matching
-from pipesim.parity.real.placements import Placement
+from pipesim.parity.real.placements import Placement, at_positions
 from pipesim.parity.real.runs import HeldWeight
 
 _PLACED_SHARE, _PLACED_SHARE_OF_A_SAMPLE = 0.99, 0.55
@@ -79,7 +79,14 @@ def _is_held(matching: Matching, target: HeldWeight) -> bool:
     return count >= share * matching.index.placeable(target)
 
 
-def misplaced(matching: Matching, lacking: list[HeldWeight]) -> Iterator[tuple[Placement, str]]:
+class Misplaced(NamedTuple):
+    placement: Placement
+    rightful: HeldWeight
+    """The reference's weight that belongs there."""
+    evidence: str
+
+
+def misplaced(matching: Matching, lacking: list[HeldWeight]) -> Iterator[Misplaced]:
     """Signs that a layer has another's weights. They count only if the results are wrong too."""
     used = [p for p in matching.all if is_distinctive(p.weight) and not matching.is_spare(p)]
     for each in used:
@@ -92,13 +99,15 @@ def misplaced(matching: Matching, lacking: list[HeldWeight]) -> Iterator[tuple[P
             and not is_there
             and names.pattern_of(named.name) == names.pattern_of(each.target.name)
         ):
-            yield each, f"{each.weight} has the values of the reference's {each.target.name}."
+            text = f"{each.weight} has the values of the reference's {each.target.name}."
+            yield Misplaced(each, named, text)
     for target in lacking:
         pattern = names.pattern_of(target.name)
         for other in (t for t in matching.placements if names.pattern_of(t.name) == pattern):
             if twice := _held_twice(matching, other):
-                yield (
+                yield Misplaced(
                     twice[1],
+                    target,
                     (
                         f"{twice[0].weight} and {twice[1].weight} both have the values of the "
                         f"reference's {other.name}, and no rank has those of {target.name}."
@@ -131,7 +140,7 @@ def _place(weight: HeldWeight) -> tuple[int, ...]:
     return names.numbers_in(weight.name) if use is None else (use,)
 
 
-def _out_of_order(matching: Matching, used: list[Placement]) -> Iterator[tuple[Placement, str]]:
+def _out_of_order(matching: Matching, used: list[Placement]) -> Iterator[Misplaced]:
     series = defaultdict(list)
     for each in used:
         target = each.target
@@ -153,17 +162,22 @@ def _out_of_order(matching: Matching, used: list[Placement]) -> Iterator[tuple[P
             yield from filter(None, (_reversal(*pair) for pair in pairwise(ordered)))
 
 
-def _reversal(a: Placement, b: Placement) -> tuple[Placement, str] | None:
+def _reversal(a: Placement, b: Placement) -> Misplaced | None:
     if _place(a.target) <= _place(b.target) or a.weight is b.weight:
         return None
-    return a, (
+    return Misplaced(
+        a,
+        b.target,
         f"{a.weight} comes before {b.weight}, but they have the values of the reference's "
-        f"{a.target.name} and {b.target.name}, which come in the other order."
+        f"{a.target.name} and {b.target.name}, which come in the other order.",
     )
 
 
-def distance_from_its_own(matching: Matching, placement: Placement) -> float:
-    """Of a misplaced weight, from the reference's weight of its name. NaN if there is none."""
-    named = matching.certainly_named(placement.weight)
-    option = next(slices_of(placement.weight, named), None) if named else None
-    return option.weight_error() if option else math.nan
+def distance_from(rightful: HeldWeight, placement: Placement) -> float:
+    """At the same positions, which a shard has in every layer."""
+    if rightful.shape != placement.target.shape:
+        return math.inf
+    positions = np.full(placement.weight.stored_count, -1)
+    own = slice(None) if placement.own is None else placement.own
+    positions[own] = placement.target.positions_at(placement.wanted)
+    return at_positions(placement.weight, rightful, positions).weight_error()

@@ -109,7 +109,9 @@ class Matching:
                 if t.shape == weight.shape or (is_plain and not is_distinctive(t))
             ]
         options = (each for target in targets for each in by_name.slices_of(weight, target))
-        return [each for each in options if each.has_same_values]
+        equal = [each for each in options if each.has_same_values]
+        # A short last shard also fits as a padded one, on so few values that any gradient is alike.
+        return [each for each in equal if each.has_all_of_the_gradient] or equal
 
     def _merit(self, option: Placement) -> tuple[float, ...]:
         weight, target = option.weight, option.target

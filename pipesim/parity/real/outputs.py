@@ -14,6 +14,7 @@ from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.measures import fit
+from pipesim.parity.real.clues import never_called
 from pipesim.parity.real.dumps import Dump
 from pipesim.parity.real.matching import Matching
 from pipesim.recording.hooks.sampling import FOLD
@@ -78,9 +79,10 @@ class Outputs:
         last = max(targets, key=lambda each: each.facts().use or 0)
         root = max(last.facts().roots)
         roots: defaultdict[int, set[int]] = defaultdict(set)
-        for each in self._matching.placements[last]:
-            if not self._matching.is_spare(each):
-                roots[each.weight.device].update(each.weight.facts().roots)
+        holders = self._matching.placements[last]
+        # If no rank calls the last layer, those that hold it still give the run's output.
+        for each in [p for p in holders if not self._matching.is_spare(p)] or holders:
+            roots[each.weight.device].update(each.weight.facts().roots)
         for index, wanted in enumerate(self._of_reference(root)):
             key = f"output{index}"
             own = [
@@ -130,6 +132,7 @@ class Outputs:
                 evidence += f" The run gave {len(rows)} rows, and the reference {len(every)}."
             elif (last := fit(rows[-len(every) :], every, 0)).relative_residual <= self._limit:
                 evidence += f" The run's rows are {last.scale:.4g} times the reference's."
+            evidence = " ".join([evidence, *never_called(self._matching)])
             divergence = self._table.reject(
                 "outputs", name, int(devices[nearest[worst]]), errors[worst]
             )

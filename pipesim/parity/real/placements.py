@@ -51,6 +51,14 @@ class Placement:
     def has_same_values(self) -> bool:
         return self.weight_error() <= weight_tolerance(self.weight, self.target)
 
+    @property
+    def has_all_of_the_gradient(self) -> bool:
+        """Padding, which has no place, has no gradient either."""
+        if not self.weight.has("grad"):
+            return True
+        gradient, own = self.weight.read("grad"), self.indices("grad", 0)[0]
+        return bool(np.count_nonzero(taken(gradient, own)) == np.count_nonzero(gradient))
+
     def gradient_likeness(self) -> float:
         """The cosine of the two gradients, whatever its sign."""
         if not self.both_have("grad"):

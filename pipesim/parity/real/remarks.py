@@ -7,6 +7,7 @@ from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.evidence import Evidence
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.precision import Precision
+from pipesim.parity.real import clipping
 from pipesim.parity.real.among_ranks import result_with
 from pipesim.parity.real.matching import Matching
 from pipesim.parity.real.reference import unwrapped
@@ -38,6 +39,41 @@ def on_missing_ranks(matching: Matching) -> Iterator[str]:
             f"Some stages have {max(sizes)} ranks and others {min(sizes)}, so a rank's file seems "
             "to be missing. The other ranks match."
         )
+
+
+def on_what_was_not_compared(run: RunFiles, reference: RunFiles) -> Iterator[str]:
+    steps = {rank.number: len(rank.steps) for rank in run.ranks if rank.steps[0].keys["grad"]}
+    if len(set(steps.values())) > 1:
+        least, most = (pick(steps, key=steps.__getitem__) for pick in (min, max))
+        yield (
+            f"Rank {least} has {_steps(steps[least])}, but rank {most} has {steps[most]}: it "
+            "stopped updating, or its files are missing. Until then, the ranks match."
+        )
+    late = [
+        name
+        for rank in (*run.ranks, *reference.ranks)
+        for dump in rank.steps[1 : min(run.steps, reference.steps)]
+        for name in dump.names
+        if dump.has("grad", name) and not rank.steps[0].has("weight", name)
+    ]
+    if late:
+        yield (
+            f"The first step does not have {names.listed(late)}, which later ones train, so they "
+            "were not compared. The rest match. Keep all that trains in one module."
+        )
+    own, wanted = (
+        any(dump.facts.recomputes_statistics for dump in each.first_files)
+        for each in (run, reference)
+    )
+    if own != wanted:
+        yield (
+            f"The gradients match, but the {'run' if own else 'reference'} recomputes a batch "
+            "norm, which updates its running statistics twice. Give it a momentum of 0 there."
+        )
+
+
+def _steps(count: int) -> str:
+    return f"{count} step{'s' * (count != 1)}"
 
 
 def on_other_weights(weights: list[HeldWeight], run: RunFiles) -> str:
@@ -116,35 +152,6 @@ def is_widespread(evidence: Evidence) -> bool:
     return all(copy.fit.error() > evidence.precision.tolerance / 2 for copy in matrices)
 
 
-def _batch_norm_samples(run: RunFiles) -> int:
-    return min(filter(None, (dump.facts.batch_norm_samples for dump in run.first_files)), default=0)
-
-
-def on_unknown(evidence: Evidence, text: str, run: RunFiles, reference: RunFiles) -> Diagnosis:
-    """What else a recording shows, or what to look at."""
-    own, wanted = _batch_norm_samples(run), _batch_norm_samples(reference)
-    if own and wanted and own != wanted:
-        found = f"Batch norm sees {own} samples at a time, and in the reference {wanted}."
-        return Diagnosis(Cause.BATCH_NORM, f"{found} {text}")
-    precision = evidence.precision
-    limit = precision.expected_error if precision.is_narrow else precision.copy_tolerance
-    right = [c for c in evidence.copies if c.fit.is_above_noise and c.fit.error() <= limit]
-    if 2 * len(right) > len(evidence.copies):
-        return Diagnosis(Cause.UNKNOWN, text)
-    if right:
-        text += f" That of {right[-1].name} is right, which points to the backward pass."
-        if not run.is_recording:
-            text += " If it recomputes, check that it draws the same dropout masks."
-    elif run.is_recording:
-        text += " Check that both runs have the same loss, and the same samples once in each step."
-    else:
-        text += (
-            " Check that both runs had the same data, dropout masks and averaging over targets. "
-            "If they computed in a narrower format than they saved, give --precision."
-        )
-    return Diagnosis(Cause.UNKNOWN, text)
-
-
 def on_method(
     matching: Matching, precision: Precision, compared: str, result: Parity
 ) -> Iterator[str]:
@@ -156,6 +163,8 @@ def on_method(
         yield "Dropout and torch.compile were turned off in both runs."
     if any(each.is_sampled for each in matching.all):
         yield "Large tensors were compared on a sample of their values, and by sums over all."
+    if result.verdict == "pass" and clipping.may_hide_a_factor(run, matching.reference.files):
+        yield "Clipping would hide a factor on all gradients. Turning it off in both decides that."
     if precision.is_narrow and result.verdict == "pass" and run.has("grad"):
         error = precision.expected_error
         yield (
@@ -172,7 +181,7 @@ def on_method(
 def warnings(matching: Matching) -> Iterator[str]:
     run, reference = matching.run, matching.reference.files
     if run.is_recording and reference.is_recording and run.steps != reference.steps:
-        yield f"The run took {run.steps} steps, and the reference {reference.steps}."
+        yield f"The run took {_steps(run.steps)}, and the reference {reference.steps}."
     if unused := [str(each) for each in matching.strays if not each.gradient_norm(0)]:
         yield f"Not in the reference, and left out: {names.listed(unused)}."
 
@@ -184,6 +193,7 @@ def unexercised(matching: Matching, micro_batches: int | None) -> list[str]:
     shares = any(len(set(each)) < len(each) for each in stages)
     run = matching.run
     trains, several = run.has("grad") and matching.reference.files.has("grad"), micro_batches != 1
+    is_hidden = clipping.may_hide_a_factor(run, matching.reference.files)
     could_show = {
         Cause.TIE_INIT_DIFFERS: has_copies and run.has("weight"),
         Cause.TIE_NOT_REDUCED: has_copies and trains,
@@ -191,7 +201,7 @@ def unexercised(matching: Matching, micro_batches: int | None) -> list[str]:
         Cause.TIE_TWICE_IN_NORM: has_copies and trains,
         Cause.TIE_SCALED_TWICE: shares and several and trains,
         Cause.MEAN_OF_MEANS: several and trains,
-        Cause.LOSS_NOT_SCALED: several and trains,
+        Cause.LOSS_NOT_SCALED: several and trains and not is_hidden,
         Cause.LOSS_SCALED_PER_STAGE: several and trains,
         Cause.CLIP_NORM_PER_STAGE: len(run.ranks) > 1 and trains,
         Cause.RECOMPUTE_RNG_DIFFERS: trains and not run.is_recording,

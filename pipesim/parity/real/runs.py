@@ -101,6 +101,9 @@ class HeldWeight:
         span = self.facts(step).span or (0, self.size)
         return range(*(span if self.positions is None else np.searchsorted(self.positions, span)))
 
+    def updates_all(self, step: int) -> bool:
+        return self.has("update", step) and len(self.optimized(step)) == self.stored_count
+
     def gradient_norm(self, step: int) -> float:
         summary, exact = self.summary("grad", step), self.facts(step).norm
         return 0.0 if summary is None else summary.norm if exact is None else exact

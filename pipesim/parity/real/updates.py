@@ -66,6 +66,8 @@ class Updates:
                     f"Of the values of {each.weight} that the reference's last update changed, "
                     f"{stale / np.count_nonzero(should_move):.0%} are as they were."
                 )
+                if not each.weight.facts(step - 1).is_optimized:
+                    evidence += " No optimizer on that device holds it."
                 diagnosis = Diagnosis(self._why_stale(each, step - 1), evidence)
                 return Finding(self._table.reject("weights", name, device, error), diagnosis)
             if finding := self._changed_since(each, step, now - before, wanted - earlier, epsilon):
@@ -79,8 +81,19 @@ class Updates:
             p.weight for p in self._matching.placements[target] if p.weight.has("update", step)
         ]
         if any(pp_rank[each.device] == stage for each in holders):
-            return Cause.WEIGHTS_NOT_REFRESHED
+            is_owed = placement.weight in holders or self._is_optimizer_sharded(stage, step)
+            return Cause.WEIGHTS_NOT_REFRESHED if is_owed else Cause.UNKNOWN
         return Cause.TIE_OPTIMIZER_DIFFERS if holders else Cause.UNKNOWN
+
+    def _is_optimizer_sharded(self, stage: int, step: int) -> bool:
+        """As under ZeRO, where no rank makes all of its stage's updates itself."""
+        own = [p for p in self._used() if self._matching.pp_rank[p.weight.device] == stage]
+        lacking = {
+            each.weight.device
+            for each in own
+            if each.target.has("update", step) and not each.weight.updates_all(step)
+        }
+        return lacking == {each.weight.device for each in own}
 
     def _changed_since(
         self, each: Placement, step: int, change: Array, wanted: Array, epsilon: float

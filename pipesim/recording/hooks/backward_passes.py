@@ -48,12 +48,14 @@ class BackwardPasses:
                     self._watch(module, attribute, weight)
 
     def _watch(self, module: torch.nn.Module, attribute: str, weight: torch.Tensor) -> None:
-        own = local(weight)
+        # Under ZeRO 3 it has been gathered for its forward pass, and its gradient will be whole.
+        whole = weight.detach() if hasattr(weight, "ds_tensor") else weight
+        own = local(whole)
         has_values = own.numel() >= _LEAST_VALUES and own.untyped_storage().nbytes()
-        if own.is_meta or not has_values or (starts := self._sampler.run_starts(weight)) is None:
+        if own.is_meta or not has_values or (starts := self._sampler.run_starts(whole)) is None:
             return
         positions = sampling.positions_of(starts[:_RUNS], own.numel(), sampling.WINDOW)
-        probe = _GradientProbe(ref(module), attribute, positions, gather(flat(weight), positions))
+        probe = _GradientProbe(ref(module), attribute, positions, gather(flat(whole), positions))
         self._probes.append(probe)
 
         def note(gradient: torch.Tensor | None) -> None:

@@ -39,11 +39,12 @@ class Modules:
         return is_new
 
     def named_weights(self, optimized: Iterable[torch.Tensor] = ()) -> list[Named]:
-        """Those of the roots, and the optimizer's if any module has them."""
-        wanted = {id(tensor) for tensor in optimized}
+        """Those of the roots, and the optimizers' (oldest first) if any module has them."""
+        order = {id(tensor): index for index, tensor in enumerate(optimized)}
+        wanted = set(order)
         roots = [root for root in self.roots if _weights(root)]
-        # A frozen teacher, say, leaves the plain names to the model that trains.
-        roots.sort(key=lambda root: wanted.isdisjoint(_weights(root)))
+        # The model that trains first gets the plain names, and keeps them when another follows.
+        roots.sort(key=lambda root: min(order.get(key, len(order)) for key in _weights(root)))
         has_loose = any(wanted & _weights(root) for root in roots) and wanted.difference(
             *map(_weights, roots)
         )

@@ -69,8 +69,14 @@ def _stated_by_frameworks(
     by_storage = defaultdict(list)
     for tensor in tensors:
         by_storage[_storage(tensor)].append(tensor)
-    megatron = _caller_with("_get_model_param_range_map")
+    megatron = caller_with("_get_model_param_range_map")
+    zero_3 = caller_with("set_grad_positions")
     for weight in weights:
+        if place := zero_3 and zero_3.grad_position.get(zero_3.get_param_id(weight)):
+            group, offset, _ = place
+            if count := local(weight).numel():
+                yield zero_3.fp32_partitioned_groups_flat[group], Span(weight, 0, count, offset)
+            continue
         if (main := getattr(weight, "main_param", None)) is not None:  # Megatron in 16 bits
             if main.numel() == weight.numel():
                 yield main, _whole(weight)
@@ -88,7 +94,7 @@ def _stated_by_frameworks(
                     yield tensor, span
 
 
-def _caller_with(attribute: str) -> Any:
+def caller_with(attribute: str) -> Any:
     """The innermost object with that attribute whose method is being run."""
     frame = inspect.currentframe()
     while frame and not hasattr(type(frame.f_locals.get("self")), attribute):

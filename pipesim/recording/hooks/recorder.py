@@ -10,6 +10,7 @@ import faulthandler
 import functools
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -20,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import optimizer as optimizers
 
-from . import dropout
+from . import clipping, dropout
 from .backward_passes import MOST_PASSES, BackwardPasses
 from .modules import Modules
 from .protocol import FOLDER_VARIABLE, STACK_FILE, STEPS_VARIABLE, Status
@@ -49,7 +50,8 @@ class Recorder:
         """The optimizers whose `step` is under way: a wrapper's calls that of the one inside."""
         self._stepped: set[int] = set()
         self._formats: set[str] = set()
-        self._facts: dict[str, Any] = {"framework": "pytorch", "skipped_steps": 0}
+        self._facts: dict[str, Any] = {"skipped_steps": 0}
+        self._clip_factors: list[float] = []
         self._rows = self.optimizer_calls = 0
         self._is_watched = False
 
@@ -88,6 +90,8 @@ class Recorder:
             for package, framework in _FRAMEWORKS.items():
                 if any(kind.__module__.startswith(package) for kind in type(module).__mro__):
                     self._facts["framework"] = framework
+        if _updates_statistics(module) and _is_in_backward():
+            self._facts["recomputes_statistics"] = True
         if self._depth.modules == 1 and not _is_in_backward():
             if self._stepped and not self._stepping:
                 self._end_step()
@@ -177,6 +181,8 @@ class Recorder:
         if self._status.is_done or _found_overflow(optimizer):
             return
         self.optimizer_calls += 1
+        if factor := clipping.factor_under_zero():
+            self.on_clipped(factor)
         with unobserved():
             if not (self._status.steps or len(self._stepping) > 1):
                 self._steps.start_over()
@@ -199,14 +205,22 @@ class Recorder:
             # Now, because a process may end without running its exit handlers.
             self._save_step(self._status.steps - 1)
 
+    def on_clipped(self, factor: float) -> None:
+        if not self._status.is_done:
+            self._clip_factors.append(factor)
+
     def on_skipped_update(self) -> None:
         self._facts["skipped_steps"] += 1
+        self._clip_factors.clear()
         self._passes.clear()
 
     def _save_step(self, number: int) -> None:
         self.announce()
         facts = {
+            # PyTorch's fixes speak of its schedules.
+            "framework": "pytorch" if "torch.distributed.pipelining" in sys.modules else None,
             **self._facts,
+            "clip_factors": self._clip_factors,
             "formats": sorted(self._formats),
             "overflowed": self._passes.have_overflowed(),
             "world_size": self._status.world_size,
@@ -218,6 +232,7 @@ class Recorder:
 
     def _end_step(self) -> None:
         self._stepped.clear()
+        self._clip_factors.clear()
         self._steps.clear()
         self._passes.clear()
         if self._status.steps >= self._wanted_steps:
@@ -228,6 +243,11 @@ class Recorder:
 def _is_in_backward() -> bool:
     """Activation checkpointing calls modules from there."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _updates_statistics(module: torch.nn.Module) -> bool:
+    is_norm = isinstance(module, torch.nn.modules.batchnorm._NormBase)
+    return is_norm and module.training and module.track_running_stats and module.momentum != 0
 
 
 def _found_overflow(optimizer: torch.optim.Optimizer) -> bool:
@@ -264,6 +284,7 @@ def _recorder() -> Recorder:
 
 def install() -> None:
     dropout.turn_off()
+    _watch_clipping()
     modules = torch.nn.modules.module
     modules.register_module_forward_pre_hook(lambda module, _: _recorder().before_forward(module))
     modules.register_module_forward_hook(
@@ -281,6 +302,10 @@ def install() -> None:
     _recorder().announce()
 
 
+def _watch_clipping() -> None:
+    clipping.watch(lambda factor: _recorder().on_clipped(factor))
+
+
 def _watch_what_has_no_hook() -> None:
     construct, scaled_step = torch.optim.Optimizer.__init__, torch.amp.GradScaler.step
 
@@ -288,6 +313,7 @@ def _watch_what_has_no_hook() -> None:
     def watched_construct(*args: Any, **kwargs: Any) -> None:
         construct(*args, **kwargs)
         _recorder().on_new_optimizer()
+        _watch_clipping()  # a framework has been imported by now
 
     @functools.wraps(scaled_step)
     def watched_step(*args: Any, **kwargs: Any) -> Any:

@@ -84,11 +84,13 @@ class Steps:
                 "aliases": each.names[1:],
                 "use": each.use,
                 "roots": each.roots,
+                "is_frozen": not each.weight.requires_grad,
+                "is_optimized": False,
             }
 
     def _find_weights(self, new: list[torch.Tensor], rank: int) -> None:
         earlier = [each for each in self._named if each.weight in self._spans]
-        named = self._modules.named_weights([*new, *self._spans])
+        named = self._modules.named_weights([*self._spans, *new])
         found = spans_of(new, [each.weight for each in named], rank)
         known = {id(each.weight) for each in named}
         # Weights that no module has keep their names when another optimizer appears.
@@ -114,6 +116,7 @@ class Steps:
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         for part in self._parts(optimizer):
+            self.facts[part.name]["is_optimized"] = True
             if part.name not in self._before:
                 self._before[part.name] = part.read(part.tensor)
 

@@ -42,6 +42,9 @@ def is_partial(tensor: torch.Tensor) -> bool:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part, as a plain tensor."""
+    if (partition := getattr(tensor, "ds_tensor", None)) is not None:  # DeepSpeed under ZeRO 3
+        start = len(partition) * torch.distributed.get_rank(tensor.ds_process_group)
+        return partition.detach()[: max(0, tensor.ds_numel - start)]
     tensor = getattr(tensor, "_local_tensor", tensor)
     return (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()
 

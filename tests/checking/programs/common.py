@@ -65,6 +65,8 @@ def batches(replica=0, replicas=1):
         tokens, targets = torch.randint(VOCAB, (2, BATCH, SEQ), generator=generator)
         if "padded" in OPTIONS:
             targets[torch.arange(SEQ) > torch.arange(BATCH)[:, None]] = -100
+        if "no-targets" in OPTIONS:
+            targets[:2] = -100
         yield tokens.chunk(replicas)[replica], targets.chunk(replicas)[replica]
 
 

@@ -22,9 +22,27 @@ def single():
         optimizer.zero_grad()
 
 
-def pipelined(rank):
+def fully_partitioned(rank):
+    """Over three ranks, so that the last partitions are padded."""
+    model = Model(tied=False)
+    config = {
+        "train_micro_batch_size_per_gpu": BATCH,
+        "gradient_clipping": CLIP,
+        "zero_optimization": {"stage": 3},
+    }
+    engine = deepspeed.initialize(model=model, optimizer=optimizer_for(model), config=config)[0]
+    for tokens, targets in batches():
+        engine.backward(loss_of(engine(tokens), targets) * (5 if "scaled" in OPTIONS else 1))
+        engine.step()
+
+
+def on_one_rank(rank):
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would compile C++
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    (fully_partitioned if "zero-3" in OPTIONS else pipelined)(rank)
+
+
+def pipelined(rank):
     layers = Model(tied=False).layers()
     module = deepspeed.PipelineModule(layers, 2, loss_fn=loss_of, partition_method="uniform")
     config = {
@@ -44,6 +62,6 @@ if __name__ == "__main__":
     if ranks := int(sys.argv[1]):
         import deepspeed
 
-        on_ranks(pipelined, ranks)
+        on_ranks(on_one_rank, ranks)
     else:
         single()

@@ -1,5 +1,6 @@
 """python in_torch.py LAYOUT [OPTION...]: training and inference with PyTorch's own tools."""
 
+import inspect
 import sys
 import tempfile
 from itertools import islice
@@ -19,7 +20,10 @@ CPU = torch.device("cpu")
 
 
 def optimizer_for(model):
-    return torch.optim.AdamW(model.parameters(), lr=2e-3 if "fast" in OPTIONS else 1e-3)
+    weights = list(model.parameters())
+    if "left-out" in OPTIONS and (not dist.is_initialized() or dist.get_rank()):
+        del weights[-3]
+    return torch.optim.AdamW(weights, lr=2e-3 if "fast" in OPTIONS else 1e-3)
 
 
 def train(model, data, micro_batches=1):
@@ -32,7 +36,7 @@ def train(model, data, micro_batches=1):
         ):
             with torch.autocast("cpu", enabled="autocast" in OPTIONS):
                 logits = model(part)
-            (loss_of(logits, wanted) / micro_batches).backward()
+            (loss_of(logits, wanted) / (1 if "undivided" in OPTIONS else micro_batches)).backward()
         if "local-clip" in OPTIONS:
             shards = [each.grad.to_local() for each in model.parameters()]
             factor = 0.1 / nn.utils.get_total_norm(shards)
@@ -42,7 +46,8 @@ def train(model, data, micro_batches=1):
         if "one-row" in OPTIONS:
             model.blocks[0].up.weight.grad[5, 7] *= -30
         optimizer.step()
-        optimizer.zero_grad()
+        if "uncleared" not in OPTIONS:
+            optimizer.zero_grad()
 
 
 def single():
@@ -76,7 +81,43 @@ def busy():
 def data_parallel(rank):
     model = nn.parallel.DistributedDataParallel(Model())
     model.require_backward_grad_sync = "no-sync" not in OPTIONS
-    train(model, batches(rank, 2), 2)
+    train(model, batches(0 if "same-data" in OPTIONS else rank, 2), 2)
+
+
+def adversarial(rank=0):
+    """Two models with the same names, whose optimizers take turns, and a scalar in neither."""
+    torch.manual_seed(0)
+    maker, judge = (nn.Sequential(nn.Linear(16, size), nn.Tanh()) for size in (16, 4))
+    gain, count = (
+        nn.Parameter(torch.ones(())),
+        dist.get_world_size() if dist.is_initialized() else 1,
+    )
+    gains = [gain] if OPTIONS & {"gain", "own-gain"} else []
+    optimizers = [torch.optim.Adam(w) for w in (judge.parameters(), [*maker.parameters(), *gains])]
+    for turn, noise in enumerate(torch.randn(4, 8, 16)):
+        optimizer = optimizers[(turn + ("maker-first" in OPTIONS)) % 2]
+        optimizer.zero_grad()
+        judge(gain * maker(noise.chunk(count)[rank])).square().mean().backward()
+        for weight in optimizer.param_groups[0]["params"] if count > 1 else ():
+            if not (weight is gain and "own-gain" in OPTIONS):
+                dist.all_reduce(weight.grad.div_(count))
+        if not (rank and turn and "stops" in OPTIONS):
+            optimizer.step()
+
+
+def alone_adversarial():
+    adversarial()
+
+
+def batch_normed():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.BatchNorm1d(16), nn.Linear(16, 4))
+    optimizer = optimizer_for(model)
+    for x in torch.randn(3, 8, 16):
+        y = checkpoint(model, x, use_reentrant=False) if "recomputed" in OPTIONS else model(x)
+        y.square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def fully_sharded(rank):
@@ -120,6 +161,8 @@ def stage_of(rank):
     model = Model()
     if "swapped" in OPTIONS:
         model.blocks = model.blocks[::-1]
+    if "no-norm" in OPTIONS:
+        model.head.norm, model.norm = model.norm, nn.Identity()
     if "unloaded" in OPTIONS:
         model.head.weight = nn.Parameter(torch.zeros_like(model.embed.weight))
     return nn.Sequential(*(model.layers()[2:] if rank else model.layers()[:2]))
@@ -195,7 +238,7 @@ def vocabulary_parallel_inference(rank):
 
 if __name__ == "__main__":
     layout = globals()[sys.argv[1]]
-    if layout.__name__ in ("single", "accumulated", "busy", "infer", "frozen", "spawned"):
+    if not inspect.signature(layout).parameters:
         layout()
     else:
         on_ranks(layout, 4 if "four" in OPTIONS else 2)
