@@ -68,6 +68,18 @@ class Job:
             parallel.shard if parallel.zero and parallel.shard else self.replicas
         ) * parallel.context
 
+    @property
+    def expert_replicas(self) -> int:
+        """The ranks that hold the same part of a routed expert."""
+        parallel = self.parallel
+        return self.weight_replicas * parallel.tensor // (parallel.expert * parallel.expert_tensor)
+
+    @property
+    def hides_dispatch(self) -> bool:
+        """Whether passes run in pairs, to hide the experts' traffic."""
+        spreads = self.parallel.expert * self.parallel.expert_tensor > 1
+        return spreads and self.runtime.overlaps("expert")
+
     @cached_property
     def micro_batches(self) -> int:
         """Through each replica in a step."""

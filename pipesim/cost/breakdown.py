@@ -38,7 +38,7 @@ def by_op(costs: StageCosts) -> list[OpEstimate]:
         pp_rank = stage.devices[0]
         for variant, total in zip(variants, costs.totals(index, pp_rank), strict=True):
             ops = list(_stage_ops(variant, stage.all_layers, pp_rank))
-            waits_s = np.subtract(total[:3], summed(op.times_s for op in ops))
+            waits_s = np.subtract(total.times_s, summed(op.times_s for op in ops))
             if waits_s.max() > 1e-9 * sum(total[:3]):
                 ops.append(OpCost("waiting for launches", "host", tuple(waits_s.clip(min=0))))
             for op in ops:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from pipesim.cost.footprint import LayerMemory, footprint
+from pipesim.cost.kernel_rules.experts import ExpertKernels, under_routing
 from pipesim.cost.lowering import Lowered, Settings, lower
 from pipesim.cost.profiles import Profile, profile_for
 from pipesim.cost.state import ModelState
@@ -38,6 +39,8 @@ class LayerCost(NamedTuple):
     gradient_bytes: int
     placeholders: frozenset[Spec]
     ops: tuple[OpCost, ...]
+    dispatch_s: Passes
+    """The experts' traffic. The times above leave it out, since a schedule may hide it."""
 
 
 @dataclass
@@ -74,6 +77,7 @@ class LayerCosts:
             self._recompute == "selective",
             self.state.gradient_formats,
             job.runtime.context_exchange,
+            ExpertKernels(*(getattr(job.runtime, name) for name in ExpertKernels._fields)),
         )
         self._layers = {layer.name: layer for layer in self.shard.all_layers}
         readers = Counter([name for layer in graph.all_layers for name in layer.inputs])
@@ -139,7 +143,7 @@ class LayerCosts:
     def _alone_s(self, layer: Layer, pp_rank: int) -> float:
         cost = self.of(layer, pp_rank)
         backward_s = max(cost.input_grad_s + cost.weight_grad_s, sum(cost.host_s[1:]))
-        return max(cost.forward_s, cost.host_s[0]) + backward_s
+        return max(cost.forward_s, cost.host_s[0]) + backward_s + sum(cost.dispatch_s)
 
     def _ranks(self) -> list[RankTimer]:
         cluster, known = self.cluster, dict[object, RankTimer]()
@@ -156,9 +160,10 @@ class LayerCosts:
         specs = _specs_of_chunk(graph, layer, chunks)
         recomputes = self._recompute == "full" and graph.recomputes(layer)
         device = self.cluster.devices.index(timer.device)
-        rings = [timer.rings[axis] for axis in self.cluster.mesh.model_axes]
+        rings = [timer.rings[axis] for axis in self.cluster.mesh.layer_axes]
         key = (graph, layer.name, self._recompute, device, non_matmul_s, *rings)
         if key not in self._memo.kernels:
+            specs = under_routing(layer.body, specs, self.job.runtime.routing)
             lowered = lower(layer.body, specs, graph.gradients_inside(layer), self._settings)
             own = tuple(timer.op_costs(lowered, recomputes, non_matmul_s))
             memory = footprint(lowered, recomputes)
@@ -177,8 +182,9 @@ class LayerCosts:
             ops.append(OpCost("report", "host", (self.profile.overheads.loss_s, 0.0, 0.0)))
 
         # ZeRO holds this layer's whole weights and the next one's, and its whole gradient.
-        gathered_bytes = 2 * held.weight_bytes * (state.weight_shards > 1)
-        unscattered_bytes = held.gradient_bytes * (state.gradient_shards > 1)
+        parts = state.parts(held)
+        gathered_bytes = 2 * sum(part.weight_bytes for shards, part in parts if shards.weights > 1)
+        unscattered_bytes = sum(part.gradient_bytes for each, part in parts if each.gradients > 1)
         memory = memory._replace(
             forward_peak_bytes=memory.forward_peak_bytes + gathered_bytes,
             backward_rise_bytes=memory.backward_rise_bytes + gathered_bytes + unscattered_bytes,
@@ -194,14 +200,19 @@ class LayerCosts:
             for kernel in work.weight_grad
             if kernel.kind == "matmul_transposed" and self.profile.placeholder_gradients
         }
+        dispatch_s = summed(op.dispatch_s for op in ops)
+        forward_s, input_s, weight_s = summed(op.times_s for op in ops)
         return LayerCost(
-            *summed(op.times_s for op in ops),
+            forward_s - dispatch_s[0],
+            input_s - dispatch_s[1],
+            weight_s,
             saved_bytes,
             summed(op.host_s for op in ops),
             memory,
             state.static(held).gradients,
             frozenset(matrices),
             tuple(ops),
+            dispatch_s,
         )
 
 

@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Set
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from pipesim.cost.kernel_rules.context_exchange import context_attention
+from pipesim.cost.kernel_rules.experts import ExpertKernels, exchange, router_of
 from pipesim.cost.kernel_rules.unfused_attention import unfused_attention
 from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, own_work
 from pipesim.cost.profiles import Profile
@@ -14,6 +16,8 @@ from pipesim.model.graph import Body, Node
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op, Saved
 from pipesim.ops.collectives import RegionInput
+from pipesim.ops.expert_parallel import ExpertExchange
+from pipesim.ops.experts import GroupedLinear
 from pipesim.ops.matmul import Linear
 from pipesim.ops.ring_attention import RingAttention
 from pipesim.ops.tensors import Spec
@@ -26,6 +30,7 @@ class Settings(NamedTuple):
     gradient_formats: Mapping[str, str]
     """For weights whose gradients add up in another format than their own."""
     context_exchange: str = "ring"
+    experts: ExpertKernels = ExpertKernels()
 
 
 class Lowered(NamedTuple):
@@ -55,7 +60,11 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
             continue
         if len(group) > 1:
             site = _widened(site, sum(specs[each.name].shape[-1] for each in group))
+        if isinstance(site.op, GroupedLinear):
+            site = site._replace(op=replace(site.op, is_grouped=settings.experts.grouped_gemm))
         done = _work_at(site, settings)
+        if isinstance(site.op, ExpertExchange) and (router := router_of(body)):
+            done = exchange(site, done, settings.experts, router)
         for name, is_wanted in zip(node.operands, site.of_inputs, strict=True):
             if is_wanted and gradients_so_far[name]:  # a tensor that is read twice
                 summing = memory_bound("elementwise", specs[name], 3)
@@ -80,15 +89,19 @@ def _merged_matmuls(body: Body, trained: Set[str]) -> dict[str, list[Node]]:
     """For each linear node, all that read the same input, and train or are frozen as it is."""
     by_input: defaultdict[tuple[str, bool], list[Node]] = defaultdict(list)
     for node in body.nodes:
-        if type(node.op) is Linear:
+        if type(node.op) in (Linear, GroupedLinear):
             by_input[node.operands[0], node.operands[1] in trained].append(node)
     return {node.name: group for group in by_input.values() for node in group}
 
 
 def _widened(site: Site, width: int) -> Site:
-    x, *weights = site.operands
+    (x, *others), dim = site.operands, int(isinstance(site.op, GroupedLinear))  # experts come first
+    wide = (
+        each.reshaped(*each.shape[:dim], width, *each.shape[dim + 1 :]) if each.is_float else each
+        for each in others
+    )
     return site._replace(
-        operands=[x, *(each.reshaped(width, *each.shape[1:]) for each in weights)],
+        operands=[x, *wide],
         output=site.output.reshaped(*site.output.shape[:-1], width),
     )
 
@@ -116,8 +129,8 @@ def _work_at(site: Site, settings: Settings) -> Work:
         )
     if isinstance(op, RegionInput):  # only the shard is kept, and gathered again
         work = work._replace(input_grad=[*work.forward, *work.input_grad], is_rebuilt=True)
-    if isinstance(op, Linear) and not site.of_weights[1]:  # only that gradient needs the input
-        work = work._replace(saved=Saved())
+    if isinstance(op, Linear | GroupedLinear) and not site.of_weights[1]:
+        work = work._replace(saved=Saved())  # only that gradient needs the input
     if not any(site.of_inputs):
         work = work._replace(input_grad=())
     if not any(site.of_weights):
@@ -136,10 +149,10 @@ def _accumulating(site: Site, work: Work, settings: Settings) -> Work:
             continue
         summed = settings.gradient_formats.get(weight.dtype, weight.dtype)
         passes = 1 + 2 * ITEM_BYTES[summed] / ITEM_BYTES[weight.dtype]
-        in_matmul = kernels and kernels[0].kind == "matmul_transposed" and len(weight.shape) == 2
-        if profile.fuses_accumulation and in_matmul:
-            moved_bytes = kernels[0].moved_bytes + (passes - 2) * weight.size_bytes
-            kernels[0] = kernels[0]._replace(moved_bytes=moved_bytes)
+        matmuls = sum(each.kind == "matmul_transposed" for each in kernels)  # which come first
+        if profile.fuses_accumulation and matmuls and weight is site.operands[1]:
+            moved_bytes = kernels[0].moved_bytes + (passes - 2) * weight.size_bytes / matmuls
+            kernels[:matmuls] = [kernels[0]._replace(moved_bytes=moved_bytes)] * matmuls
         elif profile.is_eager:  # autograd hands over a whole tensor
             kernels += memory_bound("accumulate", weight, passes)
             scratch_bytes += weight.size_bytes

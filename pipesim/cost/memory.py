@@ -77,7 +77,7 @@ def held_state(
 ) -> HeldState:
     weights, gradients, optimizer_state = state.static(held)
     gradients += sum(each.size_bytes for each in placeholders)
-    rise_bytes = held.main_grad_bytes // state.optimizer_shards
+    rise_bytes = sum(own.main_grad_bytes // shards.optimizer for shards, own in state.parts(held))
     return HeldState(weights, gradients, optimizer_state, state.bucket_bytes(held), rise_bytes)
 
 
@@ -104,7 +104,10 @@ def memory_curve(
         rise = np.maximum(0, rise - arena_bytes)  # inputs, and the scratch of unfused kernels
     elif not entry_for(job.pipeline.schedule).flushes:
         # Each micro-batch in flight but the newest has a version of the weights to itself.
-        sizes = [each.trained_bytes // state.weight_shards for each in row.stage_states()]
+        sizes = [
+            sum(own.trained_bytes // shards.weights for shards, own in state.parts(each))
+            for each in row.stage_states()
+        ]
         by_kind["weights"] += np.maximum(0, row.in_flight(sizes) - sum(sizes))
     elif costs.layers.profile.frees_gradients:
         created = np.zeros(len(rise))

@@ -20,20 +20,24 @@ def update_s(costs: LayerCosts, pp_rank: int, held: ParameterState) -> float:
 
 def reduction_s(costs: LayerCosts, pp_rank: int, held: ParameterState) -> float:
     """Between replicas, before any of it is hidden."""
-    state, rings = costs.state, costs.ranks[pp_rank].rings
-    group = rings["dp_shard"]
-    # Under HSDP, each rank then sums its shard with its counterparts in the other groups.
-    across_s = rings["dp_replicate"].time_s("all_reduce", held.gradient_bytes / group.members)
-    if state.gradient_shards > 1:  # every backward pass has scattered its own
-        return across_s
-    return group.time_s(state.reduction, held.gradient_bytes) + across_s
+    state, rings, total_s = costs.state, costs.ranks[pp_rank].rings, 0.0
+    for shards, own in state.parts(held):
+        group, across = rings[shards.axes.shard], rings[shards.axes.replicate]
+        if shards.gradients == 1:  # otherwise every backward pass has scattered its own
+            total_s += group.time_s(state.reduction, own.gradient_bytes)
+        # Under HSDP, each rank then sums its shard with its counterparts in the other groups.
+        total_s += across.time_s("all_reduce", own.gradient_bytes / group.members)
+    return total_s
 
 
 def gathering_s(costs: LayerCosts, pp_rank: int, held: ParameterState) -> float:
     """Of the updated weights under ZeRO 1 and 2, before any of it is hidden."""
-    if costs.state.optimizer_shards == costs.state.weight_shards:
-        return 0.0
-    return costs.ranks[pp_rank].rings["dp_shard"].time_s("all_gather", held.trained_bytes)
+    rings = costs.ranks[pp_rank].rings
+    return sum(
+        rings[shards.axes.shard].time_s("all_gather", own.trained_bytes)
+        for shards, own in costs.state.parts(held)
+        if shards.optimizer > shards.weights
+    )
 
 
 def straggling_s(costs: LayerCosts, pp_rank: int, busy_s: float) -> float:

@@ -6,6 +6,8 @@ from pipesim.scenario.model import ProfiledTimes
 
 
 class ProfiledCosts:
+    overlap_cost = 0.0
+
     def __init__(self, costs: ProfiledTimes, stages: int):
         self._forward_s = _for_each_stage(costs, "forward", stages)
         self._input_grad_s = _for_each_stage(costs, "input_grad", stages)
@@ -15,6 +17,9 @@ class ProfiledCosts:
     def stage_times(self, stage: int, device: int) -> StageTimes:
         input_s, weight_s = self._input_grad_s[stage], self._weight_grad_s[stage]
         return StageTimes(self._forward_s[stage], input_s + weight_s, input_s, weight_s)
+
+    def hideable_times(self, stage: int, device: int) -> StageTimes:
+        return StageTimes(0.0, 0.0, 0.0, 0.0)
 
     def transfer(self, route: Route) -> Transfer:
         return self._transfer

@@ -41,7 +41,7 @@ class StageCosts:
     def stage_times(self, stage: int, device: int) -> StageTimes:
         totals = self.totals(stage, device)
         forward_s, input_s, weight_s = (
-            np.array([each[:3] for each in totals]).T if len(totals) > 1 else totals[0][:3]
+            np.array([each.times_s for each in totals]).T if len(totals) > 1 else totals[0].times_s
         )
         update_s = 0.0
         if not entry_for(self.job.pipeline.schedule).flushes:
@@ -50,6 +50,14 @@ class StageCosts:
             update_s += optimizer_step.reduction_s(self.layers, device, held)
             update_s += optimizer_step.gathering_s(self.layers, device, held)
         return StageTimes(forward_s, input_s + weight_s, input_s, weight_s, update_s)
+
+    def hideable_times(self, stage: int, device: int) -> StageTimes:
+        forward_s, input_s, _ = self.total(stage, device).dispatch_s
+        return StageTimes(forward_s, input_s, input_s, 0.0)
+
+    @property
+    def overlap_cost(self) -> float:
+        return self.layers.profile.overheads.data_overlap_cost
 
     def transfer(self, route: Route) -> Transfer:
         return transfers.transfer(self.layers, route)
@@ -108,7 +116,7 @@ class StageCosts:
 
     def _passes_s(self, device: int, passes: Sequence[int]) -> list[float]:
         totals = (self.total(stage, device) for stage in self.partition.stages_on[device])
-        return [sum(total.times_s[each] for each in passes) for total in totals]
+        return [sum(total[:3][each] for each in passes) for total in totals]
 
     def _exposed_s(self, traffic_s: float, device: int, beside: Sequence[int]) -> float:
         """What is left of data-parallel traffic beside the first forward or the last backward."""

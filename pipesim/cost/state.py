@@ -1,6 +1,7 @@
 """Weights, gradients and optimizer state: their size on one device, and the optimizer's kernels."""
 
 from collections import Counter
+from operator import sub
 from typing import NamedTuple
 
 from pipesim.cost.profiles import Profile
@@ -10,6 +11,7 @@ from pipesim.model.graph import Graph
 from pipesim.model.sparse.gradients import touched_rows
 from pipesim.ops.base import Kernel
 from pipesim.ops.tensors import Spec
+from pipesim.parallel.mesh import DENSE_REPLICAS, EXPERT_REPLICAS, Mesh, ReplicaAxes
 
 _WIDE = ITEM_BYTES["fp32"]
 
@@ -27,6 +29,33 @@ class ParameterState(NamedTuple):
     """Those that train."""
     untouched_bytes: int = 0
     """Rows that SGD skips, since a row-sparse gradient lacks them."""
+    expert_weight_bytes: int = 0
+    expert_trained_bytes: int = 0
+    expert_gradient_bytes: int = 0
+    expert_optimizer_bytes: int = 0
+    expert_main_grad_bytes: int = 0
+    expert_parameters: int = 0
+    """The routed experts' share of the first six."""
+
+    def marked(self, is_expert: bool) -> "ParameterState":
+        return ParameterState(*self[:7], *self[:6]) if is_expert else self
+
+    def split(self) -> tuple["ParameterState", "ParameterState"]:
+        """The dense weights, and the experts."""
+        experts = ParameterState(*self[7:])
+        return ParameterState(*map(sub, self[:7], experts)), experts
+
+
+class Sharding(NamedTuple):
+    """How the replicas of one kind of weight share its state."""
+
+    axes: ReplicaAxes
+    optimizer: int
+    gradients: int
+    weights: int
+    """Into how many shards ZeRO cuts each."""
+    extra_weight_share: float
+    bucket_share: float
 
 
 class StaticMemory(NamedTuple):
@@ -42,49 +71,69 @@ class ModelState:
         self._graph, self._profile, self._training = graph, profile, job.training
         self._has_master = bool(self._training and self._training.master_weights)
         self._moments = 2 if self._training and self._training.optimizer == "adamw" else 0
-        zero, replicas = job.zero_stage, job.zero_ranks
-        self.optimizer_shards, self.gradient_shards, self.weight_shards = (
-            replicas if zero >= stage else 1 for stage in (1, 2, 3)
-        )
-        under_fsdp = replicas > 1 and job.keeps_weights_gathered
-        # Without master weights, FSDP's shard of the weights stays beside the gathered ones.
-        self._extra_weight_share = 1 / replicas if under_fsdp and not self._has_master else 0
-        # With them, it sums micro-batches in the master's format, as torchtitan sets it to.
+        zero, mesh = job.zero_stage, Mesh.of(job.parallel)
+        under_fsdp = job.zero_ranks > 1 and job.keeps_weights_gathered
+        # With master weights, FSDP sums micro-batches in their format, as torchtitan sets it to.
         sums_in_fp32 = profile.fp32_gradients or (under_fsdp and self._has_master)
         self.gradient_formats = {"bf16": "fp32"} if sums_in_fp32 else {}
-        # DDP all-reduces a copy of the gradients, and FSDP scatters them into a shard of its own.
-        has_buckets = profile.buckets_gradients and job.weight_replicas > 1 and zero < 2
-        self._bucket_share = 1 / replicas if under_fsdp else has_buckets
+        self._dense = self._sharding(job, mesh, DENSE_REPLICAS)
+        self._experts = self._sharding(job, mesh, EXPERT_REPLICAS)
         scatters = zero == 3 or (zero > 0 and profile.scatters_gradients)
         self.reduction = "reduce_scatter" if scatters else "all_reduce"
         """The collective that sums the replicas' gradients."""
         self._touched = touched_rows(graph, job)
         self._known: dict[tuple[str, ...], ParameterState] = {}
 
+    def _sharding(self, job: Job, mesh: Mesh, axes: ReplicaAxes) -> Sharding:
+        zero = job.zero_stage
+        ranks = mesh.size(axes.shard)
+        optimizer, gradients, weights = (ranks if zero >= stage else 1 for stage in (1, 2, 3))
+        under_fsdp = ranks > 1 and job.keeps_weights_gathered
+        # Without master weights, FSDP's shard of the weights stays beside the gathered ones.
+        extra_share = 1 / ranks if under_fsdp and not self._has_master else 0
+        # DDP all-reduces a copy of the gradients, and FSDP scatters them into a shard of its own.
+        has_buckets = self._profile.buckets_gradients and mesh.size(axes.whole) > 1 and zero < 2
+        bucket_share = 1 / ranks if under_fsdp else has_buckets
+        return Sharding(axes, optimizer, gradients, weights, extra_share, bucket_share)
+
     def of(self, weights: tuple[str, ...]) -> ParameterState:
         if (known := self._known.get(weights)) is None:
-            specs, trained = self._graph.weights, self._graph.needs_gradient
+            graph, touched = self._graph, self._touched
+            specs, trained, routed = graph.weights, graph.needs_gradient, graph.expert_weights
             counts = Counter(
-                [(specs[name].spec, name in trained, self._touched.get(name)) for name in weights]
+                [(specs[x].spec, x in trained, touched.get(x), x in routed) for x in weights]
             )
-            parts = ([count * size for size in self._one(*kind)] for kind, count in counts.items())
+            parts = (
+                [count * size for size in self._one(spec, trains, rows).marked(is_expert)]
+                for (spec, trains, rows, is_expert), count in counts.items()
+            )
             known = self._known[weights] = ParameterState(*map(sum, zip(*parts, strict=True)))
         return known
 
+    def parts(self, held: ParameterState) -> list[tuple[Sharding, ParameterState]]:
+        """The dense weights and, if there are any, the experts', which have other replicas."""
+        if not held.expert_weight_bytes:
+            return [(self._dense, held)]
+        return list(zip((self._dense, self._experts), held.split(), strict=True))
+
     def static(self, held: ParameterState) -> StaticMemory:
-        return StaticMemory(
-            int(held.weight_bytes * (1 + self._extra_weight_share)) // self.weight_shards,
-            held.gradient_bytes // self.gradient_shards,
-            held.optimizer_bytes // self.optimizer_shards,
-        )
+        weights = gradients = optimizer = 0
+        for shards, own in self.parts(held):
+            weights += int(own.weight_bytes * (1 + shards.extra_weight_share)) // shards.weights
+            gradients += own.gradient_bytes // shards.gradients
+            optimizer += own.optimizer_bytes // shards.optimizer
+        return StaticMemory(weights, gradients, optimizer)
 
     def bucket_bytes(self, held: ParameterState) -> int:
         """What the reduction between replicas needs beside the gradients."""
-        return int(held.gradient_bytes * self._bucket_share)
+        return sum(int(own.gradient_bytes * each.bucket_share) for each, own in self.parts(held))
 
     def update_kernels(self, held: ParameterState) -> list[Kernel]:
         """The optimizer's step over this device's share, and clearing the gradients."""
-        profile, shards = self._profile, self.optimizer_shards
+        return [kernel for part in self.parts(held) for kernel in self._update_kernels(*part)]
+
+    def _update_kernels(self, sharding: Sharding, held: ParameterState) -> list[Kernel]:
+        profile, shards = self._profile, sharding.optimizer
         if not held.parameters:
             return []
         rewritten = held.optimizer_bytes + held.trained_bytes - held.untouched_bytes
@@ -94,7 +143,7 @@ class ModelState:
             other_bytes += 3 * held.main_grad_bytes + 2 * _WIDE * held.parameters
         elif self._training and self._training.clip_grad_norm:
             other_bytes += 3 * held.gradient_bytes
-        clearing = 0 if profile.frees_gradients else held.gradient_bytes / self.gradient_shards
+        clearing = 0 if profile.frees_gradients else held.gradient_bytes / sharding.gradients
         return [
             Kernel("optimizer", held.parameters / shards, step_bytes / shards, "fp32"),
             Kernel("elementwise", 0, other_bytes / shards + clearing, "fp32"),

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pipesim.cost.kernel_rules.experts import dispatch_time_s
 from pipesim.cost.lowering import Lowered
 from pipesim.cost.profiles import Profile
 from pipesim.cost.state import ModelState, ParameterState
@@ -13,6 +14,7 @@ from pipesim.hardware.device import Device
 from pipesim.hardware.kernels import TENSOR_KINDS, kernel_s, throttled
 from pipesim.ops.base import Kernel
 from pipesim.ops.collectives import RegionInput
+from pipesim.ops.expert_parallel import EXPERT_AXES
 from pipesim.scenario.runtime import Runtime, Traffic
 
 Passes = tuple[float, float, float]
@@ -29,6 +31,8 @@ class OpCost(NamedTuple):
     host_s: Passes = (0.0, 0.0, 0.0)
     flops: float = 0.0
     moved_bytes: float = 0.0
+    dispatch_s: Passes = (0.0, 0.0, 0.0)
+    """The part of `times_s` in which tokens travel to their experts or back."""
 
     def repeated(self, times: int) -> "OpCost":
         times_s, host_s = (summed([each] * times) for each in (self.times_s, self.host_s))
@@ -44,6 +48,7 @@ class _Load(NamedTuple):
     launches: float = 0
     flops: float = 0.0
     moved_bytes: float = 0.0
+    dispatch_s: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +80,8 @@ class RankTimer:
         forward_launch_s, backward_launch_s = self._launch_costs_s(recomputes)
 
         def time_s(load: _Load, exposed: float = 1.0) -> float:
-            return load.tensor_s * slowdown + load.other_s + load.traffic_s * exposed
+            compute_s = load.tensor_s * slowdown + load.other_s
+            return compute_s + load.traffic_s * exposed + load.dispatch_s
 
         costs = []
         for name, op, _ in lowered.body.nodes:
@@ -89,44 +95,53 @@ class RankTimer:
                 backward_launch_s * of_weights.launches,
             )
             every = _total([*loads[name], repeat])
-            costs.append(OpCost(name, op.name, times_s, host_s, every.flops, every.moved_bytes))
+            dispatch_s = (forward.dispatch_s, repeat.dispatch_s + of_inputs.dispatch_s, 0.0)
+            costs.append(
+                OpCost(name, op.name, times_s, host_s, every.flops, every.moved_bytes, dispatch_s)
+            )
         return costs
 
     def zero_costs(
         self, state: ModelState, held: ParameterState, beside_s: Passes
     ) -> Iterator[OpCost]:
         """A sharded weight is gathered for each pass, and a sharded gradient is scattered."""
-        gathered_bytes = held.weight_bytes * (state.weight_shards > 1)
-        regathered_bytes = gathered_bytes * any(beside_s[1:])
-        scattered_bytes = held.gradient_bytes * (state.gradient_shards > 1)
+        gather_s = scatter_s = gathered_bytes = scattered_bytes = 0.0
+        for shards, own in state.parts(held):
+            ring = self.rings[shards.axes.shard]
+            if shards.weights > 1:
+                gathered_bytes += own.weight_bytes
+                gather_s += ring.time_s("all_gather", own.weight_bytes)
+            if shards.gradients > 1:
+                scattered_bytes += own.gradient_bytes
+                scatter_s += ring.time_s(state.reduction, own.gradient_bytes)
         if not (gathered_bytes or scattered_bytes):
             return
+        regathers = any(beside_s[1:])
         forward_s, input_s, weight_s = beside_s if self.runtime.overlaps("data") else (0, 0, 0)
-        gather_s = self.exposed_s(
-            self.rings["dp_shard"].time_s("all_gather", gathered_bytes), forward_s
-        )
-        regather_s = self.rings["dp_shard"].time_s("all_gather", regathered_bytes)
-        both_s = regather_s + self.rings["dp_shard"].time_s(state.reduction, scattered_bytes)
+        regather_s, gather_s = gather_s * regathers, self.exposed_s(gather_s, forward_s)
+        both_s = regather_s + scatter_s
         exposed = both_s and self.exposed_s(both_s, input_s + weight_s) / both_s
-        times_s = (gather_s, exposed * regather_s, exposed * (both_s - regather_s))
-        moved_bytes = gathered_bytes + regathered_bytes + scattered_bytes
+        times_s = (gather_s, exposed * regather_s, exposed * scatter_s)
+        moved_bytes = gathered_bytes * (1 + regathers) + scattered_bytes
         yield OpCost("zero", "collective", times_s, moved_bytes=moved_bytes)
 
     def _load(self, kernels: Sequence[Kernel]) -> _Load:
-        tensor_s = other_s = traffic_s = flops = moved_bytes = 0.0
+        tensor_s = other_s = traffic_s = flops = moved_bytes = dispatch_s = 0.0
         other_s += self._context_s(kernels)
         calls: float = launches(kernels) + _CALL_LAUNCHES * bool(kernels)
         for kernel in kernels:
             flops, moved_bytes = flops + kernel.flops, moved_bytes + kernel.moved_bytes
             if kernel.axis:
-                if kernel.axis != "cp":
+                if kernel.axis in EXPERT_AXES:
+                    dispatch_s += dispatch_time_s(kernel, self.rings[kernel.axis])
+                elif kernel.axis != "cp":
                     traffic_s += self.rings[kernel.axis].time_s(kernel.kind, kernel.moved_bytes)
                 calls += self.profile.overheads.collective_launches
             elif kernel.kind in TENSOR_KINDS and kernel.dtype in NARROW_FORMATS:
                 tensor_s += kernel_s(kernel, self.device)
             else:
                 other_s += kernel_s(kernel, self.device)
-        return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes)
+        return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes, dispatch_s)
 
     def _context_s(self, kernels: Sequence[Kernel]) -> float:
         """What an operator waits for its context ranks. Keys on their way around the ring travel

@@ -5,7 +5,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from pipesim.cost.layers import LayerCost, LayerCosts
-from pipesim.cost.timing import Passes
+from pipesim.cost.timing import Passes, summed
 from pipesim.model.graph import Layer
 from pipesim.ops.tensors import Spec
 
@@ -26,10 +26,13 @@ class StageTotal(NamedTuple):
     first_backward_rise_bytes: int
     """The same where the pass also allocates the gradients."""
     placeholders: frozenset[Spec]
+    dispatch_s: Passes
+    """The experts' traffic, which the times above leave out."""
 
     @property
     def times_s(self) -> Passes:
-        return self.forward_s, self.input_grad_s, self.weight_grad_s
+        """With no traffic hidden."""
+        return summed([self[:3], self.dispatch_s])
 
 
 def stage_total(
@@ -66,6 +69,7 @@ def stage_total(
         max(0, forward_peak + size_bytes(saved - made) - saved_bytes),
         *_backward_rises(costs, added_bytes),
         frozenset().union(*(cost.placeholders for cost in costs)),
+        summed(cost.dispatch_s for cost in costs),
     )
 
 

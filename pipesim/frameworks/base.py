@@ -91,7 +91,14 @@ class Framework:
 
     def runtime_defaults(self, job: Job) -> dict[str, Any]:
         is_compiled = job.device_kind in ("tpu", "ipu")  # a compiler fuses the loss
-        return {**self.switches, **({"cross_entropy": "fused"} if is_compiled else {})}
+        defaults = {**self.switches, **({"cross_entropy": "fused"} if is_compiled else {})}
+        if job.parallel.expert > 1 and self.pairs_passes(entry_for(job.pipeline.schedule)):
+            defaults["overlap"] = ["data", "pipeline", "expert"]
+        return defaults
+
+    def pairs_passes(self, schedule: Entry) -> bool:
+        """Without being asked. Real frameworks run a pair one pass after the other by default."""
+        return self.is_ideal and schedule.pairs_passes
 
     def training_defaults(self, job: Job) -> dict[str, Any]:
         return {"master_weights": True}
@@ -174,7 +181,7 @@ class Framework:
         if self.deals_stages_in_order and [each[0] for each in placement] != in_order:
             reason = "it deals its stages to the ranks in order. Leave the devices out"
             yield Refusal("pipeline.placement", reason)
-        yield from self._overlap_limits(job, "pipeline")
+        yield from self._overlap_limits(job, "pipeline", "expert")
 
     def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         """Those that hold whatever the schedule and the split."""

@@ -21,6 +21,8 @@ _SOUND_SWITCHES: Switches = {
     "runtime.tie_optimizer": ("same",),
     "runtime.tie_norm": ("once",),
     "runtime.replica_gradient": ("sum",),
+    "runtime.expert_gradient": ("global",),
+    "runtime.aux_loss_scaling": ("per-step",),
     "runtime.loss_scaling": ("mean-of-means", "per-token"),
     "runtime.scale_grads": (False,),
     "runtime.clip_norm": ("global",),

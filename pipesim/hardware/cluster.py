@@ -48,6 +48,9 @@ class Ring(NamedTuple):
         else:
             share = 1.0 if collective == "broadcast" else (self.members - 1) / self.members
             wire_s = _PASSES[collective] * share * size_bytes / self.bandwidth
+        return self.with_start_s(wire_s)
+
+    def with_start_s(self, wire_s: float) -> float:
         # With chunks of the best size, filling the ring costs the geometric mean of the two.
         return self.latency_s + wire_s + sqrt(self.ramp_s * wire_s)
 

@@ -20,6 +20,7 @@ from pipesim.model.families.blocks import Sizes
 from pipesim.model.inputs import Input
 from pipesim.model.styles import Style
 from pipesim.ops.base import Op, ShapeError
+from pipesim.ops.experts import GroupedLinear
 from pipesim.ops.tensors import Array, Spec
 
 Initializer = Callable[["np.random.Generator", tuple[int, ...]], Array]
@@ -192,6 +193,21 @@ class Graph:
     def is_shardable(self) -> bool:
         """Whether it has a plan for tensor parallelism."""
         return any(body.plan for body in self.bodies)
+
+    @cached_property
+    def expert_weights(self) -> frozenset[str]:
+        """Those of routed experts, each of which stacks all of a layer's."""
+        own = {
+            body: {x for _, op, xs in body.nodes if isinstance(op, GroupedLinear) for x in xs}
+            for body in self.bodies
+        }
+        return frozenset(
+            name
+            for each in self.layers
+            if own[each.body]
+            for local, name in zip(each.body.weights, each.weights, strict=True)
+            if local in own[each.body]
+        )
 
     @cached_property
     def has_sparse_gradients(self) -> bool:

@@ -67,28 +67,24 @@ def _route(body: BodyBuilder, spec: MoeSpec, x: str, hidden: int) -> tuple[str, 
 
 
 def _experts(body: BodyBuilder, spec: MoeSpec, rows: str, counts: str, hidden: int) -> str:
-    def linear(name: str, x: str, shape: tuple[int, int], cut_dim: int) -> str:
+    def linear(name: str, x: str, shape: tuple[int, int], is_rowwise: bool = False) -> str:
         name = f"ffn.experts.{name}"
         operands = [x, body.weight(f"{name}.weight", spec.experts, *shape), counts]
         if spec.bias:
             operands.append(body.weight(f"{name}.bias", spec.experts, shape[0]))
-        return body.add(name, GroupedLinear(), *operands, style=Routed(cut_dim))
+        return body.add(name, GroupedLinear(is_rowwise), *operands, style=Routed())
 
-    gate, up = (linear(name, rows, (spec.width, hidden), 1) for name in ("gate", "up"))
+    gate, up = (linear(name, rows, (spec.width, hidden)) for name in ("gate", "up"))
     activation = ClampedSilu(*spec.clamp) if spec.clamp else FFN_ACTIVATIONS[spec.activation]
     gate = body.add("ffn.experts.activation", activation, gate, style=Routed())
     if spec.clamp:
         up = body.add("ffn.experts.clamp", ClampedPlusOne(spec.clamp.limit), up, style=Routed())
     inner = body.add("ffn.experts.product", Multiply(), gate, up, style=Routed())
-    return linear("down", inner, (hidden, spec.width), 2)
+    return linear("down", inner, (hidden, spec.width), is_rowwise=True)
 
 
 def routers(body: Body) -> list[Node]:
     return [node for node in body.nodes if isinstance(node.op, TopK)]
-
-
-def has_experts(graph: Graph) -> bool:
-    return any(map(routers, graph.bodies))
 
 
 def with_balancing_loss(graph: Graph, weight: float, tokens: str) -> Graph:

@@ -41,8 +41,5 @@ class SharedHead:
 class Routed:
     """Part of an expert layer, on a rank's own tokens. The expert axes cut its weights instead."""
 
-    cut_dim: int | None = None
-    """Of a weight [experts, out, in]: 1 as `Colwise`, or 2 as `Rowwise`."""
-
 
 Style = Colwise | Rowwise | VocabParallel | ByHead | SharedHead | Routed

@@ -95,6 +95,14 @@ class PipelineRank:
             for axis, placement in self.blueprint.sharded.gradient_placements(name).items():
                 if placement != PARTIAL or self.runtime.replica_gradient == "sum":
                     self._reduce(name, axis)
+            if self.runtime.expert_gradient == "local":
+                self._average_over_own_replicas(name)
+
+    def _average_over_own_replicas(self, name: str) -> None:
+        """Each loss has been divided by the number of all ranks, of which an expert is on 1/ep."""
+        if name in self.blueprint.sharded.whole.expert_weights:
+            for device, part in zip(self.devices, self._gradients(name), strict=True):
+                device.gradients.replace(name, scaled(part, self.blueprint.mesh.size("ep")))
 
     def reduce_data(self, names: Collection[str]) -> None:
         """An all-reduce or, under ZeRO, a reduce-scatter. Each loss has its share already."""

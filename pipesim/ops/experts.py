@@ -118,6 +118,8 @@ class GroupedLinear(Op):
     bias [experts, out].
     """
 
+    is_rowwise: bool = False
+    """Whether expert-tensor ranks share its input features, and not its output features."""
     summed_over: str | None = None
     """The axis whose ranks' results will be summed, so that only the first adds the bias."""
     is_grouped: bool = True

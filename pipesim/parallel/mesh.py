@@ -58,6 +58,8 @@ class Mesh:
     batch_axes = tuple(axis.name for axis in AXES if axis.splits_batch)
     model_axes = tuple(axis.name for axis in AXES if not axis.splits_batch and axis.name != "pp")
     """Those whose ranks share the work of one layer on one micro-batch."""
+    layer_axes = (*model_axes, "etp", "ep")
+    """Those along which ranks meet inside a layer."""
 
     def __init__(self, *, sequence_parallel: bool = False, shard: int | None = None, **sizes: int):
         """Takes the sizes of `AXES`, `etp` and `ep`, each 1 if it is left out.

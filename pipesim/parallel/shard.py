@@ -7,10 +7,12 @@ from functools import cached_property
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph, Layer, bindings, output_bindings
 from pipesim.model.styles import VocabParallel
-from pipesim.parallel import context
+from pipesim.parallel import context, expert
 from pipesim.parallel.mesh import Mesh
 from pipesim.parallel.placements import PARTIAL, REPLICATE, Placement, Placements, Shard
 from pipesim.parallel.tensor import AXIS, KEY, ShardedBody, shard_body
+
+_ONE_DEVICE = Mesh()
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,24 +22,30 @@ class ShardedGraph:
     whole: Graph
     _bodies: Mapping[str, ShardedBody]
     """By layer. Empty if no weight is sharded."""
-    _shares_tokens: bool = False
+    _mesh: Mesh = _ONE_DEVICE
 
     def placements(self, tensor: str) -> Placements:
         """Of an input, a weight or a layer's output, within one replica."""
+        if tensor in self._of_experts:
+            return self._of_experts[tensor]
         return {**self._along_context(tensor), **_along_axis(self._placed[0].get(tensor))}
 
     def _along_context(self, tensor: str) -> Placements:
         whole = self.whole
-        if not self._shares_tokens or tensor in whole.weights:
+        if self._mesh.size(context.AXIS) == 1 or tensor in whole.weights:
             return {}
-        if any(tensor == loss.name for loss in whole.losses):
-            return {context.AXIS: PARTIAL}
+        for loss in (each for each in whole.losses if each.name == tensor):
+            return {context.AXIS: PARTIAL} if self._along_context(loss.inputs[0]) else {}
         has_tokens = context.has_tokens(whole.specs[tensor], whole)
         return {context.AXIS: context.BY_TOKEN} if has_tokens else {}
 
     def gradient_placements(self, weight: str) -> Placements:
         """As the backward pass leaves it."""
-        return _along_axis(self._placed[1].get(weight))
+        return self._of_experts.get(weight) or _along_axis(self._placed[1].get(weight))
+
+    @cached_property
+    def _of_experts(self) -> dict[str, Placements]:
+        return expert.expert_placements(self.whole, self._mesh)
 
     @cached_property
     def _placed(self) -> tuple[dict[str, Placement], dict[str, Placement]]:
@@ -55,7 +63,7 @@ class ShardedGraph:
 
 def shard(graph: Graph, mesh: Mesh, vocab_multiple: int = 1) -> ShardedGraph:
     """Each rank's share of a vocabulary is padded to a multiple of `vocab_multiple`."""
-    key = (*map(mesh.size, mesh.model_axes), mesh.sequence_parallel, vocab_multiple)
+    key = (*map(mesh.size, mesh.layer_axes), mesh.sequence_parallel, vocab_multiple)
     if key not in graph.shards:
         graph.shards[key] = _sharded(graph, mesh, vocab_multiple)
     result: ShardedGraph = graph.shards[key]
@@ -63,12 +71,12 @@ def shard(graph: Graph, mesh: Mesh, vocab_multiple: int = 1) -> ShardedGraph:
 
 
 def _sharded(graph: Graph, mesh: Mesh, vocab_multiple: int) -> ShardedGraph:
-    if mesh.size(context.AXIS) == 1:
-        return _by_tensor(graph, mesh, vocab_multiple)
-    context.check_context(graph, mesh)
+    expert.check_experts(graph, mesh)
+    if shares_tokens := mesh.size(context.AXIS) > 1:
+        context.check_context(graph, mesh)
     sharded = _by_tensor(graph, mesh, vocab_multiple)
-    local = context.shard_context(sharded.local, graph, mesh)
-    return replace(sharded, local=local, _shares_tokens=True)
+    local = context.shard_context(sharded.local, graph, mesh) if shares_tokens else sharded.local
+    return replace(sharded, local=expert.shard_experts(local, mesh), _mesh=mesh)
 
 
 def _by_tensor(graph: Graph, mesh: Mesh, vocab_multiple: int) -> ShardedGraph:

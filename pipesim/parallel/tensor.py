@@ -75,6 +75,7 @@ class _Sharder:
         vocab_multiple: int,
     ):
         self._body, self._specs, self._ranks = body, specs, mesh.size(AXIS)
+        self._context_ranks = mesh.size("cp")
         self._by_sequence, self._by_token = (
             mesh.sequence_parallel,
             Shard(0, multiple=vocab_multiple),
@@ -165,12 +166,13 @@ class _Sharder:
     def _routed(self, node: Node) -> None:
         """The experts see each token once, so ranks that have the same tokens share them out."""
         weights = [name for name in node.operands if name in self._body.weights]
-        self._hold(weights, REPLICATE, gradient=PARTIAL)
+        self._hold(weights, REPLICATE)
         operands = tuple(name if name in weights else self._own(name) for name in node.operands)
         if not isinstance(node.op, Unpermute):
             self._emit(node._replace(operands=operands), _BY_ROW)
             return
-        node, seq = node._replace(operands=operands), self._specs[node.name].shape[_BY_SEQUENCE.dim]
+        node = node._replace(operands=operands)
+        seq = self._specs[node.name].shape[_BY_SEQUENCE.dim] // self._context_ranks
         if self._by_sequence or self._ranks == 1:
             self._emit(node, _BY_SEQUENCE if self._by_sequence else REPLICATE)
         else:

@@ -60,6 +60,13 @@ class Phase:
 class Costs(Protocol):
     def stage_times(self, stage: int, device: int) -> StageTimes: ...
 
+    def hideable_times(self, stage: int, device: int) -> StageTimes:
+        """The part of those that is traffic, which another pass's compute can hide."""
+
+    @property
+    def overlap_cost(self) -> float:
+        """The share of hidden traffic's time that compute loses all the same."""
+
     def transfer(self, route: Route) -> Transfer: ...
 
     def phase_s(self, phase: Phase) -> float:

@@ -1,6 +1,6 @@
 """Laying a schedule and its phases out as lanes of timed tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from pipesim.partition.stages import Partition
 from pipesim.program import messages
 from pipesim.program.costs import Costs, Phase, Route, StageTimes
 from pipesim.program.messages import Messages, signals
+from pipesim.program.pairing import paired_durations_s
 from pipesim.program.program import Program
 from pipesim.program.step_end import PhasesByDevice
 from pipesim.schedule.actions import Kind, Schedule
@@ -23,11 +24,15 @@ def lower(
     partition: Partition,
     costs: Costs,
     blocking: bool = False,
+    pairs_passes: bool = False,
 ) -> Program:
     """Each device runs its row and then its phases."""
     lanes = _Lanes(schedule, phases)
     tasks = lanes.tasks
-    duration_s = _action_times(tasks, partition, costs)
+    duration_s = _action_times(tasks, partition, costs.stage_times)
+    if pairs_passes:
+        traffic_s = _action_times(tasks, partition, costs.hideable_times)
+        duration_s = paired_durations_s(tasks, duration_s, traffic_s, costs.overlap_cost)
     for task, phase in lanes.phases.items():
         if tasks.kind[task] == Kind.PHASE.value:
             duration_s[task] = costs.phase_s(phase)
@@ -50,7 +55,9 @@ def lower(
     return lanes.program(duration_s, routes, groups + waits)
 
 
-def _action_times(tasks: Schedule, partition: Partition, costs: Costs) -> Array:
+def _action_times(
+    tasks: Schedule, partition: Partition, times_of: Callable[[int, int], StageTimes]
+) -> Array:
     held = [
         (index, device) for index, each in enumerate(partition.stages) for device in each.devices
     ]
@@ -58,7 +65,7 @@ def _action_times(tasks: Schedule, partition: Partition, costs: Costs) -> Array:
     kinds = len(StageTimes._fields)
     first_row = np.zeros((len(partition.stages), partition.devices), np.int32)
     first_row[stages, devices] = kinds * np.arange(len(held))
-    times = [time_s for stage, device in held for time_s in costs.stage_times(stage, device)]
+    times = [time_s for stage, device in held for time_s in times_of(stage, device)]
     timed = np.flatnonzero(tasks.kind < kinds)
     row = first_row[tasks.stage[timed], tasks.device[timed]] + tasks.kind[timed]
     duration_s = np.zeros(len(tasks))

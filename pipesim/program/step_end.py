@@ -28,7 +28,9 @@ def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> Phases
     def on_each(kind: PhaseKind) -> list[Phase]:
         return [Phase(kind, (device,)) for device in devices]
 
-    data = _by_device(partition, on_each("reduce_data") if job.weight_replicas > 1 else [])
+    replicates_experts = bool(graph.expert_weights) and job.expert_replicas > 1
+    reduces = job.weight_replicas > 1 or replicates_experts
+    data = _by_device(partition, on_each("reduce_data") if reduces else [])
     trained = [tie for tie in _copied(partition) if tie.weight in graph.needs_gradient]
     ties = _tie_reductions(runtime, partition, trained)
     first, second = (ties, data) if job.framework.reduces_ties_first else (data, ties)
@@ -41,7 +43,7 @@ def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> Phases
         is_shared = "global" in scopes or "first-stage" in scopes
         phases += [Phase("norm", tuple(devices))] if is_shared else on_each("norm")
     phases += on_each("update")
-    if job.zero_ranks > 1 and job.zero_stage in (1, 2):
+    if (job.zero_ranks > 1 or replicates_experts) and job.zero_stage in (1, 2):
         phases += on_each("gather_weights")
     last = _by_device(partition, phases)
     return [first[device] + second[device] + last[device] for device in devices]

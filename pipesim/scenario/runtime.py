@@ -8,7 +8,7 @@ from pipesim.scenario.fields import Choice, Registered, Section
 
 FRAMEWORKS = Registered("pipesim.frameworks", "FRAMEWORKS")
 FrameworkName = Annotated[str, FRAMEWORKS]
-Traffic = Literal["tensor", "data", "pipeline"]
+Traffic = Literal["tensor", "data", "pipeline", "expert"]
 
 _BESIDE_COMPUTE: list[Traffic] = ["data", "pipeline"]
 
@@ -58,6 +58,15 @@ class Runtime(Section):
         description="Under sequence parallelism: whether tensor ranks sum the gradients of the "
         "weights that they replicate, such as the norms'.",
     )
+    expert_gradient: Choice[Literal["global", "local"]] = Field(
+        "global",
+        description="Whether an expert's gradient is averaged over all ranks whose tokens it "
+        "serves, or over its own replicas only.",
+    )
+    aux_loss_scaling: Choice[Literal["per-step", "per-micro-batch"]] = Field(
+        "per-step",
+        description="Whether the balancing loss's gradient is divided by the micro-batch count.",
+    )
     loss_scaling: Choice[Literal["per-token", "mean-of-means", "none", "every-stage"]] = Field(
         "per-token", description="How micro-batch losses become the step's loss."
     )
@@ -100,6 +109,19 @@ class Runtime(Section):
         "ring",
         description="Timing and memory only: context ranks pass keys around beside compute, trade "
         "tokens for heads (Ulysses), or gather all keys before they attend.",
+    )
+    routing: Choice[Literal["learned", "balanced", "padded"]] = Field(
+        "learned",
+        description="Timing and memory only: the experts' load is as uneven as a trained router "
+        "leaves it, is forced to be even, or is padded to a capacity of 1.",
+    )
+    expert_dispatch: Choice[Literal["all-to-all", "all-gather", "deepep"]] = Field(
+        "all-to-all",
+        description="Timing and memory only: a token is sent once for each of its experts, to "
+        "every rank, or once to each node that has one of them.",
+    )
+    grouped_gemm: bool = Field(
+        True, description="Timing only: whether one kernel multiplies for all of a rank's experts."
     )
     return_outputs: bool = Field(
         False,

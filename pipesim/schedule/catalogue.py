@@ -53,6 +53,8 @@ class Entry:
     """How many devices hold each stage."""
     splits_backward: bool = False
     """Whether it puts weight gradients off, to fill the gaps."""
+    pairs_passes: bool = False
+    """Whether it is meant to run a forward beside a backward, which hides the experts' traffic."""
     flushes: bool = True
     """Whether the weights are updated once, after all micro-batches."""
     has_barriers: bool = False
@@ -162,6 +164,7 @@ _ENTRIES = (
         "DualPipe folded into a V, so every weight is held once.",
         patterns.dualpipe_v,
         folded,
+        pairs_passes=True,
         splits_backward=True,
     ),
     for_any_placement(
@@ -183,6 +186,7 @@ _ENTRIES = (
         patterns.dualpipe,
         mirrored,
         copies=2,
+        pairs_passes=True,
         splits_backward=True,
         leaner="dualpipe-v",
     ),

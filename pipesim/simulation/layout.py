@@ -70,7 +70,9 @@ class Layout:
     def program_for(self, schedule: Schedule) -> Program:
         phases = closing_phases(self.job, self.partition, schedule)
         blocking = self.job.runtime.sends == "blocking"
-        return lower(schedule, phases, self.partition, self.costs, blocking)
+        return lower(
+            schedule, phases, self.partition, self.costs, blocking, self.job.hides_dispatch
+        )
 
     def with_partition(self, partition: Partition) -> "Layout":
         return replace(self, partition=partition)

@@ -18,7 +18,11 @@ from pipesim.partition.stages import Placement
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
 from pipesim.schedule.csv_format import WrittenSchedule, written_schedule
-from pipesim.simulation.unused_keys import refuse_unused_keys, refuse_unused_loss_scale
+from pipesim.simulation.unused_keys import (
+    refuse_unused_expert_keys,
+    refuse_unused_keys,
+    refuse_unused_loss_scale,
+)
 
 
 class Resolved(NamedTuple):
@@ -44,6 +48,7 @@ def _resolve(scenario: Scenario, written: WrittenSchedule | None) -> Resolved:
     kind = devices_of(scenario.hardware)[0].kind
     job = Job(_with_model_defaults(scenario, graph), interleaves, kind)
     refuse_unused_loss_scale(job)
+    refuse_unused_expert_keys(job, graph)
     return Resolved(job, placement, graph)
 
 

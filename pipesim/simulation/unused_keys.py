@@ -14,6 +14,7 @@ from typing import Any
 from pipesim.errors import ScenarioError
 from pipesim.formats import FORMATS
 from pipesim.job import Job
+from pipesim.model.graph import Graph
 from pipesim.scenario import Scenario
 from pipesim.scenario.runtime import Runtime
 from pipesim.scenario.training import Training
@@ -49,6 +50,15 @@ def refuse_unused_loss_scale(job: Job) -> None:
     """Apart from the rest, since the format may be that of the model's file."""
     if job.training and job.training.loss_scale and not FORMATS[job.dtype].needs_loss_scale:
         raise ScenarioError(f"is for fp16, not {job.dtype}. Remove it.", "training.loss_scale")
+
+
+def refuse_unused_expert_keys(job: Job, graph: Graph) -> None:
+    """Apart from the rest, since only the graph tells whether a model has experts."""
+    keys = ["runtime.routing", "runtime.expert_dispatch", "runtime.grouped_gemm"]
+    keys += ["training.aux_loss"] if job.training and job.training.aux_loss else []
+    for key in () if graph.expert_weights else keys:
+        if _is_changed(job.stated, key):
+            raise ScenarioError("is for experts, and this model has none. Remove it.", key)
 
 
 def _with_costs(scenario: Scenario) -> Iterator[_Unused]:

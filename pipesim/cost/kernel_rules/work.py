@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pipesim.formats import ITEM_BYTES
 from pipesim.ops.base import Kernel, Op, Saved
+from pipesim.ops.experts import GroupedLinear
 from pipesim.ops.matmul import Linear
 from pipesim.ops.tensors import Spec
 
@@ -43,7 +44,7 @@ def own_work(site: Site) -> Work:
         op.gradient_kernels(operands, output, wanted) if any(wanted) else []
         for wanted in (site.of_inputs, site.of_weights)
     )
-    if isinstance(op, Linear):  # this matmul runs down the columns of both operands
+    if isinstance(op, Linear | GroupedLinear):  # this matmul runs down the columns of both operands
         of_weights = [
             each._replace(kind="matmul_transposed") if each.kind == "matmul" else each
             for each in of_weights

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, get_args
 
 from pipesim.cost.kernel_rules import eager, fused
+from pipesim.cost.kernel_rules.experts import weighted_in_activation
 from pipesim.cost.profiles import Profile
 from pipesim.formats import NARROW_FORMATS
 from pipesim.frameworks import flags
@@ -29,6 +30,7 @@ from pipesim.ops.activations import FFN_ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention
 from pipesim.ops.combining import Multiply
 from pipesim.ops.embeddings import Embedding
+from pipesim.ops.experts import Unpermute
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.rotary import Rotary
 from pipesim.partition.stages import Partition, Placement
@@ -44,6 +46,7 @@ _KERNELS = Profile(
     {
         **{type(op): fused.activation for op in FFN_ACTIVATIONS.values()},
         Multiply: fused.gate,
+        Unpermute: weighted_in_activation,
         Dropout: fused.dropout,
         CrossEntropy: fused.cross_entropy,
         Embedding: eager.embedding,
@@ -129,6 +132,10 @@ class Megatron(Framework):
         if uses_sgd and job.parallel.zero and job.weight_replicas > 1:
             reason = "its distributed optimizer takes Adam, not SGD"
             yield Refusal("parallel.zero", f"{reason}. Use adamw, or `parallel.zero: 0`")
+        has_experts = job.training and graph and graph.expert_weights
+        if has_experts and job.parallel.tensor > 1 and not job.parallel.sequence:
+            reason = "it trains experts on tensor ranks only with `parallel.sequence`. Turn that on"
+            yield Refusal("parallel.sequence", reason)
         yield from super().parallelism_limits(job, graph)
 
     def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
@@ -144,6 +151,7 @@ class Megatron(Framework):
         return {
             "tensor": EITHER if job.parallel.sequence else NEVER,
             "pipeline": interleaved if job.interleaves else NEVER,
+            "expert": EITHER if job.interleaves or job.pipeline_ranks == 1 else NEVER,
         }
 
     def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from pipesim.model.graph import Graph, bindings
 from pipesim.numerics.device import sharded_graph
 from pipesim.numerics.optimizers import updates_only_touched_rows
-from pipesim.ops.experts import GroupedLinear
 from pipesim.parallel.mesh import Mesh
 from pipesim.simulation.setup import Setup
 
@@ -31,11 +30,11 @@ def tables(graph: Graph) -> list[str]:
         for node in layer.body.nodes:
             others = [specs[name] for name in node.operands if name not in layer.body.weights]
             selects = any(not spec.is_float or spec.nonzeros is not None for spec in others)
-            selects &= not isinstance(node.op, GroupedLinear)
             for name in node.operands:
                 if name in layer.body.weights:
                     is_table[names[name]] = selects and is_table.get(names[name], True)
-    return [name for name in is_table if is_table[name] and len(graph.weights[name].spec.shape) > 1]
+    matrices = (name for name in is_table if len(graph.weights[name].spec.shape) > 1)
+    return [name for name in matrices if is_table[name] and name not in graph.expert_weights]
 
 
 def footprint(setup: Setup) -> Footprint:

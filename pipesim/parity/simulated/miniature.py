@@ -19,7 +19,7 @@ from pipesim.model.graph import Graph, Layer
 from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed
 from pipesim.numerics.device import vocab_multiple
-from pipesim.parallel.mesh import AXES
+from pipesim.parallel.mesh import AXES, Mesh
 from pipesim.parity.simulated.footprint import Footprint, available_bytes, footprint, has_room
 from pipesim.partition.stages import cut
 from pipesim.scenario.units import format_bytes
@@ -28,6 +28,7 @@ from pipesim.simulation.setup import Setup
 LARGEST = Footprint(flops=2e12, operator_calls=10**6, memory_bytes=4 * 2**30)
 """Past any of these, a model is shrunk. GPT-2 on 512 tokens is just inside."""
 
+_EXPERT_DEGREES = ("expert", "expert_tensor")
 _MANY_PASSES = 1000
 _VOCAB = 61
 """A prime, so that it is always padded when it is sharded."""
@@ -70,6 +71,8 @@ def describe(original: Setup, small: Setup) -> str:
         sizes += f", {small.job.replicas} replicas for {original.job.replicas}"
     if (tensor := original.job.parallel.tensor) > small.job.parallel.tensor:
         sizes += f", {small.job.parallel.tensor} tensor ranks for {tensor}"
+    if (expert := original.job.parallel.expert) > small.job.parallel.expert:
+        sizes += f", {small.job.parallel.expert} expert ranks for {expert}"
     data = "random data"
     if padding := small.job.batch.padding:
         data += f" with {padding:.0%} padding"
@@ -111,6 +114,8 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
         degrees |= {"data": 4, "shard": 2}
     elif shard:
         degrees["shard"] = min(shard, 2)
+    if graph.expert_weights:
+        degrees = _with_expert_degrees(degrees, job)
     batch: dict[str, Any] = {"global_size": None, "data": None}
     model: dict[str, Any] = {}
     most_samples = 4
@@ -131,6 +136,16 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
         model["lora"] = lora.model_copy(update={"rank": rank, "alpha": lora.scale * rank})
     batch["micro_batch_size"] = min(job.batch.micro_batch_size, most_samples)
     return job.changed(model=model, batch=batch, parallel=degrees, hardware={"count": None})
+
+
+def _with_expert_degrees(degrees: dict[str, int], job: Job) -> dict[str, int]:
+    """With as many more replicas as it takes to hold the experts, twice if the original does."""
+    small = degrees | {key: min(getattr(job.parallel, key), 2) for key in _EXPERT_DEGREES}
+    copies = min(Mesh.of(job.parallel).size("edp_shard"), 2)
+    needed = copies * small["expert"] * small["expert_tensor"]
+    zero_group = small["tensor"] * small["context"] * small.get("shard", small["data"])
+    factor = max(1, needed // zero_group)
+    return small | {key: factor * small[key] for key in ("data", "shard") if key in small}
 
 
 def _padded_like(original: Feed, job: Job, graph: Graph) -> Job:

@@ -9,16 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim.cost import optimizer_step
-from pipesim.cost.layers import LayerCosts
+from pipesim.cost.layers import LayerCost, LayerCosts
 from pipesim.cost.memory import held_state
 from pipesim.cost.state import ModelState, ParameterState
-from pipesim.cost.totals import stage_total
+from pipesim.cost.timing import Passes, summed
+from pipesim.cost.totals import StageTotal, stage_total
 from pipesim.cost.transfers import transfer
+from pipesim.job import Job
 from pipesim.model.graph import Layer
 from pipesim.ops.tensors import Array
 from pipesim.partition.split import balanced_counts
 from pipesim.program.costs import Route
 from pipesim.schedule.actions import Kind
+from pipesim.schedule.catalogue import SCHEDULES
 from pipesim.search.plan.outline import Outline
 
 # The columns of what adds up over layers. The times are in the order of `Kind`.
@@ -225,7 +228,9 @@ class CostTable:
         sent = {layers[-1].name} if self.outline.is_chain and end < self.outline.layers else set()
         whole = self._with_losses(layers)
         totals = [stage_total(each, whole, sent, rank) for each in self._variants]
-        forward_s, input_s, weight_s = map(min, zip(*(t.times_s for t in totals), strict=True))
+        forward_s, input_s, weight_s = map(
+            min, zip(*(_least_times_s(self.costs, t) for t in totals), strict=True)
+        )
         saved_bytes = max(total.saved_bytes for total in totals)
         rise_bytes = max(total.backward_rise_bytes for total in totals)
         return forward_s, input_s + weight_s, input_s, weight_s, saved_bytes, rise_bytes
@@ -254,8 +259,22 @@ def parameter_state(state: ModelState, layers: Sequence[Layer]) -> ParameterStat
 
 
 def _columns(costs: LayerCosts, layer: Layer, rank: int) -> Sequence[float]:
-    forward_s, input_s, weight_s, saved_bytes = costs.of(layer, rank)[:4]
-    return forward_s, input_s + weight_s, input_s, weight_s, saved_bytes
+    forward_s, input_s, weight_s = _least_times_s(costs, cost := costs.of(layer, rank))
+    return forward_s, input_s + weight_s, input_s, weight_s, cost.saved_bytes
+
+
+def _least_times_s(costs: LayerCosts, cost: LayerCost | StageTotal) -> Passes:
+    """Without the experts' traffic, if some schedule that may be tried hides it."""
+    if not any(cost.dispatch_s) or _may_hide_dispatch(costs.job):
+        return cost[:3]
+    return summed([cost[:3], cost.dispatch_s])
+
+
+def _may_hide_dispatch(job: Job) -> bool:
+    is_open = not (job.pipeline.states("schedule") or job.stated.runtime.states("overlap"))
+    return job.hides_dispatch or (
+        is_open and any(map(job.framework.pairs_passes, SCHEDULES.values()))
+    )
 
 
 def _looked_up(

@@ -240,7 +240,7 @@ class Explorer:
         if (degrees := config.degrees) not in self._rings:
             cluster = Cluster.of(self.space.job_of(config))
             self._rings[degrees] = frozenset(
-                tuple(cluster.ring(axis, rank) for axis in cluster.mesh.model_axes)
+                tuple(cluster.ring(axis, rank) for axis in cluster.mesh.layer_axes)
                 for rank in range(config.pipeline)
             )
         return self._rings[degrees]

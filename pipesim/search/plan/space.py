@@ -16,6 +16,7 @@ from pipesim.job import Job
 from pipesim.model.divisors import divisors
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
+from pipesim.parallel.expert import check_experts
 from pipesim.parallel.mesh import Mesh
 from pipesim.parallel.shard import shard
 from pipesim.partition.split import even_counts, unit_positions
@@ -176,7 +177,9 @@ class Space:
         parallel = self.scenario.parallel
         degrees = dict(zip(DEGREE_KEYS, (*replica, data), strict=True))
         try:
-            Mesh.of(parallel.model_copy(update=degrees))
+            mesh = Mesh.of(parallel.model_copy(update=degrees))
+            if self.graph:
+                check_experts(self.graph, mesh)
         except ScenarioError as error:
             self.objections.append(error)
             return False
