@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import product
+from math import gcd
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ parallel:  # {devices} devices in all
   pipeline: {pipeline}
   tensor: {tensor}
   data: {data}
+  expert: {expert}  # how many of a pipeline rank's devices share out each layer's experts
   sequence: {sequence}  # sequence parallelism, over the tensor group
   zero: {zero}  # ZeRO stage, over the data-parallel replicas
 
@@ -89,6 +91,7 @@ class _Degrees(NamedTuple):
     tensor: int
     data: int
     recompute: str
+    expert: int
 
     @property
     def devices(self) -> int:
@@ -188,7 +191,10 @@ def _ladder(sizes: Transformer, device: Device) -> list[_Degrees]:
     ]
     groups = [(each, 1) for each in tensors] + [(tensors[-1], 4**power) for power in range(1, 5)]
     options = product(pipelines, groups, ("none", "full"))
-    ladder = (_Degrees(depth, tensor, data, mode) for depth, (tensor, data), mode in options)
+    ladder = (
+        _Degrees(depth, tensor, data, mode, gcd(sizes.experts or 1, tensor * data))
+        for depth, (tensor, data), mode in options
+    )
     return sorted(ladder, key=lambda each: (each.devices, each.recompute != "none"))
 
 
@@ -211,6 +217,8 @@ def _filled(degrees: _Degrees, values: dict[str, Any]) -> str:
     }
     lines = []
     for line in _TRANSFORMER.splitlines():
+        if "{expert}" in line and degrees.expert == 1:
+            continue
         setting, mark, comment = (
             part.format(**degrees._asdict(), **derived, **values) for part in line.partition("  # ")
         )

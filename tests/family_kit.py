@@ -11,7 +11,7 @@ _BASE = {
 }
 _GROUPED = _BASE | {"num_key_value_heads": 2}
 _WINDOW = {"sliding_window": 5}
-_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8, "initializer_range": 0.25}
 _LATENT = _BASE | _EXPERTS | {"num_key_value_heads": 4, "first_k_dense_replace": 1}
 _LATENT |= {"kv_lora_rank": 6, "qk_nope_head_dim": 2, "qk_rope_head_dim": 4, "v_head_dim": 5}
 _LATENT |= {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5}
@@ -51,7 +51,10 @@ TINY = {
     "deepseek_v2": _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _LATENT
     | {"q_lora_rank": 7, "rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
-    "gpt_oss": _GROUPED | _WINDOW | {"head_dim": 8, "num_local_experts": 4, "swiglu_limit": 1.5},
+    "gpt_oss": _GROUPED
+    | _WINDOW
+    | _EXPERTS
+    | {"head_dim": 8, "num_local_experts": 4, "swiglu_limit": 1.5},
 }
 DECODERS = [family for family in TINY if family != "bert"]
 

@@ -15,6 +15,7 @@ from pipesim.errors import ScenarioError
 from pipesim.formats import FORMATS
 from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
+from pipesim.model.styles import Colwise, Rowwise
 from pipesim.ops.attention import Attention
 from pipesim.simulation.setup import Setup
 
@@ -25,6 +26,8 @@ _COMMENTS = {
     "layers": "Stage s runs LAYERS[PARTS[s]:PARTS[s + 1]].",
     "reads": "What a layer reads, unless that is just the layer before it.",
     "tied": "The layers of each entry share weights.",
+    "windows": "By block, how many keys a query sees, unless that is all before it.",
+    "block_parts": "In a block: what takes the whole input, and what is split in each way.",
     "world_size": "Ranks are in the order tensor, data, pipeline.",
     "lr": "The learning rate, or None if it is yours to give.",
     "module": "For PlannedModule(layers, **MODULE) and deepspeed.initialize(config=CONFIG).",
@@ -119,7 +122,36 @@ def _model(graph: Graph, job: Job) -> dict[str, Any]:
     }
     if graph.family:
         settings["submodules"] = [*map(graph.family.module_path, ("block", "norm", "head"))]
+        settings["table"] = graph.family.parameter_name("embed.weight").removesuffix(".weight")
+        settings["windows"] = _windows(graph, job.batch.seq or 0)
+        if job.parallel.tensor > 1:
+            settings["block_parts"] = _block_parts(graph)
     return settings
+
+
+def _windows(graph: Graph, seq: int) -> dict[int, int]:
+    blocks = [layer for layer in graph.layers if layer.is_block]
+    return {
+        index: node.op.window
+        for index, block in enumerate(blocks)
+        for node in block.body.nodes
+        if isinstance(node.op, Attention) and 0 < node.op.window < seq
+    }
+
+
+def _block_parts(graph: Graph) -> dict[str, list[str]]:
+    """The blocks' tensor-parallel plan, by transformers' names."""
+    assert graph.family
+    paths = graph.family.modules["block"].children
+    styles = {
+        paths.get(name, name): type(style)
+        for layer in graph.layers
+        if layer.is_block
+        for name, style in layer.body.plan.items()
+    }
+    columns, rows = ([x for x in styles if styles[x] is kind] for kind in (Colwise, Rowwise))
+    entries = list(dict.fromkeys(path.rpartition(".")[0] for path in columns))
+    return {"entries": entries, "columns": columns, "rows": rows}
 
 
 def _description(graph: Graph, job: Job) -> dict[str, Any]:

@@ -6,8 +6,11 @@ from typing import Any
 from pipesim.formats import NARROW_FORMATS
 from pipesim.frameworks.base import Framework, Refusal
 from pipesim.job import Job
-from pipesim.model.families import FAMILIES
-from pipesim.model.families.blocks import FfnSpec, Sizes
+from pipesim.model.families.special_parts import (
+    NOT_IN_SCRIPTS,
+    NOT_IN_SHARDED_SCRIPTS,
+    special_parts,
+)
 from pipesim.model.graph import Graph
 
 Switches = Mapping[str, tuple[Any, ...]]
@@ -59,27 +62,19 @@ def objections(
             yield Refusal(key, f"{message} Use {' or '.join(map(spelled, switches[key]))}.")
 
 
-def newer_part(sizes: Sizes, job: Job) -> str | None:
-    """A part that the exports, which know the blocks of GPT-2, Llama and BERT, would get wrong."""
-    family, seq = FAMILIES[sizes.family], job.batch.seq or 0
-    for block in dict.fromkeys(family.block(sizes, index) for index in range(sizes.layers)):
-        attention = block.attention
-        parts = {
-            "experts": not isinstance(block.ffn, FfnSpec),
-            "latent attention": attention.latent,
-            "attention sinks": attention.has_sinks,
-            "sliding window": 0 < attention.window < seq,
-            "chunked attention": 0 < attention.chunk < seq,
-            "QK norm": attention.qk_norm,
-            "temperature tuning": attention.temperature,
-            "interleaved rotary": attention.rope and attention.rope.interleaved,
-            "partial rotary": sizes.rope_width not in (None, sizes.head_width),
-            "fused projections": family.fuses_projections,
-            "zero-centered norms": family.zero_centered_norms,
-        }
-        for part in filter(parts.get, parts):
-            return part
-    return None
+def _model_objections(job: Job, graph: Graph, to: str) -> Iterator[Refusal]:
+    if not (sizes := graph.transformer) or not (family := graph.family):
+        return
+    key = "model.transformer.family" if job.model.transformer else "model.huggingface"
+    for part in special_parts(sizes, job.batch.seq or 0):
+        if part in NOT_IN_SCRIPTS:
+            yield Refusal(key, f"`--to {to}` cannot run the {part} of the family {sizes.family}.")
+        elif part in NOT_IN_SHARDED_SCRIPTS and job.parallel.tensor > 1:
+            message = f"`--to {to}` cannot shard the {part} of the family {sizes.family}."
+            yield Refusal("parallel.tensor", f"{message} Set it to 1.")
+    frozen = {*map(family.parameter_name, graph.frozen)}
+    for name in sorted(frozen & {*map(family.parameter_name, graph.weights.keys() - graph.frozen)}):
+        yield Refusal("model.frozen", f"`--to {to}` cannot freeze only a part of {name}.")
 
 
 def _unwritten(job: Job) -> Iterator[Refusal]:
@@ -94,9 +89,8 @@ def _unwritten(job: Job) -> Iterator[Refusal]:
 
 def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]:
     """For the exports that are Python modules, which have one loss, on the last layer."""
-    if graph and graph.transformer and (part := newer_part(graph.transformer, job)):
-        key = "model.transformer.family" if job.model.transformer else "model.huggingface"
-        yield Refusal(key, f"`--to {to}` cannot run {graph.transformer.family}'s {part}.")
+    if graph:
+        yield from _model_objections(job, graph, to)
     if graph is None or job.training is None:
         return
     is_sharded_error = job.training.loss.op != "cross_entropy" and job.parallel.tensor > 1

@@ -50,7 +50,10 @@ STAGES = [{"layers": ["embed", "block.0..1"]}, {"layers": ["block.2..3", "norm",
 PLACED = [stage | {"device": rank} for rank, stage in enumerate(STAGES)]
 # What a key needs beside it, and the values to try. A switch's values come from the schema.
 CHANGES = {
-    "model.transformer.family": ({}, [name for name in FAMILIES if name != "gpt2"]),
+    "model.transformer.family": (
+        {},
+        [name for name in FAMILIES if name not in ("gpt2", "mistral")],
+    ),
     "model.transformer.layers": ({}, [6]),
     "model.transformer.hidden": ({}, [32]),
     "model.transformer.heads": ({}, [4]),
@@ -79,6 +82,10 @@ CHANGES = {
     "model.transformer.residual_dropout": ({"model.transformer.embedding_dropout": 0}, [0.1]),
     "model.dropout": ({}, [0.1]),
     "model.frozen": ({}, [["embed*"], ["block.0.ffn.up"]]),
+    "model.lora.rank": ({}, [2]),
+    "model.lora.targets": ({}, [["c_attn"]]),
+    "model.lora.alpha": ({}, [2]),
+    "training.mtp_layers": ({}, [1]),
     "batch.micro_batch_size": ({}, [1]),
     "batch.batches_per_step": ({}, [8]),
     "batch.global_size": ({"batch.batches_per_step": None, "batch.global_size": 16}, [32]),
@@ -112,6 +119,33 @@ CHANGES = {
     "runtime.framework": ({}, ["popart"]),
     "runtime.overlap": ({"parallel": {"tensor": 2, "data": 2}}, [False, ["data"], ["tensor"]]),
 }
+# The keys that only some families take, with a value for each.
+FAMILY_KEYS = {
+    "mistral": {"window": 3},
+    "gpt_neox": {"rope_width": 4, "parallel_residual": False},
+    "gemma3_text": {"local_layers": [0], "local_rope_theta": 50, "attention_scale": 1}
+    | {"logit_cap": 5},
+    "llama4_text": {"no_rope_layers": [0], "chunk": 2, "qk_norm": False, "rope_interleaved": False}
+    | {"temperature_scale": 1, "temperature_interval": 2},
+    "deepseek_v2": {"q_lora_rank": 4, "kv_lora_rank": 4, "value_width": 4, "dense_layers": [0]},
+    "gpt_oss": {"swiglu_limit": 2, "swiglu_alpha": 1},
+}
+for family, sizes in FAMILY_KEYS.items():
+    for name, size in sizes.items():
+        CHANGES[f"model.transformer.{name}"] = ({"model.transformer.family": family}, [size])
+YARN = {"kind": "yarn", "factor": 4}
+LONGROPE = {"kind": "longrope", "factor": 4, "short_factors": [1] * 4, "long_factors": [1] * 4}
+SCALING_KEYS = [
+    (YARN, {"kind": "linear", "factor": 2, "original_positions": 4, "attention_factor": 2}),
+    (YARN, {"beta_fast": 8, "beta_slow": 2, "truncate": False}),
+    (LONGROPE, {"short_factors": [2] * 4, "long_factors": [2] * 4}),
+    ({"kind": "llama3", "factor": 8}, {"low_frequency_factor": 2, "high_frequency_factor": 8}),
+]
+for family, key in (("llama", "rope_scaling"), ("gemma3_text", "local_rope_scaling")):
+    for scaling, sizes in SCALING_KEYS:
+        context = {"model.transformer.family": family, f"model.transformer.{key}": scaling}
+        for name, size in sizes.items():
+            CHANGES.setdefault(f"model.transformer.{key}.{name}", (context, [size]))
 BASE = tiny_lm(
     model__dtype="bf16",
     parallel__data=2,
@@ -183,7 +217,11 @@ def test_no_two_values_of_a_key_give_the_same_export(key, to):
     for value in values:
         found = outcome(with_keys(base, **{path: value}), to)
         if isinstance(found, Exception):
-            is_named = key.rpartition(".")[2] in str(found) or found.key.startswith(path)
+            is_named = (
+                key.rpartition(".")[2] in str(found)
+                or found.key.startswith(path)
+                or path.startswith(f"{found.key}.")
+            )
             assert is_named or isinstance(first, Exception), found
         else:
             assert texts.setdefault(found.text, value) == value

@@ -91,10 +91,12 @@ def pretrained(sizes, weights):
         for index in range(sizes.layers):
             blocks[index] = blocks[index % sizes.distinct_blocks]
     parameters = dict(model.named_parameters(remove_duplicate=False))
+    family, parts = FAMILIES[sizes.family], {}
     for name, value in weights.items():
-        theirs = FAMILIES[sizes.family].parameter_name(name)
-        weight = parameters[theirs]
-        weight.data.copy_(value.T if FAMILIES[sizes.family].is_transposed(name) else value)
+        value = value.t() if family.is_transposed(name) else value
+        parts.setdefault(family.parameter_name(name), []).append(value)
+    for theirs, values in parts.items():
+        parameters[theirs].data.copy_(torch.cat(values))
     return model
 
 
@@ -117,6 +119,9 @@ def _empty_transformer(sizes):
     if sizes.family == "bert":
         keys |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
         return transformers.BertForMaskedLM(transformers.BertConfig(**keys))
+    keys |= {"head_dim": sizes.head_width, "sliding_window": sizes.window}
+    if sizes.family == "gemma3_text":
+        keys |= {"query_pre_attn_scalar": sizes.head_width, "sliding_window_pattern": 2}
     config = transformers.AutoConfig.for_model(
         sizes.family, num_key_value_heads=sizes.kv_heads, **keys
     )

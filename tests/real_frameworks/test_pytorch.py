@@ -41,6 +41,11 @@ CASES = {
     "full recompute, split backward": V | {"training__recompute": "full"},
     "selective recompute": TIED_LLAMA
     | {"training__recompute": "selective", "runtime__attention": "unfused"},
+    "a window, sharded": SEQUENCE
+    | {"model__transformer": LLAMA | {"family": "mistral", "window": 3}},
+    "local and global blocks": {
+        "model__transformer": LLAMA | {"family": "gemma3_text", "window": 3, "local_layers": [0, 2]}
+    },
     "frozen weights": {"model__frozen": ["embed.positions", "norm.bias", "block.1.ffn.up"]},
     "a frozen stage": {
         "model": {"transformer": LLAMA, "frozen": ["embed"]},

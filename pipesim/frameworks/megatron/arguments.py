@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from pipesim.frameworks.exportable import newer_part
 from pipesim.frameworks.flags import Flag, Keys, Settings, SplitJob, choice, switch, value
 from pipesim.job import Job
 from pipesim.model.families import FAMILIES
 from pipesim.model.families.base import Family
 from pipesim.model.families.blocks import AttentionSpec, BlockSpec, FfnSpec, Sizes
+from pipesim.model.families.special_parts import special_parts
 from pipesim.ops.norms import LayerNorm
 from pipesim.partition.stages import Partition
 
@@ -254,8 +254,9 @@ def without_argument(sizes: Sizes, job: Job) -> dict[str, Any]:
     gelus = ("gelu", "gelu_tanh") if sizes.ffn_bias else ("gelu",)  # tanh is its fused bias + GELU
     activations = ("silu",) if _is_gated(sizes) else gelus
     dropouts_differ = model.dropout is None and sizes.embedding_dropout != sizes.residual_dropout
-    of_sizes = {
-        "family": newer_part(sizes, job) or not _has_plain_blocks(sizes),
+    parts = special_parts(sizes, job.batch.seq or 0)
+    of_sizes: dict[str, object] = {
+        "family": parts or not _has_plain_blocks(sizes),
         "activation": sizes.activation not in activations,
         "output_bias": sizes.output_bias != sizes.ffn_bias,
         "qkv_bias": sizes.ffn_bias and not sizes.qkv_bias,
@@ -273,6 +274,7 @@ def without_argument(sizes: Sizes, job: Job) -> dict[str, Any]:
         for name, only in _LLAMA3_SCALING.items():
             of_sizes[f"rope_scaling.{name}"] = getattr(scaling, name) != only
     beside = {
+        "family": f", with its {' and '.join(parts)}" if parts else "",
         "activation": "" if sizes.ffn_bias or _is_gated(sizes) else " without ffn_bias",
         "output_bias": f" beside ffn_bias {sizes.ffn_bias}",
         "qkv_bias": f" beside ffn_bias {sizes.ffn_bias}",

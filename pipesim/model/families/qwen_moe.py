@@ -95,11 +95,11 @@ QWEN3_MOE = replace(
         | {
             "kv_heads": Key("num_key_value_heads", 4),
             "ffn": Key("intermediate_size", 6144),
-            "experts": Key("num_local_experts", 128),
+            "experts": Key("num_experts", 128),
             "experts_per_token": Key("num_experts_per_tok", 8),
             "expert_ffn": Key("moe_intermediate_size", 768),
         },
-        aliases={"num_experts": "num_local_experts"},
+        aliases={"num_local_experts": "num_experts"},
         further_sizes=_qwen3_sizes,
     ),
     modules=llama_modules(EXPERT_PATHS | QK_NORM_PATHS),
