@@ -128,11 +128,16 @@ FAMILY_KEYS = {
     "llama4_text": {"no_rope_layers": [0], "chunk": 2, "qk_norm": False, "rope_interleaved": False}
     | {"temperature_scale": 1, "temperature_interval": 2},
     "deepseek_v2": {"q_lora_rank": 4, "kv_lora_rank": 4, "value_width": 4, "dense_layers": [0]},
+    "mixtral": {"experts": 4, "experts_per_token": 1, "expert_ffn": 8, "shared_ffn": 8}
+    | {"expert_groups": 2, "groups_per_token": 1, "routing_scale": 2, "aux_loss": 0.1}
+    | {"renormalize_routing": False},
     "gpt_oss": {"swiglu_limit": 2, "swiglu_alpha": 1},
 }
 for family, sizes in FAMILY_KEYS.items():
     for name, size in sizes.items():
         CHANGES[f"model.transformer.{name}"] = ({"model.transformer.family": family}, [size])
+for key in ("parallel.expert", "parallel.expert_tensor", "training.aux_loss"):
+    CHANGES[key] = ({"model.transformer.family": "mixtral"}, [2])
 YARN = {"kind": "yarn", "factor": 4}
 LONGROPE = {"kind": "longrope", "factor": 4, "short_factors": [1] * 4, "long_factors": [1] * 4}
 SCALING_KEYS = [
