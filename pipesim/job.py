@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
 
 from pipesim import limits
@@ -82,8 +83,30 @@ class Job:
 
     @cached_property
     def micro_batches(self) -> int:
-        """Through each replica in a step."""
+        """Through each replica in one call of the schedule."""
         return _final(self.batch.batches_per_step, "batch.batches_per_step")
+
+    @property
+    def step_micro_batches(self) -> int:
+        """Through each replica in all the rounds of a step. They are numbered throughout."""
+        return self.micro_batches * self.batch.rounds
+
+    @property
+    def last_micro_batch_size(self) -> int:
+        return (self.batch.replica_size(self.replicas) - 1) % self.batch.micro_batch_size + 1
+
+    @property
+    def has_short_micro_batch(self) -> bool:
+        return self.last_micro_batch_size < self.batch.micro_batch_size
+
+    @cached_property
+    def sample_slices(self) -> list[slice]:
+        """Each micro-batch's part of the step's batch, replica after replica."""
+        bounds = pairwise([*self.batch.starts(self.replicas), self.global_batch_size])
+        return [slice(*each) for each in bounds]
+
+    def samples(self, replica: int, micro_batch: int) -> slice:
+        return self.sample_slices[replica * self.step_micro_batches + micro_batch]
 
     @property
     def world_size(self) -> int:
@@ -91,7 +114,7 @@ class Job:
 
     @property
     def global_batch_size(self) -> int:
-        return self.batch.micro_batch_size * self.micro_batches * self.replicas
+        return self.batch.replica_size(self.replicas) * self.replicas
 
     @property
     def dtype(self) -> FloatFormat:
@@ -119,8 +142,10 @@ class Job:
 
     @cached_property
     def training(self) -> Training | None:
-        training = self.stated.training
-        return training and training.with_defaults(self.framework.training_defaults(self))
+        if (training := self.stated.training) is None:
+            return None
+        steps = {"steps": training.resume.step + 1} if training.resume else {}
+        return training.with_defaults(self.framework.training_defaults(self) | steps)
 
     @property
     def zero_stage(self) -> int:
@@ -198,11 +223,18 @@ def count_micro_batches(scenario: Scenario, replicas: int, in_rows: int | None =
             return count
         raise ScenarioError("needs `batches_per_step` or `global_size`. Add one.", "batch")
     each = batch.micro_batch_size * replicas
-    count = batch.batches_per_step or max(1, round(batch.global_size / each))
-    if count * each != batch.global_size:
+    count = batch.batches_per_step or -(-batch.global_size // (each * batch.rounds))
+    most = count * batch.rounds * each
+    least = most - each + replicas  # with one sample in each replica's last micro-batch
+    if batch.global_size not in range(least, most + 1, replicas):
+        rounds = f" in each of {batch.rounds} rounds" * (batch.rounds > 1)
+        sizes = [most]
+        if least < batch.global_size < most:
+            sizes = [batch.global_size // replicas * replicas + n for n in (0, replicas)]
         raise ScenarioError(
             f"is {batch.global_size}, but {count} micro-batches of {batch.micro_batch_size} on "
-            f"{replicas} replicas make {count * each}. Make them agree.",
+            f"{replicas} replicas{rounds} make {most}. Only the last can be shorter, and alike on "
+            f"every replica. Make them agree, as {' or '.join(map(str, sizes))} would.",
             "batch.global_size",
         )
     return count

@@ -1,5 +1,6 @@
 """Scenarios for the tests of parity: seeded random ones, and one too big to run."""
 
+import math
 import random
 
 import numpy as np
@@ -97,7 +98,34 @@ def random_scenario(seed):
         },
         "runtime": {"sends": rng.choice(["async", "blocking"])},
     }
-    return scenario if is_graph or rng.random() < 0.5 else with_tensor_ranks(rng, scenario)
+    scenario = scenario if is_graph or rng.random() < 0.5 else with_tensor_ranks(rng, scenario)
+    return with_other_steps(random.Random(f"steps {seed}"), scenario)
+
+
+def with_other_steps(rng, scenario):
+    """Context ranks, ZeRO groups, rounds, a short last micro-batch and a resume, each at times."""
+    batch, parallel, keys = scenario["batch"], scenario["parallel"], {}
+    is_transformer = "transformer" in scenario["model"]
+    if is_transformer and rng.random() < 0.3:
+        keys["parallel__context"] = context = rng.choice([2, 2, 3])
+        keys["batch__seq"] = context * math.lcm(2, parallel.get("tensor", 1))
+        keys["runtime__context_exchange"] = rng.choice(["ring", "all-gather"])
+    if parallel["data"] == 2 and parallel.get("expert", 1) == 1 and rng.random() < 0.4:
+        keys |= {"parallel__data": 4, "parallel__shard": 2}
+    keys["batch__rounds"] = rounds = rng.choice([1, 1, 1, 2])
+    replicas = keys.get("parallel__data", parallel["data"])
+    samples = batch["micro_batch_size"] * batch["batches_per_step"] * rounds
+    if batch["micro_batch_size"] > 1 and rng.random() < 0.3:
+        keys["batch__global_size"] = replicas * (samples := samples - 1)
+    if rng.random() < 0.25:
+        earlier = {
+            "pipeline": rng.randint(1, parallel["pipeline"]),
+            "data": math.gcd(replicas * samples, rng.choice([1, 2, 3])),
+            "tensor": parallel.get("tensor", 1) if rng.random() < 0.5 else 1,
+            "zero": rng.randrange(4),
+        }
+        keys["training__resume"] = {"step": 1, "parallel": earlier}
+    return with_keys(scenario, **keys)
 
 
 def with_tensor_ranks(rng, scenario):

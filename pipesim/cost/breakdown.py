@@ -65,7 +65,8 @@ def _stage_ops(costs: LayerCosts, layers: tuple[Layer, ...], pp_rank: int) -> It
 
 def model_flops(costs: LayerCosts) -> float:
     """Of one micro-batch through the whole model, with no recomputation and no padding."""
-    return fmean(_graph_flops(each.graph) for each in costs.by_micro_batch or [costs])
+    counts = Counter(costs.by_micro_batch or [costs])
+    return fmean([_graph_flops(each.graph) for each in counts], list(counts.values()))
 
 
 def _graph_flops(graph: Graph) -> float:

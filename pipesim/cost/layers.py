@@ -122,11 +122,18 @@ class LayerCosts:
     @cached_property
     def by_micro_batch(self) -> list[Self]:
         """Where micro-batches differ in size, the costs of each. Otherwise empty."""
-        variants = [copy(self) for _ in self.graph.uneven_inputs]
-        for index, variant in enumerate(variants):
-            variant.graph = variant.shard = self.graph.for_micro_batch(index)
-            variant._by_name = {}
-        return variants
+        keys = [tuple(specs.values()) for specs in self.graph.uneven_inputs]
+        examples = {key: index for index, key in enumerate(keys)}
+        variants = {key: self._for_micro_batch(index) for key, index in examples.items()}
+        return [variants[key] for key in keys]
+
+    def _for_micro_batch(self, index: int) -> Self:
+        variant = copy(self)
+        variant.graph = self.graph.for_micro_batch(index)
+        variant.shard = shard(variant.graph, self.cluster.mesh, self.vocab_multiple).local
+        variant._layers = {layer.name: layer for layer in variant.shard.all_layers}
+        variant._by_name = {}
+        return variant
 
     def _chunked_layers(self) -> Iterator[str]:
         """Each loss that runs in chunks, and the head that it reads."""

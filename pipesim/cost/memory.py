@@ -175,8 +175,8 @@ class _Row:
         return np.cumsum(_interleaved(sizes * self._takes, -sizes * self._frees))
 
     def returned_outputs(self) -> tuple[Array, Array]:
-        """PyTorch's last stage keeps every micro-batch's output, and after the last pass joins them
-        into one more tensor. This gives the first as a curve, and the second for each task."""
+        """PyTorch's last stage keeps every micro-batch's output, and after a call's last pass joins
+        them into one more tensor. This gives the first as a curve, the second by task."""
         layers, stages = self._costs.layers, self._costs.partition.stages
         outputs = [
             [
@@ -188,12 +188,11 @@ class _Row:
             for stage in self.stages
         ]
         made = np.array([*map(layers.size_bytes, outputs)], float)[self._chunk] * self._takes
-        last_pass = np.flatnonzero(self._takes | self._frees)[-1]
-        is_returned = np.arange(len(made)) <= last_pass
-        held = np.cumsum(_interleaved(0, made)) * np.repeat(is_returned, 2)
+        rounds = self._costs.job.batch.rounds
+        last_passes = np.flatnonzero(self._takes | self._frees).reshape(rounds, -1)[:, -1]
         merged = np.zeros(len(made))
-        merged[last_pass] = made.sum()
-        return held, merged
+        merged[last_passes] = made.sum() / rounds
+        return np.cumsum(_interleaved(-np.roll(merged, 1), made)), merged
 
     def rises(self, update_bytes: int) -> Array:
         """For each task, its temporaries at their highest."""

@@ -29,8 +29,8 @@ class StageCosts:
         if (totals := self._totals.get((stage, device))) is None:
             layers, sent = self.partition.stages[stage].all_layers, self._sent[stage]
             variants = self.layers.by_micro_batch or [self.layers]
-            totals = [stage_total(each, layers, sent, device) for each in variants]
-            self._totals[stage, device] = totals
+            distinct = {each: stage_total(each, layers, sent, device) for each in set(variants)}
+            totals = self._totals[stage, device] = [distinct[each] for each in variants]
         return totals
 
     def total(self, stage: int, device: int) -> StageTotal:
@@ -70,11 +70,13 @@ class StageCosts:
                 return optimizer_step.update_s(layers, device, held)
             case "gather_weights":
                 gathering_s = optimizer_step.gathering_s(layers, device, held)
-                return self._exposed_s(gathering_s, device, _FORWARD)
+                return self._reductions * self._exposed_s(gathering_s, device, _FORWARD)
             case "reduce_data":
-                busy_s = self.job.micro_batches * sum(self._passes_s(device, _FORWARD + _BACKWARD))
+                busy_s = self.job.step_micro_batches * sum(
+                    self._passes_s(device, _FORWARD + _BACKWARD)
+                )
                 reduction_s = optimizer_step.reduction_s(layers, device, held)
-                exposed_s = self._exposed_s(reduction_s, device, _BACKWARD)
+                exposed_s = self._reductions * self._exposed_s(reduction_s, device, _BACKWARD)
                 return exposed_s + optimizer_step.straggling_s(layers, device, busy_s)
             case "broadcast":
                 ring = self.cluster.pipeline_ring(phase.devices)
@@ -113,6 +115,11 @@ class StageCosts:
         for edge in self.partition.edges:
             sent[edge.source].update(edge.tensors)
         return sent
+
+    @property
+    def _reductions(self) -> int:
+        """Between replicas, in a step. FSDP under a pipeline reduces and reshards in each round."""
+        return self.job.batch.rounds if self.job.keeps_weights_gathered else 1
 
     def _passes_s(self, device: int, passes: Sequence[int]) -> list[float]:
         totals = (self.total(stage, device) for stage in self.partition.stages_on[device])

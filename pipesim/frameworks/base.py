@@ -67,6 +67,8 @@ class Framework:
     """Whether stage s is always on rank s mod p, and is a run of consecutive layers."""
     reduces_ties_first: ClassVar[bool] = False
     """Whether tied gradients are summed before the replicas' gradients are."""
+    takes_short_micro_batch: ClassVar[bool] = False
+    """Whether a step's last micro-batch may be shorter, where no pipeline fixes the shapes."""
     device_kinds: ClassVar[Sequence[str]] = ("gpu", "cpu", "tpu", "ipu")
     is_ideal: ClassVar[bool] = False
     """Whether it stands for no real software, and so refuses nothing."""
@@ -188,6 +190,12 @@ class Framework:
         if job.device_kind and job.device_kind not in self.device_kinds:
             reason = f"it does not run on {job.device_kind.upper()}s. Name another framework"
             yield Refusal("hardware.device", reason)
+        if job.has_short_micro_batch and (
+            job.pipeline_ranks > 1 or not self.takes_short_micro_batch
+        ):
+            each = job.batch.micro_batch_size * job.replicas * job.batch.rounds
+            reason = f"its micro-batches have one size. Make `global_size` a multiple of {each}"
+            yield Refusal("batch.global_size", reason)
         yield from self._overlap_limits(job, "tensor", "data")
 
     def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
@@ -250,9 +258,11 @@ def tie_remedy(job: Job, ties: Ties) -> tuple[dict[str, Any], str]:
     needs: dict[tuple[str, Any], str] = {}
     if training and ties.most_holders > 1 and runtime.tie_gradient != "sum":
         needs["tie_gradient", "sum"] = "all-reduce (sum) each tied gradient over its holders"
-    if training and ties.most_holders > 2 and runtime.tie_group != "all":
+    # The ends of the pipeline may leave out even one of two holders.
+    is_left_out = ties.most_holders > (2 if runtime.tie_group == "pairs" else 1)
+    if training and is_left_out and job.pipeline_ranks > 2 and runtime.tie_group != "all":
         needs["tie_group", "all"] = "reduce each tied gradient in one group of all its holders"
-    if training and ties.share_a_device and runtime.scale_grads:
+    if training and (ties.share_a_device or job.batch.rounds > 1) and runtime.scale_grads:
         needs["scale_grads", False] = "pass scale_grads=False and divide the loss instead"
     clips = training and training.clip_grad_norm
     if clips and job.pipeline_ranks > 1 and runtime.clip_norm != "global":

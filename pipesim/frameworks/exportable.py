@@ -27,6 +27,9 @@ _SOUND_SWITCHES: Switches = {
     "runtime.expert_gradient": ("global",),
     "runtime.aux_loss_scaling": ("per-step",),
     "runtime.loss_scaling": ("mean-of-means", "per-token"),
+    "runtime.context_loss": ("global",),
+    "runtime.empty_loss": ("zero",),
+    "runtime.resume_state": ("whole",),
     "runtime.scale_grads": (False,),
     "runtime.clip_norm": ("global",),
     "runtime.decayed_weights": ("all", "matrices"),
@@ -82,9 +85,11 @@ def _unwritten(job: Job) -> Iterator[Refusal]:
     for key, applies, what in (
         ("parallel.context", job.parallel.context > 1, "context parallelism"),
         ("parallel.shard", job.zero_ranks < job.weight_replicas, "several ZeRO groups"),
+        ("batch.rounds", job.batch.rounds > 1, "several calls of a schedule"),
+        ("batch.global_size", job.has_short_micro_batch, "a shorter last micro-batch"),
     ):
         if applies:
-            yield Refusal(key, f"no export writes {what}. Remove it, and set that up yourself.")
+            yield Refusal(key, f"no export writes {what}. Export without it, and add it yourself.")
 
 
 def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]:

@@ -65,7 +65,7 @@ class PyTorch(Framework):
         "zb-v",
         "dualpipe-v",
     )
-    loads_schedules = has_export = True
+    loads_schedules = has_export = takes_short_micro_batch = True
     exported_switches: ClassVar = {
         "runtime.return_outputs": (False, True),
         "training.master_weights": (False, True),

@@ -1,5 +1,6 @@
 """A schedule's actions, done on the devices of one pipeline rank."""
 
+import math
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple, Self
@@ -13,7 +14,7 @@ from pipesim.numerics.data import Batch
 from pipesim.numerics.device import Blueprint, VirtualDevice
 from pipesim.numerics.dtensor import Parts
 from pipesim.numerics.gradients import scaled
-from pipesim.numerics.hooks import Address, Hooks, Place
+from pipesim.numerics.hooks import Address, Hooks, Place, Score
 from pipesim.numerics.inference import InferenceRunner
 from pipesim.numerics.passes import Executor, RankTensors, StagePass, add_gradient
 from pipesim.ops.tensors import Array
@@ -35,15 +36,15 @@ class Scaling(NamedTuple):
     received: float
     """On each gradient that a stage gets from a later one."""
     gradients: float
-    """On a stage's weight gradients, once it has computed them all."""
+    """On a stage's weight gradients, once it has computed a round's."""
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        runtime, count = job.runtime, job.micro_batches
+        runtime, count, in_step = job.runtime, job.micro_batches, job.step_micro_batches
         divides = runtime.loss_scaling != "none"
         return cls(
-            loss=1 if divides and not runtime.scale_grads else count,
-            received=1 / count if runtime.loss_scaling == "every-stage" else 1,
+            loss=in_step if not divides else count if runtime.scale_grads else 1,
+            received=1 / in_step if runtime.loss_scaling == "every-stage" else 1,
             gradients=1 / count if divides and runtime.scale_grads else 1,
         )
 
@@ -51,7 +52,7 @@ class Scaling(NamedTuple):
 def loss_share(job: Job, targets_here: int, targets_in_step: int) -> float:
     """What a micro-batch's summed loss is multiplied by, to give its part of the step's loss."""
     if job.runtime.loss_scaling == "mean-of-means":
-        return 1 / (max(1, targets_here) * job.micro_batches * job.replicas)
+        return 1 / (max(1, targets_here) * job.step_micro_batches * job.replicas)
     return 1 / max(1, targets_in_step)
 
 
@@ -169,15 +170,26 @@ class ActionRunner:
 
     def _score(self, loss: Layer, place: Place, summed_loss: Array) -> Array:
         """Adds to the device's loss, and gives the gradient that its backward starts from."""
-        device, op, targets = self._devices[place.rank], loss_of(loss), self._batch[loss.inputs[1]]
+        device = self._devices[place.rank]
+        score = self._weighed(loss, device, place.micro_batch)
+        device.losses[loss.name] += float(summed_loss) * score.share
+        self._hooks.scored(place, loss.name, score)
+        seed = score.share * self._scaling.loss * device.loss_scale
+        return np.asarray(seed, self._blueprint.arithmetic.precision)
+
+    def _weighed(self, loss: Layer, device: VirtualDevice, micro_batch: int) -> Score:
+        op, targets, runtime = loss_of(loss), self._batch[loss.inputs[1]], self._job.runtime
         if loss.name not in self._targets_in_step:
             self._targets_in_step[loss.name] = op.count(targets)
-        count = op.count(targets[device.samples(place.micro_batch)])
-        share = loss_share(self._job, count, self._targets_in_step[loss.name])
-        device.losses[loss.name] += float(summed_loss) * share
-        seed = share * self._scaling.loss * device.loss_scale
-        self._hooks.scored(place, loss.name, count, seed)
-        return np.asarray(seed, self._blueprint.arithmetic.precision)
+        targets = targets[device.samples(micro_batch)]
+        own = divisor = op.count(targets)
+        share, shard = loss_share(self._job, own, self._targets_in_step[loss.name]), 0
+        if "cp" in self._blueprint.layout(loss.inputs[0]).placements:
+            own, shard = op.count(device.own_tokens(targets)), device.coordinate["cp"]
+            if runtime.context_loss == "per-shard":
+                share *= divisor / (self._job.parallel.context * max(1, own))
+                divisor = own
+        return Score(own, math.nan if not divisor and runtime.empty_loss == "nan" else share, shard)
 
     def _recomputed(self, places: Sequence[Place], layer: str, first: Parts, second: Parts) -> None:
         for place in places:

@@ -11,6 +11,7 @@ from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.model.inputs import Indices
 from pipesim.ops.losses import IGNORED_TARGET
+from pipesim.ops.ring_attention import own_tokens
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array, map_values
 
@@ -44,7 +45,7 @@ class Feed:
     def __init__(self, job: Job, graph: Graph, precision: np.dtype[Any]):
         self._seed, self._graph, self._precision = job.seed, graph, precision
         self.samples = job.global_batch_size
-        self._micro_batch_size = job.batch.micro_batch_size
+        self._job, self._starts = job, job.batch.starts(job.replicas)
         self._padding = job.batch.padding
         inputs = graph.inputs.items()
         self._maskable = [n for n, each in inputs if isinstance(each, Indices) and each.is_target]
@@ -70,14 +71,30 @@ class Feed:
 
     def is_uneven(self, batch: Batch) -> bool:
         """Whether the micro-batches of this step differ in their counts of targets."""
+        if not self._maskable:
+            return self._job.has_short_micro_batch
         return any(self._counts_differ(batch[name]) for name in self._maskable)
+
+    def has_uneven_shards(self, batch: Batch) -> bool:
+        """Whether the context shards of one of its micro-batches differ so."""
+        return any(self._shards_differ(batch[name]) for name in self._maskable)
 
     @property
     def is_ever_uneven(self) -> bool:
         """The same for a long run, which meets all of the user's data and any random padding."""
+        return self._job.has_short_micro_batch or self.is_ever_masked_unevenly
+
+    @property
+    def is_ever_masked_unevenly(self) -> bool:
         if self._padding:
-            return self.samples > self._micro_batch_size
+            return len(self._starts) > 1
         return any(map(self._counts_differ, self._given_targets))
+
+    @property
+    def ever_has_uneven_shards(self) -> bool:
+        if self._padding:
+            return self._job.parallel.context > 1
+        return any(map(self._shards_differ, self._given_targets))
 
     @property
     def is_all_masked(self) -> bool:
@@ -90,11 +107,19 @@ class Feed:
         return [self._given[name] for name in self._maskable if name in self._given]
 
     def _counts_differ(self, targets: Array) -> bool:
-        """In any step that it takes to go through these rows once."""
+        return bool(np.ptp(self._counts(targets), axis=1).any())
+
+    def _shards_differ(self, targets: Array) -> bool:
+        if (ranks := self._job.parallel.context) == 1:
+            return False
+        shards = (own_tokens(targets.shape[1], ranks, rank).indices for rank in range(ranks))
+        return bool(np.ptp([self._counts(targets[:, own]) for own in shards], axis=0).any())
+
+    def _counts(self, targets: Array) -> Array:
+        """[step, micro-batch], for the steps that it takes to go through these rows once."""
         by_row = np.count_nonzero(targets.reshape(len(targets), -1) != IGNORED_TARGET, axis=1)
         steps = -(-len(by_row) // self.samples)
-        shape = (steps, self.samples // self._micro_batch_size, self._micro_batch_size)
-        return bool(np.ptp(np.resize(by_row, shape).sum(axis=2), axis=1).any())
+        return np.add.reduceat(np.resize(by_row, (steps, self.samples)), self._starts, axis=1)
 
     def draw(self, name: str, *indices: int) -> Any:
         """A step's worth of random rows for one input."""

@@ -81,11 +81,11 @@ class VirtualDevice:
         """`rank` counts within the pipeline rank."""
         self._blueprint, self.pp_rank, self.rank, self.weights = blueprint, pp_rank, rank, weights
         self.replica = blueprint.mesh.replica_of(rank)
-        self._coordinate = blueprint.mesh.coordinates[rank]
+        self.coordinate = blueprint.mesh.coordinates[rank]
         self._tokens: tuple[Crop, ...] = ()
         if (ranks := blueprint.mesh.size("cp")) > 1:
             seq = sequence_length(blueprint.sharded.whole)
-            self._tokens = (own_tokens(seq, ranks, self._coordinate["cp"]),)
+            self._tokens = (own_tokens(seq, ranks, self.coordinate["cp"]),)
         self.mailbox: dict[Address, Tensors] = {}
         """What waits to be sent, and what has arrived."""
         self.loss_scale = 1.0
@@ -103,13 +103,16 @@ class VirtualDevice:
 
     def context(self, seed: int, step: int, micro_batch: int) -> Context:
         trains, samples = self._blueprint.job.trains, self.samples(micro_batch)
-        return Context(trains, seed, step, samples.start, self._coordinate, crops=self._tokens)
+        return Context(trains, seed, step, samples.start, self.coordinate, crops=self._tokens)
 
     def samples(self, micro_batch: int) -> slice:
         """Within the step's batch."""
-        job = self._blueprint.job
-        first = (self.replica * job.micro_batches + micro_batch) * job.batch.micro_batch_size
-        return slice(first, first + job.batch.micro_batch_size)
+        return self._blueprint.job.samples(self.replica, micro_batch)
+
+    def own_tokens(self, rows: Array) -> Array:
+        """A context rank's part of whole samples."""
+        (tokens,) = self._tokens
+        return rows.take(tokens.indices, tokens.dim)
 
     def host_data(self, batch: Batch, name: str, micro_batch: int) -> Any:
         return self._blueprint.layout(name).local(batch[name][self.samples(micro_batch)], self.rank)

@@ -24,6 +24,16 @@ class Address(NamedTuple):
     micro_batch: int
 
 
+class Score(NamedTuple):
+    """A loss that has been summed over some of the step's targets."""
+
+    targets: int
+    share: float
+    """What the sum is multiplied by, to give its part of the step's loss."""
+    shard: int
+    """Which context rank's tokens these are. 0 if they are the whole micro-batch."""
+
+
 class Hooks:
     """Called with a device's tensors, to which it must not write. These defaults do nothing."""
 
@@ -38,8 +48,8 @@ class Hooks:
     def received(self, place: Place, address: Address, payload: Mapping[str, Any]) -> None:
         """A stage is about to compute with these."""
 
-    def scored(self, place: Place, loss: str, targets: int, gradient: float) -> None:
-        """A loss has been summed over these targets, and its backward starts from `gradient`."""
+    def scored(self, place: Place, loss: str, score: Score) -> None:
+        """A device has added to its loss."""
 
     def recomputed(self, place: Place, layer: str, first: Any, second: Any) -> None:
         """A backward pass has computed a result of the forward pass again."""

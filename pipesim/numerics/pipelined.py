@@ -53,7 +53,7 @@ class PipelinedRun:
             [PipelineRank(blueprint, each, in_place) for each in self.devices] if training else []
         )
         self._transport_faults = transport_faults(runtime, setup.program)
-        self._scaling_tasks = _scaling_tasks(setup.program) if runtime.scale_grads else set()
+        self._scaling_tasks = _scaling_tasks(setup) if runtime.scale_grads else set()
         self._count_task: Callable[[], None] = lambda: None
         phases = opening_phases(job, partition)
         self._run(lower(NO_ACTIONS, phases, partition, setup.layout.costs))
@@ -225,12 +225,15 @@ def _address(program: Program, message: int) -> Address:
     return Address(route.source, route.target, route.is_gradient, micro_batch)
 
 
-def _scaling_tasks(program: Program) -> set[int]:
-    """Where `scale_grads` acts: at a stage's REDUCE_GRAD, which follows its last backward.
+def _scaling_tasks(setup: Setup) -> set[int]:
+    """Where `scale_grads` acts: at a stage's REDUCE_GRAD, after its last backward of each round.
 
     PyTorch adds that action to a compute-only schedule, but runs one with transfers as it stands.
     """
-    tasks = program.tasks
+    tasks = setup.program.tasks
+    rounds = tasks.micro_batch // setup.job.micro_batches
     kinds = [Kind.REDUCE_GRAD] if tasks.is_verbatim else [Kind.B, Kind.W, Kind.REDUCE_GRAD]
     found = np.flatnonzero(np.isin(tasks.kind, kinds)).tolist()
-    return {*{(tasks.device[task], tasks.stage[task]): task for task in found}.values()}
+    return {
+        *{(tasks.device[task], tasks.stage[task], rounds[task]): task for task in found}.values()
+    }

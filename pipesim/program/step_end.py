@@ -71,7 +71,7 @@ def _tie_reductions(
     phases = [
         Phase("reduce_tie", members, weights)
         for holders, weights in groups
-        for members in _reduction_groups(runtime, holders)
+        for members in _reduction_groups(runtime, holders, partition.devices)
     ]
     by_device = _by_device(partition, phases)
     if not is_agreed:
@@ -80,11 +80,15 @@ def _tie_reductions(
     return by_device
 
 
-def _reduction_groups(runtime: Runtime, holders: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _reduction_groups(
+    runtime: Runtime, holders: tuple[int, ...], ranks: int
+) -> list[tuple[int, ...]]:
     if runtime.tie_group == "all":
         return [holders]
-    others = holders[1:] if runtime.tie_group == "pairs" else holders[-1:]
-    return [(holders[0], other) for other in others]
+    if runtime.tie_group == "pairs":
+        return [(holders[0], other) for other in holders[1:]]
+    ends = (0, ranks - 1)
+    return [ends] if (holders[0], holders[-1]) == ends else []
 
 
 def _by_device(partition: Partition, phases: Iterable[Phase]) -> PhasesByDevice:

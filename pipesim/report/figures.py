@@ -109,8 +109,8 @@ def timeline(
     until_s: float | None = None,
 ) -> Picture:
     spans, scenario = Spans.of(estimate), estimate.scenario
-    if micro_batch is not None and micro_batch not in range(estimate.job.micro_batches):
-        last = estimate.job.micro_batches - 1
+    if micro_batch is not None and micro_batch not in range(estimate.job.step_micro_batches):
+        last = estimate.job.step_micro_batches - 1
         raise ScenarioError(f"there is no micro-batch {micro_batch}. They are numbered 0..{last}.")
     until_s = until_s or estimate.step_time_s or 1
     unit, unit_s = time_unit(until_s)

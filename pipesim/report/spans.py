@@ -163,7 +163,7 @@ class Spans:
     def _find(self, up_to: Activity) -> Array:
         """The first span at [is backward, stage, micro-batch], among the passes up to that one."""
         stages = len(self.estimate.stages)
-        table = np.full((2, stages, self.estimate.job.micro_batches), NONE)
+        table = np.full((2, stages, self.estimate.job.step_micro_batches), NONE)
         for activity in range(up_to, -1, -1):
             chosen = np.flatnonzero(self.activity == activity)
             table[min(activity, 1), self.stage[chosen], self.micro_batch[chosen]] = chosen

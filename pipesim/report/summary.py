@@ -121,6 +121,8 @@ def layout(estimate: Estimate) -> str:
         hardware = f"{devices:,} x {kinds[0]}" if not kinds[1:] else f"{hardware}, {listing(kinds)}"
         batches += f" of {job.batch.micro_batch_size:,}"
         batches += f" x {job.batch.seq:,} tokens" if job.batch.seq else ""
+    batches = f"{job.batch.rounds:,} rounds of " * (job.batch.rounds > 1) + batches
+    batches += f" (the last of {job.last_micro_batch_size:,})" * job.has_short_micro_batch
     if others := [f" x {name} {degree:,}" for name, degree in degrees.items() if degree > 1]:
         hardware += f" (pipeline {job.pipeline_ranks}{''.join(others)})"
     work = "training" if job.trains else "inference"

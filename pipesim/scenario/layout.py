@@ -27,10 +27,17 @@ class Batch(Section):
 
     micro_batch_size: Count = Field(1, description="Samples in one micro-batch.")
     batches_per_step: Count | None = Field(
-        None, description="Micro-batches through each replica in a step."
+        None, description="Micro-batches through each replica in one call of the schedule."
+    )
+    rounds: Count = Field(
+        1,
+        description="Calls of the schedule, of `batches_per_step` micro-batches each, before one "
+        "update.",
     )
     global_size: Count | None = Field(
-        None, description="Samples in a step over all replicas; may replace `batches_per_step`."
+        None,
+        description="Samples in a step over all replicas; may replace `batches_per_step`. Where "
+        "the micro-batches do not divide it, each replica's last one is shorter.",
     )
     seq: Count | None = Field(None, description="Tokens in a sample.")
     data: LocalPath | None = Field(
@@ -39,6 +46,18 @@ class Batch(Section):
         "`seq` + 1. Rows are used in order, and again when they run out. Default: seeded random.",
     )
     padding: Share = Field(0.0, description="Mean share of targets masked out, varying by row.")
+
+    def replica_size(self, replicas: int) -> int:
+        """The samples that each replica takes in a step. An open count of micro-batches is 1."""
+        full = self.micro_batch_size * (self.batches_per_step or 1) * self.rounds
+        short = (self.global_size or 0) // replicas
+        return short if full - self.micro_batch_size < short < full else full
+
+    def starts(self, replicas: int) -> list[int]:
+        """The first sample of each of a step's micro-batches, replica after replica."""
+        each = self.replica_size(replicas)
+        own = range(0, each, self.micro_batch_size)
+        return [replica * each + start for replica in range(replicas) for start in own]
 
 
 class Parallel(Section):

@@ -41,8 +41,8 @@ class Runtime(Section):
     )
     tie_group: Choice[Literal["all", "ends", "pairs"]] = Field(
         "all",
-        description="Which holders combine their gradients: all, only the first and the last, or "
-        "the first with each other in turn.",
+        description="Which holders combine their gradients: all, only those on the first and "
+        "the last pipeline rank, or the first with each other in turn.",
     )
     tie_order: Choice[Literal["agreed", "per-rank"]] = Field(
         "agreed", description="Whether ranks reduce their ties in one order, or each in its own."
@@ -70,8 +70,18 @@ class Runtime(Section):
     loss_scaling: Choice[Literal["per-token", "mean-of-means", "none", "every-stage"]] = Field(
         "per-token", description="How micro-batch losses become the step's loss."
     )
+    context_loss: Choice[Literal["global", "per-shard"]] = Field(
+        "global",
+        description="Whether context ranks count their targets together, or each divides by its "
+        "own.",
+    )
+    empty_loss: Choice[Literal["zero", "nan"]] = Field(
+        "zero", description="The loss of a micro-batch with no targets: nothing, or 0 / 0."
+    )
     scale_grads: bool = Field(
-        False, description="Divide each stage's gradients by the micro-batch count, not the loss."
+        False,
+        description="Divide each stage's gradients by the micro-batch count, not the loss. It "
+        "does so in each of `batch.rounds`, to all that has accumulated.",
     )
     clip_norm: Choice[Literal["global", "per-stage", "first-stage"]] = Field(
         "global", description="Whose gradients make up the norm that is clipped."
@@ -87,6 +97,11 @@ class Runtime(Section):
     )
     weight_refresh: Choice[Literal["each-step", "never"]] = Field(
         "each-step", description="Whether the optimizer's weights are copied back to the model."
+    )
+    resume_state: Choice[Literal["whole", "by-local-name"]] = Field(
+        "whole",
+        description="At `training.resume`: whether each copy of a tied weight gets its optimizer "
+        "state, or looks for it under its own name and finds none.",
     )
     send_buffer: Choice[Literal["held", "freed"]] = Field(
         "held", description="Whether a tensor's memory can be reused while it is being sent."

@@ -1,11 +1,12 @@
 """The `training` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_serializer, model_validator
 
 from pipesim import limits
 from pipesim.scenario.fields import Choice, Count, Positive, Section, Whole
+from pipesim.scenario.layout import Parallel
 
 
 class LossEntry(Section):
@@ -23,6 +24,19 @@ class LossEntry(Section):
         return {"op": value} if isinstance(value, str) else value
 
 
+class Resume(Section):
+    """A checkpoint that is saved under one layout and loaded under the scenario's."""
+
+    step: Count = Field(
+        lt=limits.TRAINING_STEPS, description="How many steps run before the checkpoint."
+    )
+    parallel: Parallel = Field(
+        {},
+        validate_default=True,
+        description="The degrees of those steps. One that is left out is 1, not the scenario's.",
+    )
+
+
 class Training(Section):
     """How the model trains. Leave the section out for inference."""
 
@@ -33,7 +47,11 @@ class Training(Section):
     weight_decay: Annotated[float, Field(ge=0)] | None = Field(
         None, description="As in PyTorch's optimizers. Default: 0.01 for `adamw`, 0 for `sgd`."
     )
-    steps: Count = Field(2, le=limits.TRAINING_STEPS, description="Updates that are verified.")
+    steps: Count = Field(
+        2,
+        le=limits.TRAINING_STEPS,
+        description="Updates that are verified. With `resume`, the default is its `step` + 1.",
+    )
     loss: LossEntry = Field(
         default_factory=lambda: LossEntry.model_validate({}), description="The loss."
     )
@@ -60,9 +78,19 @@ class Training(Section):
         description="Multi-token-prediction layers that train, whatever a config says. Each is "
         "built as `model.transformer.extra_heads` describes.",
     )
+    resume: Resume | None = Field(
+        None, description="For `verify`: save the weights and the optimizer's state, and go on."
+    )
     tokens: Positive | None = Field(
         None, description="A token budget, such as 300e9, for days and cost."
     )
+
+    @model_validator(mode="after")
+    def _goes_on_after_resume(self) -> Self:
+        if self.resume and self.states("steps") and self.steps <= self.resume.step:
+            least = self.resume.step + 1
+            raise ValueError(f"no step is left after the resume. Set `steps` to {least} or more.")
+        return self
 
     @model_serializer(mode="wrap")
     def _without_unstated_lr(self, dump: Any) -> dict[str, Any]:

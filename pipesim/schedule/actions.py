@@ -112,5 +112,15 @@ class Schedule:
         columns = ("device", "stage", "kind", "micro_batch")
         return replace(self, **{name: getattr(self, name)[chosen] for name in columns})
 
+    def repeated(self, rounds: int, micro_batches: int) -> Self:
+        """Each device goes through its row that many times, each time on the next micro-batches."""
+        if rounds == 1:
+            return self
+        actions = np.tile(np.arange(len(self)), rounds)
+        order = np.argsort(self.device[actions], kind="stable")
+        longer = self.select(actions[order])
+        earlier = (order // len(self) * micro_batches).astype(np.int32)
+        return replace(longer, micro_batch=longer.micro_batch + earlier)
+
     def only(self, *kinds: Kind) -> Self:
         return self.select(np.isin(self.kind, kinds))

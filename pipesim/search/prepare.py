@@ -8,6 +8,7 @@ from pipesim.schedule.catalogue import entry_for
 from pipesim.schedule.csv_format import written_schedule
 from pipesim.schedule.validate import validated
 from pipesim.simulation.layout import lay_out
+from pipesim.simulation.resume import before_resume
 from pipesim.simulation.setup import Setup
 
 
@@ -15,8 +16,11 @@ def prepare(scenario: Scenario) -> Setup:
     if scenario.pipeline.split == "memory" and not scenario.model.costs:
         from pipesim.search.auto.memory import packed
 
-        return packed(scenario, _scheduled)
-    return _scheduled(scenario)
+        setup = packed(scenario, _scheduled)
+    else:
+        setup = _scheduled(scenario)
+    before_resume(setup)  # so that every command refuses degrees that could not have run
+    return setup
 
 
 def _scheduled(scenario: Scenario) -> Setup:

@@ -58,7 +58,7 @@ def _ideas(job: Job) -> Iterator[list[Changes]]:
     yield [
         {"batch.micro_batch_size": size // factor, "batch.batches_per_step": batches * factor}
         for factor in _FACTORS
-        if size % factor == 0
+        if size % factor == 0 and not job.has_short_micro_batch
     ]
     recomputing = (
         [{"training.recompute": "full"}] if training and training.recompute != "full" else []

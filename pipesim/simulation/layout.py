@@ -70,6 +70,7 @@ class Layout:
     def program_for(self, schedule: Schedule) -> Program:
         phases = closing_phases(self.job, self.partition, schedule)
         blocking = self.job.runtime.sends == "blocking"
+        schedule = schedule.repeated(self.job.batch.rounds, self.job.micro_batches)
         return lower(
             schedule, phases, self.partition, self.costs, blocking, self.job.hides_dispatch
         )
@@ -139,7 +140,7 @@ class ModelLayout(Layout):
 
     def mfu(self, step_s: float) -> float:
         job = self.job
-        flops = model_flops(self.costs.layers) * job.micro_batches * job.replicas
+        flops = model_flops(self.costs.layers) * job.step_micro_batches * job.replicas
         peak = sum(device.peak_flops(job.dtype) for device in self.costs.cluster.devices)
         return flops / (peak * job.world_size / job.pipeline_ranks * step_s) if step_s else 0.0
 

@@ -49,7 +49,27 @@ def _resolve(scenario: Scenario, written: WrittenSchedule | None) -> Resolved:
     job = Job(_with_model_defaults(scenario, graph), interleaves, kind)
     refuse_unused_loss_scale(job)
     refuse_unused_expert_keys(job, graph)
-    return Resolved(job, placement, graph)
+    return Resolved(job, placement, _with_short_micro_batch(graph, job))
+
+
+def _with_short_micro_batch(graph: Graph, job: Job) -> Graph:
+    """The graph with the shapes of each micro-batch, if the last has fewer samples."""
+    if not job.has_short_micro_batch:
+        return graph
+    size = job.last_micro_batch_size
+    if not (graph.transformer or graph.uneven_inputs):
+        try:  # a batch norm, or a file with a fixed batch, cannot take every size
+            build_graph(job.stated.updated(batch={"micro_batch_size": size, "global_size": None}))
+        except ScenarioError as error:
+            message = f"leaves a last micro-batch of {size}, which the model cannot take ({error})"
+            raise ScenarioError(message, "batch.global_size") from None
+    usual = {name: each.spec for name, each in graph.inputs.items()}
+    *full, last = graph.uneven_inputs or [usual] * job.step_micro_batches
+    short = {
+        name: replace(spec, shape=(size, *spec.shape[1:]))
+        for name, spec in {**usual, **last}.items()
+    }
+    return replace(graph, uneven_inputs=(*full, short))
 
 
 def _with_model_defaults(scenario: Scenario, graph: Graph) -> Scenario:
@@ -76,7 +96,7 @@ def complete(scenario: Scenario, written: WrittenSchedule | None) -> tuple[Scena
     micro_batches = count_micro_batches(
         scenario, replicas, written.micro_batches if written else None
     )
-    _check_size(scenario, placement, devices, micro_batches)
+    _check_size(scenario, placement, devices, micro_batches * scenario.batch.rounds)
     pipeline = {}
     if sum(map(len, placement)) % devices == 0:
         pipeline["chunks"] = sum(map(len, placement)) // devices

@@ -18,6 +18,7 @@ from pipesim.model.graph import Graph
 from pipesim.scenario import Scenario
 from pipesim.scenario.runtime import Runtime
 from pipesim.scenario.training import Training
+from pipesim.schedule.catalogue import entry_for
 
 _Unused = tuple[str, str]
 """A dotted key, and why it can have no effect."""
@@ -39,6 +40,7 @@ def refuse_unused_keys(scenario: Scenario, job_of: Callable[[Scenario], Job]) ->
     if scenario.model.costs and scenario.training and not scenario.trains:
         raise ScenarioError("has no backward time. Add `input_grad`.", "model.costs")
     unused = _with_costs(scenario) if scenario.model.costs else _with_tensors(scenario)
+    unused = chain(unused, _of_a_step(scenario))
     if not scenario.variation.states("jitter"):
         unused = chain(unused, [("variation.trials", "has no effect without `variation.jitter`.")])
     for key, reason in unused:
@@ -59,6 +61,13 @@ def refuse_unused_expert_keys(job: Job, graph: Graph) -> None:
     for key in () if graph.expert_weights else keys:
         if _is_changed(job.stated, key):
             raise ScenarioError("is for experts, and this model has none. Remove it.", key)
+
+
+def _of_a_step(scenario: Scenario) -> Iterator[_Unused]:
+    if not scenario.trains:
+        yield "batch.rounds", "counts calls before an update, and inference has no update."
+    elif not entry_for(scenario.pipeline.schedule).flushes:
+        yield "batch.rounds", "counts calls before an update, but this schedule updates at once."
 
 
 def _with_costs(scenario: Scenario) -> Iterator[_Unused]:

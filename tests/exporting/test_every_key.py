@@ -17,7 +17,7 @@ WITHOUT_BEARING = {
     "labels": ["version", "name", "description"],
     "questions to pipesim": [
         *("expect.*", "sweep", "variation.*"),
-        *("training.steps", "training.tokens", "hardware.price_per_hour"),
+        *("training.steps", "training.resume.*", "training.tokens", "hardware.price_per_hour"),
     ],
     "the user's own weights and data": [
         *("seed", "model.weights", "batch.data", "batch.padding", "training.loss.target"),
@@ -39,7 +39,13 @@ IN_A_SCHEDULE_FILE = [
 ]
 NOT_IN_A_SCHEDULE_FILE = [
     *("model.*", "training.*", "runtime.*", "hardware.count"),
-    *("batch.micro_batch_size", "batch.seq", "pipeline.split", "pipeline.stages.layers"),
+    *(
+        "batch.micro_batch_size",
+        "batch.rounds",
+        "batch.seq",
+        "pipeline.split",
+        "pipeline.stages.layers",
+    ),
     *("parallel.tensor", "parallel.data", "parallel.sequence", "parallel.zero"),
     *("parallel.context", "parallel.shard", "parallel.expert", "parallel.expert_tensor"),
 ]
@@ -89,11 +95,12 @@ CHANGES = {
     "batch.micro_batch_size": ({}, [1]),
     "batch.batches_per_step": ({}, [8]),
     "batch.global_size": ({"batch.batches_per_step": None, "batch.global_size": 16}, [32]),
+    "batch.rounds": ({}, [2]),
     "batch.seq": ({}, [4]),
     "hardware.count": ({"parallel.data": None}, [8]),
     "parallel.pipeline": ({}, [1, 4]),
     "parallel.tensor": ({}, [2]),
-    "parallel.context": ({}, [2]),
+    "parallel.context": ({"batch.seq": 8}, [2]),
     "parallel.data": ({}, [4]),
     "parallel.shard": ({"parallel.zero": 1}, [1]),
     "parallel.sequence": ({"parallel.tensor": 2}, [True]),

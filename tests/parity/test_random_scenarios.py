@@ -23,6 +23,16 @@ def changes_numbers(right, faulty):
     )
 
 
+def causes_of(fault, scenario):
+    """`scale_grads` scales a tie twice, and with several rounds also reweights the samples."""
+    if fault.switch != "scale_grads":
+        return [fault.cause]
+    return [
+        "tie-gradient-scaled-twice",
+        *["samples-reweighted"] * (scenario["batch"]["rounds"] > 1),
+    ]
+
+
 def check(seed, faults, in_fp64=True):
     scenario = random_scenario(seed)
     right = pipesim.verify(scenario)
@@ -33,8 +43,8 @@ def check(seed, faults, in_fp64=True):
         if faulty.verdict == "inconclusive":
             assert not (in_fp64 and changes_numbers(right, faulty)), fault
         else:
-            assert faulty.cause == fault.cause, (fault, faulty.evidence)
-        if fault in COMMON_FAULTS:
+            assert faulty.cause in causes_of(fault, scenario), (fault, faulty.evidence)
+        if fault in COMMON_FAULTS and len(causes_of(fault, scenario)) == 1:
             assert (faulty.verdict == "inconclusive") == (fault.cause in right.unexercised), fault
 
 

@@ -22,6 +22,7 @@ NO_FAULTS = {
     "decayed_weights",
     "attention",
     "cross_entropy",
+    "context_exchange",
     "return_outputs",
     "overlap",
     "sends",
@@ -47,6 +48,7 @@ def test_every_other_value_of_every_switch_is_a_known_fault():
 @pytest.mark.parametrize("fault", WRONG, ids=lambda fault: fault.setting)
 def test_on_one_device_with_one_micro_batch(fault):
     keys = {"parallel": {}, "batch__batches_per_step": 1, "model__transformer__layers": 1}
+    keys["batch__rounds"] = 2 if fault.cause == "samples-reweighted" else 1
     result = pipesim.verify(with_fault(tiny_lm(training__steps=1, **keys), fault))
     if fault.switch == "weight_refresh":
         assert result.cause == fault.cause

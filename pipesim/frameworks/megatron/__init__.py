@@ -94,6 +94,13 @@ class Megatron(Framework):
         "mean-of-means": "Turn on calculate_per_token_loss (`loss_scaling: per-token`).",
     }
 
+    def runtime_defaults(self, job: Job) -> dict[str, Any]:
+        """Without `calculate_per_token_loss`, each context rank divides by its own count."""
+        stated = job.stated.runtime
+        is_per_token = stated.states("loss_scaling") and stated.loss_scaling == "per-token"
+        by_shard = job.parallel.context > 1 and not is_per_token
+        return super().runtime_defaults(job) | ({"context_loss": "per-shard"} if by_shard else {})
+
     def training_defaults(self, job: Job) -> dict[str, Any]:
         loss_scale = _LOSS_SCALE if job.dtype == "fp16" else None
         return super().training_defaults(job) | {"loss_scale": loss_scale}

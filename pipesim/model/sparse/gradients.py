@@ -22,7 +22,7 @@ def touched_rows(graph: Graph, job: Job) -> dict[str, int]:
                 if (count := op.sparse_gradient_rows([specs[n] for n in operands])) is not None:
                     rows[names[operands[1]]] += count
                     uses[names[operands[1]]] += 1
-    repeats = job.replicas * (1 if graph.uneven_inputs else job.micro_batches)
+    repeats = job.replicas * (1 if graph.uneven_inputs else job.step_micro_batches)
     return {
         name: repeats * rows[name]
         for name, count in uses.items()

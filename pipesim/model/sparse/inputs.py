@@ -90,7 +90,9 @@ def counted(graph: Graph, scenario: Scenario) -> Graph:
     if not sources:
         return graph
     lengths = np.array([source.lengths(_samples(scenario)) for source in sources.values()])
-    counts = lengths.reshape(len(sources), *_step_shape(scenario), -1).sum(3)
+    replicas = scenario.parallel.data or 1
+    counts = np.add.reduceat(lengths, scenario.batch.starts(replicas), axis=1)
+    counts = counts.reshape(len(sources), replicas, -1)
     counts = counts[:, counts.sum(axis=(0, 2)).argmax()]
 
     def specs(nonzeros: Array) -> dict[str, Spec]:
@@ -144,14 +146,10 @@ def _names_in_data(scenario: Scenario) -> set[str]:
     return set(TensorFile(scenario.batch.data, _DATA_KEY).names) if scenario.batch.data else set()
 
 
-def _step_shape(scenario: Scenario) -> tuple[int, int]:
-    """Replicas and micro-batches. A graph that is built only for its structure has one of each."""
-    return scenario.parallel.data or 1, scenario.batch.batches_per_step or 1
-
-
 def _samples(scenario: Scenario) -> int:
-    replicas, micro_batches = _step_shape(scenario)
-    samples = scenario.batch.micro_batch_size * micro_batches * replicas
+    """A graph that is built only for its structure has one replica and one micro-batch."""
+    replicas = scenario.parallel.data or 1
+    samples = scenario.batch.replica_size(replicas) * replicas
     if samples > _MOST_SAMPLES:
         message = f"a step of {samples:,} sparse samples is past the limit of {_MOST_SAMPLES:,}."
         raise ScenarioError(f"{message} Use a smaller batch.", "batch")

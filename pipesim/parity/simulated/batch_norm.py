@@ -29,19 +29,20 @@ class _InParts(Op):
     """Operands: an input that is cut into parts, then weights."""
 
     op: Op
-    parts: int
+    starts: tuple[int, ...]
+    """Of each part but the first."""
 
     def output(self, *operands: Spec) -> Spec:
         return self.op.output(*operands)
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
         x, *weights = operands
-        runs = [self.op.forward(context, part, *weights) for part in np.split(x, self.parts)]
+        runs = [self.op.forward(context, part, *weights) for part in np.split(x, self.starts)]
         results, saved = zip(*runs, strict=True)
         return np.concatenate(results), saved
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
-        pairs = zip(np.split(gradient, self.parts), saved, strict=True)
+        pairs = zip(np.split(gradient, self.starts), saved, strict=True)
         by_part: list[Any] = [self.op.backward(*pair, wanted) for pair in pairs]
         of_x, *of_weights = zip(*by_part, strict=True)
         sums = [None if parts[0] is None else summed(parts) for parts in of_weights]
@@ -53,16 +54,16 @@ def _mixes(op: Op) -> bool:
 
 
 def _mixing_layers(graph: Graph, job: Job) -> list[Layer]:
-    if not job.trains or job.micro_batches * job.replicas == 1:
+    if not job.trains or len(job.sample_slices) == 1:
         return []
     return [layer for layer in graph.layers if any(_mixes(node.op) for node in layer.body.nodes)]
 
 
 def by_micro_batch(graph: Graph, job: Job) -> Graph:
-    parts, changed = job.micro_batches * job.replicas, {}
+    starts, changed = tuple(job.batch.starts(job.replicas)[1:]), {}
     for layer in _mixing_layers(graph, job):
         nodes = (
-            n._replace(op=_InParts(n.op, parts)) if _mixes(n.op) else n for n in layer.body.nodes
+            n._replace(op=_InParts(n.op, starts)) if _mixes(n.op) else n for n in layer.body.nodes
         )
         changed[layer.name] = layer._replace(body=replace(layer.body, nodes=tuple(nodes)))
     graph = _balanced_by_micro_batch(graph, job)
@@ -74,7 +75,7 @@ def _balanced_by_micro_batch(graph: Graph, job: Job) -> Graph:
     """A balancing loss is defined for each micro-batch, so it is told where those start."""
     if not (graph.losses and isinstance(op := loss_of(last := graph.losses[-1]), BalancingLoss)):
         return graph
-    starts = tuple(range(0, job.global_batch_size, job.batch.micro_batch_size))
+    starts = tuple(job.batch.starts(job.replicas))
     node = last.body.nodes[0]._replace(op=replace(op, micro_batch_starts=starts))
     told = last._replace(body=replace(last.body, nodes=(node,)))
     return replace(graph, losses=(*graph.losses[:-1], told))

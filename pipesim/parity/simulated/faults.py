@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipesim.job import Job
 from pipesim.numerics.data import Feed
 from pipesim.numerics.passes import plan_layers
 from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.result import Parity
 from pipesim.parity.simulated.observer import shared_on_a_device
 from pipesim.scenario.runtime import Runtime
+from pipesim.simulation.resume import before_resume
 from pipesim.simulation.setup import Setup
 
 
@@ -38,11 +40,16 @@ _CHAINED = "several micro-batches, and a gradient that passes between stages"
 _REDRAWN = "dropout in a part that `training.recompute` runs again"
 _ANY_COPIES = "a tie with copies on several devices"
 _THREE = "a trained tie on three devices"
+_BETWEEN = "a trained tie with a copy between the first and the last pipeline rank"
 _SKIP = "a tensor that skips a stage on its way to another device"
 _OVERFLOW = "fp16 training, on devices that hold different weights"
 _REORDERED = "two devices that send and receive in different orders"
 _TWO_ORDERS = "two trained ties that their devices use in different orders"
 _REPLICATED = "`parallel.sequence` on several tensor ranks, and a norm that trains"
+_ROUNDS = "several `batch.rounds`, each of several micro-batches"
+_UNEVEN_SHARDS = "context ranks with different counts of targets, as `batch.padding` gives"
+_EMPTY = "a micro-batch whose targets are all masked out"
+_RESUMED = f"`training.resume` with AdamW, into a layout with {_COPIES}"
 _OVERLAPPED_SEND = "a send beside compute: `overlap: true` and, under Megatron, interleaving"
 
 COMMON_FAULTS = (
@@ -60,7 +67,7 @@ COMMON_FAULTS = (
 FAULTS = (
     *COMMON_FAULTS,
     Fault(Cause.TIE_INIT_DIFFERS, "tie_init", "unloaded", _ANY_COPIES),
-    Fault(Cause.TIE_NOT_REDUCED, "tie_group", "ends", _THREE),
+    Fault(Cause.TIE_NOT_REDUCED, "tie_group", "ends", _BETWEEN),
     Fault(Cause.TIE_NOT_REDUCED, "tie_group", "pairs", _THREE),
     Fault(Cause.CLIP_NORM_PER_STAGE, "clip_norm", "first-stage", _CLIPPED),
     Fault(Cause.TIE_OPTIMIZER_DIFFERS, "tie_optimizer", "different", _COPIES),
@@ -70,6 +77,10 @@ FAULTS = (
     Fault(Cause.TENSOR_NOT_SENT, "skip_tensors", "dropped", _SKIP),
     Fault(Cause.MESSAGES_MISMATCHED, "message_matching", "order", _REORDERED),
     Fault(Cause.TRANSFER_CORRUPTED, "send_buffer", "freed", _OVERLAPPED_SEND),
+    Fault(Cause.SAMPLES_REWEIGHTED, "scale_grads", True, _ROUNDS),
+    Fault(Cause.MEAN_OF_MEANS, "context_loss", "per-shard", _UNEVEN_SHARDS),
+    Fault(Cause.NOT_FINITE, "empty_loss", "nan", _EMPTY),
+    Fault(Cause.OPTIMIZER_STATE_DIFFERS, "resume_state", "by-local-name", _RESUMED),
 )
 HANGING_FAULTS = (Fault(Cause.UNKNOWN, "tie_order", "per-rank", _TWO_ORDERS),)
 """These end in a deadlock, not in a verdict, so `--strength` does not plant them."""
@@ -79,6 +90,8 @@ _IN_INFERENCE_TOO = ("tie_init", "skip_tensors", "message_matching", "send_buffe
 def unexercised(setup: Setup, feed: Feed) -> list[str]:
     """The common causes that could not have shown."""
     present = set(_what_it_has(setup, feed))
+    if earlier := before_resume(setup):
+        present.update(_what_it_has(earlier, feed))
     return [fault.cause.value for fault in COMMON_FAULTS if fault.needs not in present]
 
 
@@ -89,7 +102,7 @@ def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:
     yield from [_ANY_COPIES] if copied else []
     if not (training := job.training):
         return
-    trained, several = graph.needs_gradient, job.micro_batches > 1
+    trained, several = graph.needs_gradient, job.step_micro_batches > 1
     clips = training.clip_grad_norm is not None
     held = [trained.intersection(names) for names in partition.weights_on]
     recomputed = [
@@ -101,7 +114,7 @@ def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:
     conditions = {
         _COPIES: copied & trained,
         _SEVERAL: several,
-        _SHARED: several and shared_on_a_device(partition) & trained,
+        _SHARED: job.micro_batches > 1 and shared_on_a_device(partition) & trained,
         _CLIPPED: clips and any(each != held[0] for each in held),
         _CLIPPED_COPIES: clips and copied & trained,
         _UNEVEN: any(feed.is_uneven(feed.batch(step)) for step in range(training.steps)),
@@ -125,7 +138,13 @@ def chosen(setup: Setup) -> list[Fault]:
         fault
         for fault in (*FAULTS, *HANGING_FAULTS)
         if getattr(runtime, fault.switch) == fault.value != getattr(usual, fault.switch)
+        and not _has_another_name(fault, setup.job)
     ]
+
+
+def _has_another_name(fault: Fault, job: Job) -> bool:
+    """Over several rounds `scale_grads` reweights samples, which hides what it does to a tie."""
+    return fault.needs == (_SHARED if job.batch.rounds > 1 else _ROUNDS)
 
 
 def doubt_pass(result: Parity, setup: Setup) -> None:
@@ -138,6 +157,11 @@ def doubt_pass(result: Parity, setup: Setup) -> None:
     if not hidden and _turns_uneven_later(result, setup):
         reasons.append(
             "Each micro-batch is averaged over its own targets. Their counts are equal in the "
+            "steps that were run, but not in later ones. Raise `training.steps`."
+        )
+    if not hidden and _shards_turn_uneven_later(setup):
+        reasons.append(
+            "Each context shard is averaged over its own targets. Their counts are equal in the "
             "steps that were run, but not in later ones. Raise `training.steps`."
         )
     if reasons:
@@ -155,6 +179,15 @@ def _turns_uneven_later(result: Parity, setup: Setup) -> bool:
     )
 
 
+def _shards_turn_uneven_later(setup: Setup) -> bool:
+    """After a pass, in which they cannot have been uneven."""
+    assert setup.graph
+    return (
+        setup.job.runtime.context_loss == "per-shard"
+        and Feed(setup.job, setup.graph, np.dtype(np.float32)).ever_has_uneven_shards
+    )
+
+
 def _why_hidden(setup: Setup, fault: Fault) -> str:
     can_show = setup.job.trains or fault.switch in _IN_INFERENCE_TOO
     needs = fault.needs if can_show else f"`training`, and {fault.needs}"
@@ -165,12 +198,17 @@ def _why_hidden(setup: Setup, fault: Fault) -> str:
 
 def applicable(setup: Setup) -> list[Fault]:
     """Those that could be made in a model of this kind."""
+    training = setup.job.training
     return [
         fault
         for fault in FAULTS
         if (setup.job.trains or fault.switch in _IN_INFERENCE_TOO)
         and (setup.partition.ties or not fault.cause.startswith("tie-"))
         and (setup.job.parallel.tensor > 1 or fault.needs != _REPLICATED)
+        and (setup.job.parallel.context > 1 or fault.needs != _UNEVEN_SHARDS)
+        and (bool(training and training.resume) or fault.needs != _RESUMED)
+        and (bool(setup.job.batch.padding or setup.job.batch.data) or fault.needs != _EMPTY)
+        and not _has_another_name(fault, setup.job)
     ]
 
 

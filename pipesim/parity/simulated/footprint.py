@@ -41,7 +41,7 @@ def footprint(setup: Setup) -> Footprint:
     job, graph, training = setup.job, setup.graph, setup.job.training
     assert graph
     flops, activation_bytes = _one_micro_batch(graph, keeps_all=training is not None)
-    micro_batches = job.micro_batches * job.replicas
+    micro_batches = job.step_micro_batches * job.replicas
     passes = 3 * training.steps if training else 1
     # The batch, a second one that probes it, and what it takes to draw them.
     activation_bytes += 4 * sum(each.spec.size_bytes for each in graph.inputs.values())
@@ -77,7 +77,7 @@ def _one_micro_batch(graph: Graph, keeps_all: bool) -> tuple[float, int]:
 
 
 def _weight_bytes(setup: Setup, graph: Graph, has_shards: bool) -> int:
-    training, replicas = setup.job.training, setup.job.replicas
+    training, replicas = setup.job.training, setup.job.weight_replicas
     keeps_state = training is not None and training.optimizer == "adamw"
     updated_in_place = tables(graph) if training and updates_only_touched_rows(training) else []
     total_bytes = 0

@@ -20,6 +20,7 @@ from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed
 from pipesim.numerics.device import vocab_multiple
 from pipesim.parallel.mesh import AXES, Mesh
+from pipesim.parity.simulated import small_steps
 from pipesim.parity.simulated.footprint import Footprint, available_bytes, footprint, has_room
 from pipesim.partition.stages import cut
 from pipesim.scenario.units import format_bytes
@@ -34,10 +35,6 @@ _VOCAB = 61
 """A prime, so that it is always padded when it is sharded."""
 _NARROW = 32
 """Explicit sizes up to this stay as they are."""
-_PADDING, _PADDING_DRAWS = 0.5, 64
-"""Even with one target in each of two micro-batches, half of all draws are uneven."""
-_ALL = math.nextafter(1, 0)
-"""The largest share of padding."""
 _FP32 = np.dtype(np.float32)
 
 
@@ -73,6 +70,8 @@ def describe(original: Setup, small: Setup) -> str:
         sizes += f", {small.job.parallel.tensor} tensor ranks for {tensor}"
     if (expert := original.job.parallel.expert) > small.job.parallel.expert:
         sizes += f", {small.job.parallel.expert} expert ranks for {expert}"
+    if (context := original.job.parallel.context) > small.job.parallel.context:
+        sizes += f", {small.job.parallel.context} context ranks for {context}"
     data = "random data"
     if padding := small.job.batch.padding:
         data += f" with {padding:.0%} padding"
@@ -91,14 +90,15 @@ def _shrunk(setup: Setup) -> Setup | None:
     assert graph
     if graph.stored:
         return None
-    job = _small_job(setup, graph)
+    job = small_steps.shortened_like(setup.job, _small_job(setup, graph))
     try:
         small = build_graph(job.scenario)
     except ScenarioError:  # explicit sizes that depend on each other, as in a concatenation
         return None
-    job = _padded_like(Feed(setup.job, graph, _FP32), job, small)
+    job, small = small_steps.masked_like(Feed(setup.job, graph, _FP32), job, small)
     groups = [_one_of_each_kind(graph, stage.layers) for stage in partition.stages]
     small = _only(small, {layer.name for group in groups for layer in group})
+    job = small_steps.with_small_resume(job, small)
     by_name = {layer.name: layer for layer in small.layers}
     small_groups = [[by_name[layer.name] for layer in group] for group in groups]
     small_partition = cut(small, small_groups, partition.placement)
@@ -120,10 +120,11 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
     model: dict[str, Any] = {}
     most_samples = 4
     if sizes := graph.transformer:
-        is_long = len(setup.partition.stages) * job.micro_batches > _MANY_PASSES
+        is_long = len(setup.partition.stages) * job.step_micro_batches > _MANY_PASSES
         most_samples, seq, head_width = (1, 4, 2) if is_long else (2, 8, 4)
         step = degrees["tensor"] if job.parallel.sequence else 1
-        step = 2 * degrees["context"] if degrees["context"] > 1 else step
+        if degrees["context"] > 1 or (job.training and job.training.resume):
+            step = 4  # two runs for each of two context ranks
         batch["seq"] = seq = min(seq, -(-(job.batch.seq or 1) // step) * step)
         changes = _small_sizes(sizes, setup, head_width) | {"positions": seq}
         model = {"transformer": sizes.model_copy(update=changes), "huggingface": None}
@@ -146,21 +147,6 @@ def _with_expert_degrees(degrees: dict[str, int], job: Job) -> dict[str, int]:
     zero_group = small["tensor"] * small["context"] * small.get("shard", small["data"])
     factor = max(1, needed // zero_group)
     return small | {key: factor * small[key] for key in ("data", "shard") if key in small}
-
-
-def _padded_like(original: Feed, job: Job, graph: Graph) -> Job:
-    """Its micro-batches differ in their counts of targets if, and only if, the original's do.
-
-    The original's share of padding would not do that: 1% of a few tokens is mostly none.
-    """
-    if original.is_all_masked or not original.is_ever_uneven:
-        return job.changed(batch={"padding": _ALL * original.is_all_masked})
-    for seed in range(job.seed, job.seed + _PADDING_DRAWS):
-        padded = job.changed(batch={"padding": _PADDING}, seed=seed)
-        feed = Feed(padded, graph, _FP32)
-        if feed.is_uneven(feed.batch(0)):
-            break
-    return padded
 
 
 def _small_sizes(sizes: Sizes, setup: Setup, head_width: int) -> dict[str, Any]:

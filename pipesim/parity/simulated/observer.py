@@ -1,19 +1,20 @@
 """Checks made while a step is under way, so that the first divergence is the one that is seen."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from pipesim.numerics.gradients import Accumulator, norm
-from pipesim.numerics.hooks import Address, Hooks, Place
+from pipesim.numerics.hooks import Address, Hooks, Place, Score
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.ops.tensors import Array, Gradient, stored_values
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.measures import fit, ratio, relative_error
-from pipesim.parity.diagnosis.precision import TOLERANCES
+from pipesim.parity.simulated.loss_weights import RoundGradients, TargetWeights
 from pipesim.partition.stages import Partition
 
 _FLOOR_SHARE = 0.1
@@ -22,9 +23,9 @@ _FLOOR_SHARE = 0.1
 def part_of(whole: Array, name: str, run: PipelinedRun, place: Place) -> Array:
     """A device's part, for one micro-batch, of a tensor that covers the whole batch."""
     job = run.setup.job
-    rows = len(whole) // (job.replicas * job.micro_batches)
-    first = rows * (place.replica * job.micro_batches + place.micro_batch)
-    part: Array = run.blueprint.layout(name).local(whole[first : first + rows], place.rank)
+    samples = job.samples(place.replica, place.micro_batch)
+    first, end = (len(whole) * n // job.global_batch_size for n in (samples.start, samples.stop))
+    part: Array = run.blueprint.layout(name).local(whole[first:end], place.rank)
     return part
 
 
@@ -45,13 +46,14 @@ class Observer(Hooks):
         self._outputs, self._wanted, self._table = run.setup.graph.outputs, wanted, table
         self._at_start = [[dict(device.weights) for device in each] for each in run.devices]
         self._sent: dict[tuple[int, Address], Mapping[str, Any]] = {}
-        self._scores: dict[str, list[tuple[int, float]]] = {}
+        self._targets: defaultdict[str, TargetWeights] = defaultdict(TargetWeights)
         # A micro-batch that is nearly all zero is judged against the size of a typical one.
-        parts = self._job.replicas * self._job.micro_batches
+        parts = len(self._job.sample_slices)
         self._floors = {
             name: _FLOOR_SHARE * norm(each) / math.sqrt(parts) for name, each in wanted.items()
         }
         self.shared = shared_on_a_device(self._partition)
+        self.rounds = RoundGradients(run, self.shared)
         self._contributions = [Accumulator() for _ in run.devices[0]]
         self.in_forward: Finding | None = None
         self.in_backward: Finding | None = None
@@ -79,11 +81,10 @@ class Observer(Hooks):
 
     def _why_wrong(self, place: Place, name: str, found: Array) -> Diagnosis:
         subject = f"For micro-batch {place.micro_batch}, stage {place.stage} gives"
-        parts = np.split(self._wanted[name], self._job.replicas * self._job.micro_batches)
-        layout = self._run.blueprint.layout(name)
-        for index, part in enumerate(parts):
-            if _error(found, layout.local(part, place.rank)) <= self._table.tolerance:
-                other = index % self._job.micro_batches
+        for replica, other in np.ndindex(self._job.replicas, self._job.step_micro_batches):
+            elsewhere = place._replace(replica=replica, micro_batch=other)
+            part = part_of(self._wanted[name], name, self._run, elsewhere)
+            if _error(found, part) <= self._table.tolerance:
                 evidence = f"{subject} the reference's {name} for micro-batch {other}."
                 return Diagnosis(Cause.MICRO_BATCHES_SWAPPED, evidence)
         return Diagnosis(Cause.UNKNOWN, f"{subject} a wrong {name}. All before it was right.")
@@ -116,7 +117,7 @@ class Observer(Hooks):
                 if is_other and _starts_alike(came, sent):
                     evidence = f"{subject} {_describe(other_name, other)}."
                     return Diagnosis(Cause.MESSAGES_MISMATCHED, evidence)
-        count, sent = self._job.micro_batches, self._sent[place.rank, address][name]
+        count, sent = self._job.step_micro_batches, self._sent[place.rank, address][name]
         if address.is_gradient and fit(came, sent, 0).error(1 / count) <= self._table.tolerance:
             evidence = f"{subject} 1/{count} of it, and there are {count} micro-batches."
             return Diagnosis(Cause.LOSS_SCALED_PER_STAGE, evidence)
@@ -124,31 +125,19 @@ class Observer(Hooks):
         evidence = f"{subject} a tensor in which {changed:.0%} of the values are not those sent."
         return Diagnosis(Cause.TRANSFER_CORRUPTED, evidence)
 
-    def scored(self, place: Place, loss: str, targets: int, gradient: float) -> None:
-        self._scores.setdefault(loss, []).append((targets, gradient))
+    def scored(self, place: Place, loss: str, score: Score) -> None:
+        self._targets[loss].add(place, score)
 
     def on_loss(self, found: float, wanted: float) -> Finding | None:
         """At first all targets have much the same loss, so their weights are compared as well."""
-        error, tolerance = ratio(abs(found - wanted), abs(wanted)), self._table.tolerance
-        evidence = f"The outputs are right, but the loss is {found:.6g} for {wanted:.6g}."
-        diagnosis, is_reweighted = Diagnosis(Cause.UNKNOWN, evidence), False
-        for scores in self._scores.values():
-            counts, gradients = np.array(scores).T
-            if not counts.any():
-                continue
-            each_target, each_batch = gradients[counts > 0], (counts * gradients)[counts > 0]
-            error = max(error, float(each_target.std() / each_target.mean()))
-            if np.ptp(counts) and np.ptp(each_batch) <= tolerance * each_batch.mean():
-                evidence = (
-                    f"Micro-batches have from {counts.min():.0f} to {counts.max():.0f} targets, "
-                    f"yet each has the same weight. The loss is {found:.6g} for {wanted:.6g}."
-                )
-                diagnosis = Diagnosis(Cause.MEAN_OF_MEANS, evidence)
-                is_reweighted |= np.ptp(each_target) > TOLERANCES["fp64"] * each_target.mean()
+        losses, values = self._targets.values(), f"{found:.6g} for {wanted:.6g}"
+        error = max(ratio(abs(found - wanted), abs(wanted)), *(each.unevenness for each in losses))
+        if known := next(filter(None, (each.diagnosis() for each in losses)), None):
+            diagnosis = known._replace(evidence=f"{known.evidence} The loss is {values}.")
+            return Finding(self._table.reject("loss", "loss", None, error), diagnosis)
         divergence = self._table.record("loss", "loss", None, error)
-        if is_reweighted:  # the targets' weights are in fp64, so the slightest padding shows
-            divergence = self._table.reject("loss", "loss", None, error)
-        return Finding(divergence, diagnosis) if divergence else None
+        evidence = f"The outputs are right, but the loss is {values}."
+        return Finding(divergence, Diagnosis(Cause.UNKNOWN, evidence)) if divergence else None
 
     def recomputed(self, place: Place, layer: str, first: Any, second: Any) -> None:
         if self.in_forward or self.in_backward:
@@ -159,6 +148,7 @@ class Observer(Hooks):
             self.in_backward = Finding(divergence, Diagnosis(Cause.RECOMPUTE_RNG_DIFFERS, evidence))
 
     def contributed(self, place: Place, weight: str, gradient: Gradient) -> None:
+        self.rounds.add(place, weight, gradient)
         if weight in self.shared:
             self._contributions[place.rank].add(weight, gradient)
 

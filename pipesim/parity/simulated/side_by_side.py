@@ -10,6 +10,7 @@ import numpy as np
 
 from pipesim.numerics.actions import MissingTensorError
 from pipesim.numerics.arithmetic import Arithmetic
+from pipesim.numerics.checkpoint import Checkpoint
 from pipesim.numerics.data import Batch, Feed, initial_weights
 from pipesim.numerics.hooks import Hooks
 from pipesim.numerics.pipelined import PipelinedRun
@@ -25,6 +26,7 @@ from pipesim.parity.simulated.observer import Observer
 from pipesim.parity.simulated.sensitivity import not_finite, why_vacuous
 from pipesim.parity.simulated.update_checks import UpdateChecks
 from pipesim.progress import Progress
+from pipesim.simulation.resume import before_resume
 from pipesim.simulation.setup import Setup
 
 
@@ -35,8 +37,7 @@ class SideBySide:
         self.table = ErrorTable(Precision(f"fp{8 * precision.itemsize}"))
         self.feed = Feed(self.job, self.graph, precision)
         self._weights = initial_weights(self.graph, self.job.seed, precision)
-        self.run = PipelinedRun(setup, self._weights, Arithmetic(precision))
-        self._reference_graph = by_micro_batch(self.graph, self.job)
+        self.run = PipelinedRun(before_resume(setup) or setup, self._weights, Arithmetic(precision))
         self._updates = (
             UpdateChecks(self.run, self._weights, self.table) if self.run.ranks else None
         )
@@ -51,11 +52,15 @@ class SideBySide:
     def go(self, progress: Progress) -> None:
         """After a divergence the pipeline goes on alone, for its losses and final weights."""
         steps = self.job.training.steps if self.job.training else 1
-        self.finding = next(iter([*self._on_initial_weights()]), None)
-        self.run.report_progress(progress, "verifying", steps)
+        resume = self.job.training.resume if self.job.training else None
+        self.finding = next(iter([*self._on_initial_weights("Before the first step")]), None)
+        self.run.report_progress(progress, "verifying", resume.step if resume else steps)
         can_compare = True
         for step in range(steps):
             self.table.step, batch = step, self.feed.batch(step)
+            if resume and step == resume.step:
+                self._resume(compares=can_compare and not self.finding)
+                self.run.report_progress(progress, "verifying the resume", steps - step)
             try:
                 if can_compare and not self.finding:
                     can_compare = self._compared_step(step, batch)
@@ -73,11 +78,24 @@ class SideBySide:
             else:
                 self.outputs = {name: self.run.output(name) for name in self.graph.outputs}
 
+    def _resume(self, compares: bool) -> None:
+        """The reference is never saved or loaded: it keeps its weights and its optimizer."""
+        assert self._updates
+        self.run = Checkpoint.save(self.run).load(self.setup, self.run.blueprint.arithmetic)
+        self._updates.follow(self.run)
+        if compares:
+            findings = [*self._on_initial_weights("After the resume"), *self._updates.on_state()]
+            self.finding = next(iter(findings), None)
+
     def _compared_step(self, step: int, batch: Batch) -> bool:
         """Whether the reference could be compared with."""
         context = Context(self.job.trains, self.job.seed, step)
         reference = run_reference(
-            self._reference_graph, self._weights, batch, context, self._cuts()
+            by_micro_batch(self.graph, self.run.setup.job),
+            self._weights,
+            batch,
+            context,
+            self._cuts(),
         )
         if doubt := not_finite(reference, step):
             self.doubt = doubt
@@ -95,7 +113,7 @@ class SideBySide:
         if reference.loss is not None and not self.finding:
             self.finding = observer.on_loss(self.run.loss, reference.loss) or observer.in_backward
         if self._updates and not self.finding:
-            self.finding = self._updates.after_step(observer.shared, observer.contributions)
+            self.finding = self._updates.after_step(observer)
         if not self._updates and not self.finding:
             self.outputs_are_close = all(
                 np.allclose(self.run.output(name), reference.outputs[name], 1e-5, 1e-6)
@@ -107,11 +125,11 @@ class SideBySide:
         """The tensors between stages that have one row for each sample."""
         if self.job.model.onnx:  # any of its axes may be the batch
             return []
-        crossing = {name for edge in self.setup.partition.edges for name in edge.tensors}
+        crossing = {name for edge in self.run.setup.partition.edges for name in edge.tensors}
         size, specs = self.job.batch.micro_batch_size, self.graph.specs
         return [n for n in crossing if specs[n].nonzeros is None and specs[n].shape[:1] == (size,)]
 
-    def _on_initial_weights(self) -> Iterator[Finding]:
+    def _on_initial_weights(self, when: str) -> Iterator[Finding]:
         owners: dict[str, int] = {}
         for device in (device for own in self.run.devices for device in own):
             for name, value in device.weights.items():
@@ -122,7 +140,7 @@ class SideBySide:
                     owners.setdefault(name, device.pp_rank)
                     continue
                 state = "has other values" if value.any() else "is all zero: it was never loaded"
-                evidence = f"Before the first step, {name} on device {device.pp_rank} {state}."
+                evidence = f"{when}, {name} on device {device.pp_rank} {state}."
                 if is_copy := owners.get(name, device.pp_rank) != device.pp_rank:
                     evidence += f" On device {owners[name]} it is right."
                 cause = Cause.TIE_INIT_DIFFERS if is_copy else Cause.UNKNOWN

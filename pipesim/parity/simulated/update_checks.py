@@ -25,18 +25,23 @@ from pipesim.parity.diagnosis.measures import (
 )
 from pipesim.parity.diagnosis.rules import diagnose, diagnose_reduction
 from pipesim.parity.result import Divergence
+from pipesim.parity.simulated.observer import Observer
 
 
 class UpdateChecks:
     def __init__(self, run: PipelinedRun, weights: dict[str, Array], table: ErrorTable):
         """`weights` are the reference's, and are brought up to date after each step."""
         assert run.setup.job.training
-        self._training, self._ranks = run.setup.job.training, run.ranks
-        self._micro_batches = run.setup.job.micro_batches
+        self._training = run.setup.job.training
         self._weights, self._table = weights, table
         self._optimizer = make_optimizer(self._training, run.setup.job.runtime)
         self._errors: dict[str, tuple[Gradient, float]] = {}
         """Of the raw gradients that no reduction will touch, so as not to compare them twice."""
+        self.follow(run)
+
+    def follow(self, run: PipelinedRun) -> None:
+        """The reference goes on as it was, beside this run."""
+        self._ranks, self._job = run.ranks, run.setup.job
         self._holders: dict[str, list[PipelineRank]] = {}
         for rank in run.ranks:
             for name in rank.names:
@@ -54,11 +59,11 @@ class UpdateChecks:
             if isinstance(gradient, RowSparse) and updates_only_touched_rows(self._training)
         }
 
-    def after_step(self, shared: Collection[str], parts: Mapping[str, Gradient]) -> Finding | None:
-        """`parts` sums what each use gave to the weights that are `shared` on a device."""
-        evidence = partial(self._evidence, shared, parts)
+    def after_step(self, observer: Observer) -> Finding | None:
+        evidence = partial(self._evidence, observer.shared, observer.contributions)
         if divergence := self._on_gradients("raw gradients", self._raw):
-            return Finding(divergence, diagnose(evidence(self._raw)))
+            of_rounds = observer.rounds.diagnosis(self._wanted, self._table.tolerance)
+            return Finding(divergence, of_rounds or diagnose(evidence(self._raw)))
         if divergence := self._on_gradients("reduced gradients", self._reduced):
             return Finding(divergence, diagnose_reduction(evidence(self._reduced)))
         self._errors.clear()
@@ -102,13 +107,14 @@ class UpdateChecks:
         parts: Mapping[str, Gradient],
         held: Callable[[str], list[GradientCopy]],
     ) -> Evidence:
+        """`parts` sums what each use gave to the weights that are `shared` on a device."""
         precision, weights = self._table.precision, []
         for name, wanted in self._wanted.items():
             floor = self._floors[name]
             each = examine(name, held(name), wanted, floor, precision, name in shared)
             contributions = fit(parts[name], wanted, floor) if name in parts else None
             weights.append(replace(each, contributions=contributions))
-        return Evidence(weights, precision, self._micro_batches)
+        return Evidence(weights, precision, self._job.step_micro_batches)
 
     def _on_norm(self) -> Finding | None:
         if not self._training.clip_grad_norm:
@@ -149,7 +155,7 @@ class UpdateChecks:
             findings += self._on_weight(name, factor)
             # Going on from the weight that matched keeps rounding from building up over steps.
             self._weights[name] = holders[0].weights(name)[0]
-        return next(iter(findings or [*self._on_state()]), None)
+        return next(iter(findings or [*self.on_state()]), None)
 
     def _updated(self, name: str, factor: float, old_rows: RowSparse | None) -> tuple[Array, Array]:
         """The reference's weight before and after, or only the rows of it that change."""
@@ -192,7 +198,7 @@ class UpdateChecks:
                 )
             yield Finding(found, Diagnosis(cause, evidence))
 
-    def _on_state(self) -> Iterator[Finding]:
+    def on_state(self) -> Iterator[Finding]:
         for name, wanted in self._optimizer.state.items():
             for rank in self._holders[name]:
                 states = [own[name].state.get(name) for own in rank.optimizers]
@@ -203,4 +209,6 @@ class UpdateChecks:
                     error = max(errors, default=float(wanted.square.any()))
                     if found := self._table.record("optimizer state", name, rank.number, error):
                         evidence = f"The weights are right, but Adam's {moment} for {name} is not."
+                        if not parts:
+                            evidence = f"Device {rank.number} has no optimizer state for {name}."
                         yield Finding(found, Diagnosis(Cause.OPTIMIZER_STATE_DIFFERS, evidence))

@@ -9,7 +9,7 @@ from pipesim.job import Job
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.result import Parity, Planted
-from pipesim.parity.simulated import drift, faults, miniature, overflow
+from pipesim.parity.simulated import drift, faults, miniature, overflow, small_steps
 from pipesim.parity.simulated.batch_norm import inherent_difference
 from pipesim.parity.simulated.footprint import footprint, has_room
 from pipesim.parity.simulated.side_by_side import SideBySide
@@ -19,7 +19,8 @@ from pipesim.simulation.setup import Setup
 _FP32, _FP64 = np.dtype(np.float32), np.dtype(np.float64)
 _SMALL_FLOPS, _SMALL_PARAMETERS = 1e9, 2e6
 """Up to these, fp64 costs next to nothing."""
-_LONG_CALLS = 200_000
+_LONG_CALLS, _ONE_IN = 200_000, 32
+"""Past that many calls, a miniature runs only one in so many micro-batches in 16 bits."""
 
 
 def verify(
@@ -33,7 +34,9 @@ def verify(
     subject = miniature.runnable(setup, shrink)
     # A run that goes wrong may well overflow. That is a finding, and NumPy need not warn of it.
     with np.errstate(all="ignore"):
-        result = _verify(subject, progress, _narrow_steps(subject, subject is not setup))
+        result = _verify(subject, progress)
+        if result.verdict == "pass" and graph.dtype in NARROW_FORMATS:
+            _add_drift(result, subject, subject is not setup, progress)
         result.strength = _strength(subject, progress) if strength else None
     if result.verdict == "pass":
         faults.doubt_pass(result, setup)
@@ -41,15 +44,12 @@ def verify(
     result.warnings[:0] = setup.layout.warnings
     if job.model.recsys and result.outputs and not result.miniature:
         _add_error_against_fp32(result, job)
-    if result.verdict == "pass" and graph.dtype in NARROW_FORMATS and not result.drift:
-        result.notes.append(f"The run in {graph.dtype} is left out, since it would take long.")
     if result.miniature:
         result.notes.insert(0, miniature.describe(setup, subject))
     return result
 
 
-def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
-    """`narrow_steps` are run again in the model's own format, if that has 16 bits."""
+def _verify(setup: Setup, progress: Progress) -> Parity:
     job, graph = setup.job, setup.graph
     assert graph
     precision = _precision(setup)
@@ -74,22 +74,25 @@ def _verify(setup: Setup, progress: Progress, narrow_steps: int) -> Parity:
     del runs
     if FORMATS[graph.dtype].needs_loss_scale and job.trains and not finding:
         finding = overflow.split_decision(setup, result.weights)
-    if narrow_steps and graph.dtype in NARROW_FORMATS and not finding and result.verdict == "pass":
-        wide_weights = result.weights if narrow_steps == len(result.losses) else None
-        result.drift = drift.measure_drift(setup, narrow_steps, wide_weights, progress)
-        is_fine = result.drift.outputs_within_tolerance or graph.dtype == "bf16"
-        (result.notes if is_fine else result.warnings).append(drift.describe(result.drift))
     if finding:
         finding.write_to(result, job.framework.name)
     return result
 
 
-def _narrow_steps(setup: Setup, is_miniature: bool) -> int:
-    """A miniature's drift says little of the model's, so it is not worth a long wait."""
-    job = setup.job
-    if not is_miniature:
-        return job.training.steps if job.training else 1
-    return 0 if footprint(setup).operator_calls > _LONG_CALLS else 1
+def _add_drift(result: Parity, setup: Setup, is_miniature: bool, progress: Progress) -> None:
+    """Runs it again in the model's own 16-bit format.
+
+    A miniature's drift says little of the model's, so it is not worth a long wait.
+    """
+    job, wide_weights = setup.job, None
+    steps = job.training.steps if job.training and not is_miniature else 1
+    if is_miniature and footprint(setup).operator_calls > _LONG_CALLS:
+        setup = small_steps.first_micro_batches(setup, -(-job.micro_batches // _ONE_IN))
+    elif steps == len(result.losses):
+        wide_weights = result.weights
+    result.drift = drift.measure_drift(setup, steps, wide_weights, progress)
+    is_fine = result.drift.outputs_within_tolerance or job.dtype == "bf16"
+    (result.notes if is_fine else result.warnings).append(drift.describe(result.drift))
 
 
 def _precision(setup: Setup) -> np.dtype[Any]:
@@ -134,7 +137,7 @@ def _strength(setup: Setup, progress: Progress) -> list[Planted]:
     outcomes, applicable = [], faults.applicable(setup)
     for index, fault in enumerate(applicable):
         progress("planting faults", index, len(applicable))
-        result = _verify(faults.planted(setup, fault), silent, narrow_steps=0)
+        result = _verify(faults.planted(setup, fault), silent)
         is_inherent = result.cause in (Cause.STALE_WEIGHTS, Cause.BATCH_NORM)
         caught = result.verdict == "fail" and not is_inherent
         to_catch = None if caught else fault.needs

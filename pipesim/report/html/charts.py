@@ -66,7 +66,7 @@ def timeline(spans: Spans, until_s: float | None = None) -> Chart:
             "unit": unit,
             "until": until_s / unit_s,
             "devices": spans.devices,
-            "microBatches": estimate.job.micro_batches,
+            "microBatches": estimate.job.step_micro_batches,
             "yaxis": device_axis(spans.devices),
             "looks": [{"label": each.label, **look._asdict()} for each, look in LOOKS.items()],
             "activities": spans.activities,

@@ -107,7 +107,7 @@ class Explorer:
 
     def _config_bound(self, config: ParallelConfig, table: CostTable) -> ConfigBound:
         job, trip, held = table.costs.job, table.round_trip, self._held_state(config, table.costs)
-        devices, batches = config.pipeline, config.micro_batches
+        devices, batches = config.pipeline, config.micro_batches * job.batch.rounds
         free_bytes = devices * table.capacity_bytes.max() - held.lasting_bytes
         spare_bytes = free_bytes - held.gradients
         if not table.costs.profile.frees_gradients:

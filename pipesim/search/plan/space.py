@@ -207,7 +207,7 @@ class Space:
             if not count:
                 raise ScenarioError("needs `global_size` or `batches_per_step`. Add one.", "batch")
             return [(batch.micro_batch_size, count)]
-        share, rest = divmod(batch.global_size, data)
+        share, rest = divmod(batch.global_size, data * batch.rounds)
         is_fixed = batch.states("micro_batch_size") or self.graph is None
         batches = [
             (size, share // size)
