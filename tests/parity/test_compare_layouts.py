@@ -276,6 +276,26 @@ def test_a_short_last_shard_of_a_constant_is_not_taken_for_a_padded_one(compare)
     assert compare(ranks, reference).verdict == "pass"
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("seed", range(4))
+def test_shards_of_a_key_bias_are_not_placed_by_their_rounding(compare, seed, replicas):
+    def with_bias(noise_seed):
+        gradient = 0.02 * np.random.default_rng(9).standard_normal((3, 8), np.float32)
+        gradient[1] = 1e-9 * np.random.default_rng([seed, noise_seed]).standard_normal(8)
+        return model(blocks=1) | {"fused.bias": (np.zeros(24, np.float32), gradient.ravel())}
+
+    def ranks(tensors):
+        return [
+            {n: tuple(np.array_split(each, 6)[way] for each in pair) for n, pair in tensors.items()}
+            for way in range(6)
+            for _ in range(replicas)
+        ]
+
+    assert compare(ranks(run := with_bias(0)), with_bias(1)).verdict == "pass"
+    run["fused.bias"][1][20:] = 0
+    assert compare(ranks(run), with_bias(1)).verdict == "fail"
+
+
 def test_a_missing_gradient_is_off_by_all_of_it(compare):
     reference = model()
     result = compare(in_stages(times(0, "layers.1.mlp", reference)), reference)

@@ -96,8 +96,8 @@ def slices_of(weight: HeldWeight, target: HeldWeight) -> Iterator[Placement]:
         return
     (axis,), coordinates = axes, np.unravel_index(weight.positions_at(None), weight.shape)
     own, whole = weight.shape[axis], shape[axis]
-    # FSDP's last chunk is shorter, and Megatron's padded.
-    for offset in dict.fromkeys([*range(0, whole, own), max(0, whole - own)]):
+    # FSDP's last chunk is shorter, as several of `tensor_split`'s are, and Megatron's padded.
+    for offset in dict.fromkeys([*range(0, whole, own), *range(whole - own, 0, -own)]):
         moved = [each + offset * (i == axis) for i, each in enumerate(coordinates)]
         strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
         positions = sum(each * stride for each, stride in zip(moved, strides, strict=True))

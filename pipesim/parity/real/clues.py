@@ -126,7 +126,8 @@ def _where_to_look(evidence: Evidence, run: RunFiles) -> Iterator[str]:
     right = [c for c in evidence.copies if c.fit.is_above_noise and c.fit.error() <= limit]
     if 2 * len(right) > len(evidence.copies):
         return
-    if right:
+    # A bias's gradient is a sum over all tokens, which other masks hardly move.
+    if right := [copy for copy in right if not copy.name.endswith("bias")]:
         yield f"That of {right[-1].name} is right, which points to the backward pass."
         if not run.is_recording:
             yield "If it recomputes, check that it draws the same dropout masks."

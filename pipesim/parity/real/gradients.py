@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.evidence import Evidence, GradientCopy, WeightEvidence, examine
 from pipesim.parity.diagnosis.measures import noise_level, ratio
 from pipesim.parity.diagnosis.precision import Precision
+from pipesim.parity.real.by_value import is_distinctive
 from pipesim.parity.real.matching import Matching
 from pipesim.parity.real.micro_batches import micro_batch_weights
 from pipesim.parity.real.placements import Placement, taken
@@ -93,6 +95,11 @@ def _examined(
             {placements[0]: np.zeros_like(whole)},
             [GradientShard(None, [(placements[0], None)])],
         )
+    if len(unclaimed := _unclaimed(placements)):
+        least = min(gradients, key=lambda each: norm(gradients[each]))
+        blank = replace(least, own=np.arange(len(unclaimed)), wanted=unclaimed)
+        gradients[blank] = np.zeros(len(unclaimed), whole.dtype)
+        shards.append(GradientShard(unclaimed, [(blank, None)]))
     parts = [taken(whole, shard.wanted) for shard in shards]
     # A sample is scaled to the whole tensor's norm, which the rules on clipping go by.
     is_sampled = any(each.is_sampled for each in placements)
@@ -120,6 +127,15 @@ def _examined(
         yield examine(
             target.name, copies, rows.arranged(wanted, factor), floor, precision, is_shared
         )
+
+
+def _unclaimed(placements: list[Placement]) -> Array:
+    """A constant's shards are placed by their gradients, so a wrong one may leave a gap."""
+    target = placements[0].target
+    claimed = [p.wanted for p in placements if p.wanted is not None and not p.is_sampled]
+    if len(claimed) < len(placements) or is_distinctive(target):
+        return np.empty(0, int)
+    return np.setdiff1d(np.arange(target.stored_count), np.concatenate(claimed))
 
 
 class _Rows:

@@ -17,6 +17,8 @@ from pipesim.progress import Progress
 _ALIKE = 0.5
 """Gradients with a smaller cosine say nothing of which layer a weight belongs to."""
 _COSINE_DIGITS = 4
+_SIZE_RATIO = 30
+"""Nor do gradients whose sizes differ by more, beyond what their ranks' others do."""
 
 
 class Matching:
@@ -115,7 +117,9 @@ class Matching:
 
     def _merit(self, option: Placement) -> tuple[float, ...]:
         weight, target = option.weight, option.target
-        likeness = round(option.gradient_likeness(), _COSINE_DIGITS)
+        # A shard of a key bias has only rounding for a gradient, which may resemble any by chance.
+        is_comparable = 1 / _SIZE_RATIO < option.gradient_size_ratio() < _SIZE_RATIO
+        likeness = round(option.gradient_likeness(), _COSINE_DIGITS) * is_comparable
         is_numbered = bool(names.numbers_in(weight.name)) == bool(names.numbers_in(target.name))
         ending = max(
             by_name.shared_parts(names.pattern_of(weight.name), names.pattern_of(name), True)
@@ -125,6 +129,7 @@ class Matching:
             likeness if likeness > _ALIKE else 0.0,
             weight.shape == target.shape,
             ending,
+            is_comparable,
             -self._claims[_claim(option)],
             is_numbered,
         )

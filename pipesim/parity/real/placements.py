@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipesim.formats import NARROW_FORMATS
+from pipesim.numerics.gradients import norm
 from pipesim.ops.tensors import Array
-from pipesim.parity.diagnosis.measures import fit, relative_error
+from pipesim.parity.diagnosis.measures import fit, ratio, relative_error
 from pipesim.parity.diagnosis.precision import EPSILONS, Precision
 from pipesim.parity.real.runs import HeldWeight
 
@@ -58,6 +59,13 @@ class Placement:
             return True
         gradient, own = self.weight.read("grad"), self.indices("grad", 0)[0]
         return bool(np.count_nonzero(taken(gradient, own)) == np.count_nonzero(gradient))
+
+    def gradient_size_ratio(self) -> float:
+        """The run's over the reference's, each relative to the other gradients on its rank."""
+        if not self.both_have("grad"):
+            return 0.0
+        found, wanted = map(norm, self.pair("grad"))
+        return ratio(found * self.target.rank.noise_level, wanted * self.weight.rank.noise_level)
 
     def gradient_likeness(self) -> float:
         """The cosine of the two gradients, whatever its sign."""

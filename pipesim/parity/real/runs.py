@@ -13,6 +13,7 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.numerics.gradients import chunks
 from pipesim.ops.tensors import Array
+from pipesim.parity.diagnosis.measures import noise_level
 from pipesim.parity.real.dumps import Dump, Summary, WeightFacts
 from pipesim.progress import Progress
 from pipesim.recording.hooks.sampling import positions_of
@@ -31,6 +32,11 @@ class RankFiles:
     @cached_property
     def weights(self) -> list["HeldWeight"]:
         return [HeldWeight(self, name) for name in self.steps[0].names]
+
+    @cached_property
+    def noise_level(self) -> float:
+        """Of the first step's gradients."""
+        return noise_level((each.gradient_norm(0), each.size) for each in self.weights)
 
 
 @dataclass(eq=False)
