@@ -32,18 +32,36 @@ _IN_BLOCKS = {
     "pre_mlp_layernorm": ["ffn.norm"],
     "mlp.linear_fc1": ["ffn.gate", "ffn.up"],
     "mlp.linear_fc2": ["ffn.down"],
+    "mlp.router": ["ffn.router"],
+    "linear_fc1": ["ffn.experts.gate", "ffn.experts.up"],
+    "linear_fc2": ["ffn.experts.down"],
 }
 
 
-def train(case):
+def train_with_expert_ranks(case):
+    """A Mixtral, from the arguments of the Llama that it is apart from its experts."""
+    return train(
+        case,
+        num_moe_experts=case.model.experts,
+        moe_router_topk=case.model.experts_per_token,
+        moe_router_load_balancing_type="none",
+        moe_token_dispatcher_type="alltoall",
+        expert_model_parallel_size=2,
+    )
+
+
+def train(case, **experts):
     cpu_as_cuda.install()
     args = parse(case.settings)
     chunk_count = args.chunks if args.chunks > 1 else None
     mpu.initialize_model_parallel(
-        args.tensor_model_parallel_size, args.pipeline_model_parallel_size, chunk_count
+        args.tensor_model_parallel_size,
+        args.pipeline_model_parallel_size,
+        chunk_count,
+        expert_model_parallel_size=experts.get("expert_model_parallel_size", 1),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(1234)
-    config = transformer_config(args, chunk_count)
+    config = transformer_config(args, chunk_count, experts)
     models = [build_chunk(args, config, index) for index in range(args.chunks)]
     for model in models:
         for name, weight in model.named_parameters():
@@ -84,7 +102,7 @@ def same_names(args, *names):
     return {name: getattr(args, name) for name in names}
 
 
-def transformer_config(args, chunk_count):
+def transformer_config(args, chunk_count, experts):
     has_bias = not args.disable_bias_linear
     return TransformerConfig(
         **same_names(args, "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads"),
@@ -106,6 +124,7 @@ def transformer_config(args, chunk_count):
         pipeline_dtype=dtype_of(args),
         use_cpu_initialization=True,
         finalize_model_grads_func=finalize_model_grads,
+        **experts,
     )
 
 
@@ -114,7 +133,7 @@ def build_chunk(args, config, index):
     assert args.vocab_size % (128 * args.tensor_model_parallel_size) == 0, "it would be padded"
     return GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization=args.normalization),
+        get_gpt_layer_local_spec(config.num_moe_experts, normalization=args.normalization),
         args.vocab_size,
         args.max_position_embeddings,
         pre_process=stage == 0,
@@ -186,15 +205,19 @@ def run_schedule(args, chunks, batch):
 
 def own_part(weights, model, name):
     """This rank's share of our weights, in the layout of Megatron's parameter."""
-    module, _, kind = name.rpartition(".")
+    (module, _, kind), expert = name.rpartition("."), ...
     if module in _OUTSIDE_BLOCKS:
         names = [f"{_OUTSIDE_BLOCKS[module]}.{kind}"]
         names = ["embed.weight"] if module == "output_layer" and names[0] not in weights else names
     else:
         _, _, index, module = module.split(".", 3)
-        block = model.decoder.layers[int(index)].layer_number - 1
+        layer = model.decoder.layers[int(index)]
+        block = layer.layer_number - 1
+        if module.startswith("mlp.experts.local_experts"):
+            *_, local, module = module.split(".")
+            expert = layer.mlp.local_expert_indices[int(local)]
         names = [f"block.{block}.{each}.{kind}" for each in _IN_BLOCKS[module]]
-    parts = [torch.tensor(weights[each]) for each in names if each in weights]
+    parts = [torch.tensor(weights[each][expert]) for each in names if each in weights]
     if module.endswith("linear_qkv"):  # each key head lies beside its value and its queries
         parts = parts if len(parts) == 3 else parts[0].chunk(3)
         groups = [each.unflatten(0, (model.config.num_query_groups, -1)) for each in parts]

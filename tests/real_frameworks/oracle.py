@@ -84,8 +84,11 @@ def assert_trains_as_verified(to, folder, **keys):
     assert all(error < TOLERANCES[dtype] for error in errors.values()), (worst, errors[worst])
 
 
-def update_errors(to, folder, scenario, verified_with=None, trainer=None):
-    """For each rank's weights: how far the update is from the predicted one, over its size."""
+def update_errors(to, folder, scenario, verified_with=None, trainer=None, stand_in=None):
+    """For each rank's weights: how far the update is from the predicted one, over its size.
+
+    `stand_in` is exported in the scenario's place, where the trainer knows what that leaves out.
+    """
     setup = prepare(pipesim.load(scenario))
     before, data = _random_weights(setup.graph), _random_data(setup)
     save_file(before, folder / "weights.safetensors")
@@ -95,8 +98,10 @@ def update_errors(to, folder, scenario, verified_with=None, trainer=None):
         "batch.data": folder / "data.npz",
     }
     keys = {key: str(path) for key, path in files.items()} | {"training.steps": STEPS}
-    export = pipesim.export(pipesim.load(scenario, keys), to)
-    predicted = dict(pipesim.verify(pipesim.load(export.scenario, verified_with)).weights)
+    loaded = pipesim.load(scenario, keys)
+    export = pipesim.export(stand_in or loaded, to)
+    verified = loaded if stand_in else export.scenario
+    predicted = dict(pipesim.verify(pipesim.load(verified, verified_with)).weights)
     model = setup.graph.transformer or setup.scenario.model.layers
     case = Case(export.text, export.settings, model, before, predicted, data)
     trainer = trainer or TRAINERS[to]

@@ -11,6 +11,7 @@ from real_frameworks.oracle import (
     scenario_for,
     update_errors,
 )
+from scenario_kit import with_keys
 
 pytestmark = pytest.mark.frameworks
 
@@ -63,3 +64,19 @@ def test_another_prediction_does_not_match(tmp_path, other):
     scenario = scenario_for("megatron", training__weight_decay=0.5)
     errors, _ = update_errors("megatron", tmp_path, scenario, other)
     assert max(errors.values()) > 10 * TOLERANCES["fp32"]
+
+
+@pytest.mark.parametrize(("switch", "matches"), [("global", True), ("local", False)])
+def test_mixtral_on_two_expert_ranks_trains_to_the_verified_weights(tmp_path, switch, matches):
+    llama = scenario_for("megatron", **TIED_LLAMA, **REPLICATED)
+    sizes = {"family": "mixtral", "experts": 4, "rope_theta": 1e4, "norm_epsilon": 1e-6}
+    mixtral = with_keys(
+        llama,
+        model__transformer=llama["model"]["transformer"] | sizes,
+        parallel__expert=2,
+        runtime__expert_gradient=switch,
+    )
+    trainer = "megatron_core:train_with_expert_ranks"
+    errors, _ = update_errors("megatron", tmp_path, mixtral, trainer=trainer, stand_in=llama)
+    assert any("local_experts" in name for name in errors)
+    assert (max(errors.values()) < TOLERANCES["fp32"]) == matches, max(errors.values())
