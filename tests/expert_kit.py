@@ -19,7 +19,7 @@ def mixtral_8x7b(**keys):
         "batch": {"batches_per_step": 16, "seq": 4096},
         "hardware": {"device": "h100-sxm"},
         "parallel": {"pipeline": 4, "data": 8, "expert": 8, "zero": 1},
-        "training": {},
+        "training": {"optimizer": "adamw"},
         "runtime": {"routing": "balanced"},
     }
     return with_keys(scenario, **keys)

@@ -89,7 +89,7 @@ def test_many_small_experts_need_a_grouped_gemm():
         for each in (True, False)
     )
     assert op(looped, "experts.down").flops == pytest.approx(op(grouped, "experts.down").flops)
-    assert looped.step_time_s > 1.05 * grouped.step_time_s
+    assert looped.stages[0].forward_s > 1.1 * grouped.stages[0].forward_s
 
 
 def test_only_neighbours_of_two_micro_batches_pair():
@@ -116,6 +116,7 @@ def test_paired_passes_hide_the_all_to_all(schedule, by_default):
     assert usual == (hidden if by_default else exposed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [{}, {"runtime__overlap": True}])
 def test_the_plan_is_the_best_whether_or_not_traffic_is_hidden(overlap):
     scenario = fine_grained(model__huggingface__num_hidden_layers=4, batch__batches_per_step=8)

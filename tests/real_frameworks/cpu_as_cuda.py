@@ -18,6 +18,7 @@ class _Redirect(TorchFunctionMode):
 def install():
     """For the rest of this process."""
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import moe_utils
 
     answers = {
         "current_device": lambda: "cpu",
@@ -33,6 +34,8 @@ def install():
         setattr(torch.cuda, name, answer)
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    moe_utils.te_general_gemm = None  # its router tests this name, which only the engine defines
+    torch.Tensor.record_stream = lambda *_: None
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     plain_type = torch.Tensor.type
 
