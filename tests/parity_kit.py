@@ -99,7 +99,24 @@ def random_scenario(seed):
         "runtime": {"sends": rng.choice(["async", "blocking"])},
     }
     scenario = scenario if is_graph or rng.random() < 0.5 else with_tensor_ranks(rng, scenario)
-    return with_other_steps(random.Random(f"steps {seed}"), scenario)
+    scenario = with_other_steps(random.Random(f"steps {seed}"), scenario)
+    return with_expert_ranks(random.Random(f"experts {seed}"), scenario)
+
+
+def with_expert_ranks(rng, scenario):
+    """Any degrees that the devices and the experts allow, and mostly a balancing loss."""
+    sizes, parallel = scenario["model"].get("transformer", {}), scenario["parallel"]
+    if "experts" not in sizes:
+        return scenario
+    devices = parallel.get("tensor", 1) * parallel.get("context", 1)
+    devices *= parallel.get("shard", parallel["data"])
+    expert = math.gcd(devices, rng.choice([2, 6, 12]))
+    return with_keys(
+        scenario,
+        parallel__expert=expert,
+        parallel__expert_tensor=math.gcd(devices // expert, rng.choice([1, 2, 6])),
+        training__aux_loss=rng.choice([0, 0.001, 0.1]),
+    )
 
 
 def with_other_steps(rng, scenario):

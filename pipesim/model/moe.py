@@ -27,7 +27,8 @@ from pipesim.ops.experts import (
 from pipesim.ops.routing import BalancingLoss, ExpertLoad, RouterLinear, RoutingWeights, TopK
 from pipesim.ops.tensors import Spec
 
-AUX_LOSS_KEY = "training.aux_loss"
+AUX_LOSS, _KEY = "aux_loss", "training.aux_loss"
+"""The name of the balancing loss's layer, and its key."""
 
 
 def expert_layer(
@@ -100,12 +101,12 @@ def with_balancing_loss(graph: Graph, weight: float, tokens: str) -> Graph:
             so_far = each.outputs[-1:]
         layers.append(each)
     if not so_far:
-        raise ScenarioError("balances experts, and this model has none. Remove it.", AUX_LOSS_KEY)
+        raise ScenarioError("balances experts, and this model has none. Remove it.", _KEY)
     router = routers(next(iter(counting.values())))[0].op
     assert isinstance(router, TopK)
     body = BodyBuilder(graph.dtype, "load", "tokens")
     body.add("balancing_loss", BalancingLoss(weight, router.routing.top_k), "load", "tokens")
-    loss = layer("aux_loss", body.build(), *so_far, tokens, key=AUX_LOSS_KEY)
+    loss = layer(AUX_LOSS, body.build(), *so_far, tokens, key=_KEY)
     return replace(graph, layers=tuple(layers), losses=(*graph.losses, loss))
 
 

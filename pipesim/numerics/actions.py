@@ -17,6 +17,7 @@ from pipesim.numerics.gradients import scaled
 from pipesim.numerics.hooks import Address, Hooks, Place, Score
 from pipesim.numerics.inference import InferenceRunner
 from pipesim.numerics.passes import Executor, RankTensors, StagePass, add_gradient
+from pipesim.ops.routing import BalancingLoss
 from pipesim.ops.tensors import Array
 
 
@@ -184,6 +185,8 @@ class ActionRunner:
         targets = targets[device.samples(micro_batch)]
         own = divisor = op.count(targets)
         share, shard = loss_share(self._job, own, self._targets_in_step[loss.name]), 0
+        if isinstance(op, BalancingLoss) and runtime.aux_loss_scaling == "per-micro-batch":
+            share *= self._job.step_micro_batches
         if "cp" in self._blueprint.layout(loss.inputs[0]).placements:
             own, shard = op.count(device.own_tokens(targets)), device.coordinate["cp"]
             if runtime.context_loss == "per-shard":

@@ -45,6 +45,8 @@ class Blueprint:
         """Its layers are the sharded ones."""
         training = setup.job.training
         self.plans = plan_layers(graph, training.recompute) if training else {}
+        self.close_calls: list[tuple[Array, Array]] | None = None
+        """Where the run is compared with another: see `Context`."""
         self._layouts: dict[str, TensorLayout] = {}
 
     def layout(self, name: str) -> TensorLayout:
@@ -103,7 +105,8 @@ class VirtualDevice:
 
     def context(self, seed: int, step: int, micro_batch: int) -> Context:
         trains, samples = self._blueprint.job.trains, self.samples(micro_batch)
-        return Context(trains, seed, step, samples.start, self.coordinate, crops=self._tokens)
+        context = Context(trains, seed, step, samples.start, self.coordinate, crops=self._tokens)
+        return context._replace(close_calls=self._blueprint.close_calls)
 
     def samples(self, micro_batch: int) -> slice:
         """Within the step's batch."""

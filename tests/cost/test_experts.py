@@ -100,7 +100,8 @@ def test_only_neighbours_of_two_micro_batches_pair():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "by_default"), [("interleaved-1f1b", False), ("dualpipe", True), ("dualpipe-v", True)]
+    ("schedule", "by_default"),
+    [("interleaved-1f1b", False), ("dualpipe", True), ("dualpipe-v", True)],
 )
 def test_paired_passes_hide_the_all_to_all(schedule, by_default):
     scenario = fine_grained(pipeline__schedule=schedule)

@@ -6,7 +6,9 @@ from expert_kit import mixtral_8x7b, tiny_moe
 from scenario_kit import inference, tiny_lm
 
 import pipesim
+from pipesim.ops import routing
 from pipesim.ops.expert_parallel import Combine, Dispatch
+from pipesim.ops.routing import RouterLinear
 from pipesim.parity.simulated import miniature
 
 LAYOUTS = {
@@ -79,3 +81,25 @@ def test_a_miniature_keeps_the_expert_axes_and_their_replicas():
     parallel = small.job.parallel
     assert (parallel.expert, parallel.expert_tensor, small.job.expert_replicas) == (2, 2, 2)
     assert len(small.graph.block_kinds) <= 6
+
+
+def test_strength_plants_the_faults_of_experts():
+    scenario = tiny_moe(parallel={"data": 2, "expert": 2}, training__steps=1)
+    planted = {each.fault: each for each in pipesim.verify(scenario, strength=True).strength}
+    assert planted["expert-gradient-scaled"].caught
+    assert planted["aux-loss-scaled"].caught
+
+
+def test_a_token_that_changes_expert_by_rounding_is_no_fault(monkeypatch):
+    """Two experts have the same logit for every token, but for noise that each run draws anew."""
+    generator, exact = np.random.default_rng(0), RouterLinear.forward
+
+    def nearly_tied(op, context, x, weight):
+        logits, saved = exact(op, context, x, weight)
+        logits[..., 1] = logits[..., 0] * generator.normal(1, 1e-14, logits.shape[:-1])
+        return logits, saved
+
+    monkeypatch.setattr(RouterLinear, "forward", nearly_tied)
+    assert pipesim.verify(tiny_moe()).verdict == "pass"
+    monkeypatch.setattr(routing, "_settled", lambda close_calls, logits, choice: choice)
+    assert pipesim.verify(tiny_moe()).verdict == "fail"

@@ -64,6 +64,14 @@ def test_replicas_that_keep_their_own_gradients_are_named(count):
         check(seed, [REPLICA_FAULT])
 
 
+@pytest.mark.parametrize("count", [1, pytest.param(30, marks=pytest.mark.slow)])
+def test_the_faults_of_experts_are_named(count):
+    faults = [each for each in FAULTS if each.switch in ("expert_gradient", "aux_loss_scaling")]
+    seeds = (seed for seed in range(1000) if random_scenario(seed)["parallel"].get("expert", 1) > 1)
+    for seed in islice(seeds, count):
+        check(seed, faults)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(500))
 def test_five_hundred(seed):

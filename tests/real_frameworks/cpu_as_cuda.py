@@ -15,10 +15,15 @@ class _Redirect(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _on_host(tensor, as_numpy=False, record_stream=False):
+    """Megatron's own converts only a tensor that is on a GPU."""
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
 def install():
     """For the rest of this process."""
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     answers = {
         "current_device": lambda: "cpu",
@@ -35,7 +40,7 @@ def install():
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     moe_utils.te_general_gemm = None  # its router tests this name, which only the engine defines
-    torch.Tensor.record_stream = lambda *_: None
+    token_dispatcher.maybe_move_tensor_to_cpu = _on_host
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     plain_type = torch.Tensor.type
 

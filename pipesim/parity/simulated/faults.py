@@ -50,6 +50,8 @@ _ROUNDS = "several `batch.rounds`, each of several micro-batches"
 _UNEVEN_SHARDS = "context ranks with different counts of targets, as `batch.padding` gives"
 _EMPTY = "a micro-batch whose targets are all masked out"
 _RESUMED = f"`training.resume` with AdamW, into a layout with {_COPIES}"
+_SPREAD = "`parallel.expert` above 1, and experts that train"
+_BALANCED = "`training.aux_loss` and several micro-batches"
 _OVERLAPPED_SEND = "a send beside compute: `overlap: true` and, under Megatron, interleaving"
 
 COMMON_FAULTS = (
@@ -81,6 +83,8 @@ FAULTS = (
     Fault(Cause.MEAN_OF_MEANS, "context_loss", "per-shard", _UNEVEN_SHARDS),
     Fault(Cause.NOT_FINITE, "empty_loss", "nan", _EMPTY),
     Fault(Cause.OPTIMIZER_STATE_DIFFERS, "resume_state", "by-local-name", _RESUMED),
+    Fault(Cause.EXPERT_SCALED, "expert_gradient", "local", _SPREAD),
+    Fault(Cause.AUX_LOSS_SCALED, "aux_loss_scaling", "per-micro-batch", _BALANCED),
 )
 HANGING_FAULTS = (Fault(Cause.UNKNOWN, "tie_order", "per-rank", _TWO_ORDERS),)
 """These end in a deadlock, not in a verdict, so `--strength` does not plant them."""
@@ -204,6 +208,10 @@ def applicable(setup: Setup) -> list[Fault]:
         for fault in FAULTS
         if (setup.job.trains or fault.switch in _IN_INFERENCE_TOO)
         and (setup.partition.ties or not fault.cause.startswith("tie-"))
+        and (
+            bool(setup.graph and setup.graph.expert_weights)
+            or fault.needs not in (_SPREAD, _BALANCED)
+        )
         and (setup.job.parallel.tensor > 1 or fault.needs != _REPLICATED)
         and (setup.job.parallel.context > 1 or fault.needs != _UNEVEN_SHARDS)
         and (bool(training and training.resume) or fault.needs != _RESUMED)

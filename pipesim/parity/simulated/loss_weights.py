@@ -35,6 +35,17 @@ class TargetWeights:
         shares = [score.share for score in self._scores.values() if score.targets]
         return float(np.std(shares) / np.mean(shares)) if shares else 0.0
 
+    def as_auxiliary(self) -> Diagnosis | None:
+        """For a balancing loss. However small its weight, its shares must add up to one."""
+        total = sum(score.targets * score.share for score in self._scores.values())
+        if math.isclose(total, 1, rel_tol=_EXACT):
+            return None
+        count = 1 + max(micro_batch for _, micro_batch, _ in self._scores)
+        evidence = (
+            f"The balancing loss counts {total:.4g} times, and there are {count} micro-batches."
+        )
+        return Diagnosis(Cause.AUX_LOSS_SCALED, evidence)
+
     def diagnosis(self) -> Diagnosis | None:
         """None unless the weights are wrong in a known way."""
         for (_, micro_batch, _), score in self._scores.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.model.moe import AUX_LOSS
 from pipesim.numerics.gradients import Accumulator, norm
 from pipesim.numerics.hooks import Address, Hooks, Place, Score
 from pipesim.numerics.pipelined import PipelinedRun
@@ -132,7 +133,9 @@ class Observer(Hooks):
         """At first all targets have much the same loss, so their weights are compared as well."""
         losses, values = self._targets.values(), f"{found:.6g} for {wanted:.6g}"
         error = max(ratio(abs(found - wanted), abs(wanted)), *(each.unevenness for each in losses))
-        if known := next(filter(None, (each.diagnosis() for each in losses)), None):
+        diagnoses = [each.diagnosis() for each in losses]
+        diagnoses += [self._targets[AUX_LOSS].as_auxiliary()] if AUX_LOSS in self._targets else []
+        if known := next(filter(None, diagnoses), None):
             diagnosis = known._replace(evidence=f"{known.evidence} The loss is {values}.")
             return Finding(self._table.reject("loss", "loss", None, error), diagnosis)
         divergence = self._table.record("loss", "loss", None, error)

@@ -89,7 +89,8 @@ class SideBySide:
 
     def _compared_step(self, step: int, batch: Batch) -> bool:
         """Whether the reference could be compared with."""
-        context = Context(self.job.trains, self.job.seed, step)
+        context = Context(self.job.trains, self.job.seed, step, close_calls=[])
+        self.run.blueprint.close_calls = context.close_calls
         reference = run_reference(
             by_micro_batch(self.graph, self.run.setup.job),
             self._weights,

@@ -114,7 +114,8 @@ class UpdateChecks:
             each = examine(name, held(name), wanted, floor, precision, name in shared)
             contributions = fit(parts[name], wanted, floor) if name in parts else None
             weights.append(replace(each, contributions=contributions))
-        return Evidence(weights, precision, self._job.step_micro_batches)
+        count, expert_ranks = self._job.step_micro_batches, self._job.parallel.expert
+        return Evidence(weights, precision, count, expert_ranks=expert_ranks)
 
     def _on_norm(self) -> Finding | None:
         if not self._training.clip_grad_norm:
