@@ -160,7 +160,7 @@ def test_a_miniature_keeps_each_kind_of_block_and_exercises_it(family):
 @pytest.mark.parametrize(
     "family",
     [
-        each if each == "deepseek_v3" else pytest.param(each, marks=pytest.mark.slow)
+        each if each == "qwen3_moe" else pytest.param(each, marks=pytest.mark.slow)
         for each in DECODERS
     ],
 )
@@ -169,3 +169,10 @@ def test_init_finds_a_layout_that_fits(tmp_path, family):
     starter = pipesim.init(tmp_path, tmp_path / "scenario.yaml")
     assert starter.scenario.parallel.expert > 1 or family != "deepseek_v3"
     assert pipesim.estimate(starter).fits
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_lora", pytest.param("deepseek_v3", marks=pytest.mark.slow)]
+)
+def test_the_bundled_scenarios_fit_and_pass(name):
+    assert pipesim.run(name)
