@@ -98,7 +98,11 @@ _CONFIG = (
 
 class DeepSpeed(Framework):
     title = "DeepSpeed"
-    switches: ClassVar = {"loss_scaling": "mean-of-means", "overlap": False}
+    switches: ClassVar = {
+        "loss_scaling": "mean-of-means",
+        "overlap": False,
+        "context_exchange": "all-to-all",
+    }
     schedules = ("1f1b",)
     device_kinds = ("gpu", "cpu")
     deals_stages_in_order = reduces_ties_first = has_export = True

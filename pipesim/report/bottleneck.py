@@ -101,7 +101,9 @@ def _transfers(estimate: Estimate, cost: str) -> str:
 
 def _optimizer(estimate: Estimate, cost: str) -> str:
     job = estimate.job
-    shards = job.replicas > 1 and not job.zero_stage and _allows(estimate, parallel={"zero": 1})
+    shards = (
+        job.weight_replicas > 1 and not job.zero_stage and _allows(estimate, parallel={"zero": 1})
+    )
     advice = "sharding it with `parallel.zero: 1`" if shards else "more samples in a step"
     return f"The optimizer takes {cost}. Try {advice}."
 
@@ -118,11 +120,11 @@ def _tie_reduction(estimate: Estimate, cost: str) -> str:
 def _gradient_reduction(estimate: Estimate, cost: str) -> str:
     job = estimate.job
     advice = "more samples in a step"
-    if job.replicas == 1:
+    if job.weight_replicas == 1:
         return f"Working out the gradient norm takes {cost}. Try {advice}."
     if _could_overlap(estimate, "data"):
         advice = f"running it beside compute (`runtime.overlap`), or {advice}"
-    replicas = f"{job.replicas:,} replicas"
+    replicas = f"{job.weight_replicas:,} replicas"
     return f"Reducing gradients and gathering weights over {replicas} takes {cost}. Try {advice}."
 
 

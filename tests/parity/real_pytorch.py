@@ -94,8 +94,15 @@ def run_case(folder, case, rank, ranks):
     ]
     kind = pipelining.ScheduleZBVZeroBubble if is_v else pipelining.Schedule1F1B
     scales = case.get("scale_grads", True)
-    schedule = kind(stages if is_v else stages[0], count, loss_fn=mean_loss, scale_grads=scales)
-    schedule.step(*[tokens][: 0 in own], target=target if len(groups) - 1 in own else None)
+    rounds = case.get("rounds", 1)
+    schedule = kind(
+        stages if is_v else stages[0],
+        count // rounds,
+        loss_fn=lambda logits, target: mean_loss(logits, target) / rounds,
+        scale_grads=scales,
+    )
+    for inputs, targets in zip(tokens.chunk(rounds), target.chunk(rounds), strict=True):
+        schedule.step(*[inputs][: 0 in own], target=targets if len(groups) - 1 in own else None)
 
     pairs = [[0, other] for other in case.get("in_pairs", [])]
     for members in filter(None, pairs or [case.get("reduce_over")]):

@@ -64,6 +64,7 @@ def two_ranks(tmp_path_factory):
         for schedule in ("1f1b", "zb-v")
         for dtype in ("float64", "bfloat16")
     ]
+    cases += [case | {"name": f"{case['name']} twice", "rounds": 2} for case in cases[::2]]
     return run_pytorch(tmp_path_factory.mktemp("two"), 2, cases)
 
 
@@ -78,13 +79,15 @@ def four_ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "split", "cause"),
+    ("schedule", "split", "rounds", "cause"),
     [
-        ("1f1b", [3, 3], "tie-gradient-not-reduced"),
-        ("zb-v", [1, 2, 2, 1], "tie-gradient-scaled-twice"),
+        ("1f1b", [3, 3], 1, "tie-gradient-not-reduced"),
+        ("zb-v", [1, 2, 2, 1], 1, "tie-gradient-scaled-twice"),
+        ("1f1b", [3, 3], 2, "samples-reweighted"),
+        ("zb-v", [1, 2, 2, 1], 2, "samples-reweighted"),
     ],
 )
-def test_the_simulated_wrong_gradients_are_pytorchs(two_ranks, schedule, split, cause):
+def test_the_simulated_wrong_gradients_are_pytorchs(two_ranks, schedule, split, rounds, cause):
     layers = [
         {"name": "embed", "op": "embedding", "weight": "table", "vocab": VOCAB, "width": WIDTH}
     ]
@@ -103,7 +106,8 @@ def test_the_simulated_wrong_gradients_are_pytorchs(two_ranks, schedule, split, 
         },
         "batch": {
             "micro_batch_size": 2,
-            "batches_per_step": MICRO_BATCHES,
+            "batches_per_step": MICRO_BATCHES // rounds,
+            "rounds": rounds,
             "data": two_ranks / "data.npz",
         },
         "hardware": {"device": "h100-sxm"},
@@ -116,7 +120,8 @@ def test_the_simulated_wrong_gradients_are_pytorchs(two_ranks, schedule, split, 
     assert runs.finding.diagnosis.cause == cause
     assert runs.finding.divergence.relative_error > 0.1
     for rank in runs.run.ranks:
-        real = load_file(two_ranks / f"{schedule} float64" / f"rank{rank.number}.safetensors")
+        case = f"{schedule} float64" + " twice" * (rounds > 1)
+        real = load_file(two_ranks / case / f"rank{rank.number}.safetensors")
         for key in (key for key in real if key.startswith("grad/")):
             (simulated,) = rank.reduced(key.removeprefix("grad/") if "fc" in key else "table")
             np.testing.assert_allclose(dense(simulated), real[key], rtol=1e-9, atol=1e-14)

@@ -232,8 +232,9 @@ class Explorer:
 
     def _build_analysis(self, choice: ScheduleChoice, micro_batches: int) -> ScheduleAnalysis:
         assert self._outline
+        scenario = self.space.scenario
         return ScheduleAnalysis(
-            choice, micro_batches, self.space.scenario.trains, self._outline.is_chain
+            choice, micro_batches, scenario.trains, self._outline.is_chain, scenario.batch.rounds
         )
 
     def _tensor_rings(self, config: ParallelConfig) -> frozenset[object]:

@@ -74,15 +74,23 @@ class ScheduleAnalysis:
     """What the bounds need of a schedule. It depends only on the placement and the number of
     micro-batches, so one serves many configs."""
 
-    def __init__(self, choice: ScheduleChoice, micro_batches: int, trains: bool, is_chain: bool):
+    def __init__(
+        self,
+        choice: ScheduleChoice,
+        micro_batches: int,
+        trains: bool,
+        is_chain: bool,
+        rounds: int = 1,
+    ):
         self.entry, self.slots = choice.entry, Slots(choice.placement)
         self._arguments, self._is_chain = (choice.placement, micro_batches, trains), is_chain
+        self._micro_batches, self._rounds = micro_batches, rounds
         self.is_known = self.entry.generate is not None
         """The order is the same for every split, and known without reading or searching."""
         if self.is_known:
             self.paths, self.peaks = paths_and_peaks(self._generate(), self.slots, is_chain)
         else:
-            self.paths, self.peaks = of_any_schedule(self.slots, micro_batches, trains)
+            self.paths, self.peaks = of_any_schedule(self.slots, rounds * micro_batches, trains)
 
     @cached_property
     def fullest(self) -> tuple[Array, Array]:
@@ -97,7 +105,7 @@ class ScheduleAnalysis:
         return LongestPath(self._generate(), self.slots) if has_one else None
 
     def _generate(self) -> Schedule:
-        return self.entry.schedule(*self._arguments)
+        return self.entry.schedule(*self._arguments).repeated(self._rounds, self._micro_batches)
 
 
 def _dependencies(passes: Schedule, stages: int) -> tuple[Array, Array]:
