@@ -131,7 +131,8 @@ def with_other_steps(rng, scenario):
         keys |= {"parallel__data": 4, "parallel__shard": 2}
     keys["batch__rounds"] = rounds = rng.choice([1, 1, 1, 2])
     replicas = keys.get("parallel__data", parallel["data"])
-    samples = batch["micro_batch_size"] * batch["batches_per_step"] * rounds
+    keys["batch__batches_per_step"] = count = -(-batch["batches_per_step"] // rounds)
+    samples = batch["micro_batch_size"] * count * rounds
     if batch["micro_batch_size"] > 1 and rng.random() < 0.3:
         keys["batch__global_size"] = replicas * (samples := samples - 1)
     if rng.random() < 0.25:

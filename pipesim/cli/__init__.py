@@ -18,10 +18,10 @@ from pipesim.version import __version__
 
 
 class _Commands(click.Group):
-    """Each module of this package but `options` defines the `command` of its name."""
+    """Each module here but `options` and `outputs` defines the `command` of its name."""
 
     def list_commands(self, ctx: click.Context) -> "builtins.list[str]":
-        return sorted({module.name for module in iter_modules(__path__)} - {"options"})
+        return sorted({module.name for module in iter_modules(__path__)} - {"options", "outputs"})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
