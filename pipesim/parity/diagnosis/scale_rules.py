@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from pipesim.model.divisors import divisors
 from pipesim.parity.diagnosis import names
 from pipesim.parity.diagnosis.agreement import have_factor, worst_symptom
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
@@ -202,17 +203,29 @@ def scaled_per_stage(evidence: Evidence) -> Diagnosis | None:
 
 def scaled(evidence: Evidence) -> Diagnosis | None:
     """What is left when no more specific cause explains the factors."""
-    if not (groups := exact_factors(evidence)):
-        return None
-    text = describe_factors(evidence, groups)
+    groups, of_experts = exact_factors(evidence), _expert_factor(evidence)
+    if groups:
+        text = describe_factors(evidence, groups)
+        if of_experts:
+            return Diagnosis(Cause.EXPERT_SCALED, text)
+        return Diagnosis(Cause.GRADIENT_SCALED, text + _what_could_give(evidence, groups))
+    # Among many experts, each gradient may be too small to give a factor, yet not to confirm one.
+    if of_experts and not evidence.precision.is_narrow:
+        text = f"Against the other gradients, the experts' are {of_experts} times the reference's."
+        return Diagnosis(Cause.EXPERT_SCALED, text)
+    return None
+
+
+def _expert_factor(evidence: Evidence) -> int | None:
+    """A number of expert ranks by which all experts' gradients, and no others, are too large."""
     experts = [copy for copy in evidence.copies if names.is_expert(copy.name)]
     others = [copy for copy in evidence.copies if not names.is_expert(copy.name)]
-    if experts and others and (base := median_scale(others)):
-        for count in range(2, evidence.expert_ranks + 1):
-            is_share = evidence.expert_ranks % count == 0 and have_factor(evidence, others, base)
-            if is_share and have_factor(evidence, experts, base * count):
-                return Diagnosis(Cause.EXPERT_SCALED, text)
-    return Diagnosis(Cause.GRADIENT_SCALED, text + _what_could_give(evidence, groups))
+    if not (experts and others and have_factor(evidence, others, base := median_scale(others))):
+        return None
+    if have_factor(evidence, experts, base):
+        return None
+    counts = divisors(evidence.expert_ranks)[1:]
+    return next((each for each in counts if have_factor(evidence, experts, base * each)), None)
 
 
 def describe_factors(evidence: Evidence, groups: Groups) -> str:
