@@ -40,7 +40,7 @@ TINY = {
     | {"rope_scaling": {"type": "longrope", "short_factor": [1.5], "long_factor": [4.0]}},
     "olmo2": _BASE | {"num_key_value_heads": 1},
     "gpt_neox": _BASE | {"rotary_pct": 0.5},
-    "nemotron": _GROUPED,
+    "nemotron": _GROUPED | {"initializer_range": 0.2},
     "mixtral": _GROUPED | _WINDOW | {"num_local_experts": 4},
     "qwen2_moe": _GROUPED | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 10},
     "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 4, "norm_topk_prob": True},

@@ -40,9 +40,9 @@ class Rope(NamedTuple):
                 slowed: Array = plain / growth ** (exponents * width / max(1, width - 2))
                 return slowed
             case "longrope":
-                return plain / np.array(
-                    scaling.long_factors if stretch > 1 else scaling.short_factors
-                )
+                factors = scaling.long_factors if stretch > 1 else scaling.short_factors
+                slowed = plain / np.array(factors)
+                return slowed
             case "llama3":
                 turns = scaling.original_positions * plain / (2 * math.pi)
                 band = (scaling.low_frequency_factor, scaling.high_frequency_factor)

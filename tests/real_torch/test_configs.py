@@ -117,6 +117,10 @@ def changes_for(family):
         sources = (source_of(family, part) for part in ("configuration", "modeling"))
         words = set(re.findall(r"\w+", " ".join(sources))) | {"rope_scaling", "rope_theta"}
         changes = [change for change in changes if words & change.keys()]
+    if family == "phi3":  # its LongRoPE factors are for one width of head
+        changes.remove({"head_dim": 8})
+    if family == "nemotron":  # only its eager attention acts on this
+        changes.remove({"is_causal": False})
     for each in dataclasses.fields(config_class(family)):
         value = TINY[family].get(each.name, each.default)
         if each.name not in listed and isinstance(value, bool):

@@ -148,7 +148,7 @@ DEEPSEEK_V3 = replace(
         },
         aliases={
             "num_local_experts": "n_routed_experts",
-            "num_mtp_layers": "num_nextn_predict_layers",
+            "num_nextn_predict_layers": "num_mtp_layers",
         },
         further_sizes=lambda config: _further_sizes(config, 1, _V3_DENSE_LAYERS),
     ),

@@ -35,7 +35,7 @@ def rope_sizes(config: Config, theta: float = 10_000.0) -> Config:
 
 def partial_rope_sizes(config: Config, default_share: float) -> Config:
     rope = rope_parameters(config)
-    head_width = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    head_width = number(config, "head_dim", config["hidden_size"] // config["num_attention_heads"])
     share = number(rope, "partial_rotary_factor", default_share)
     return _sizes(rope, config) | {"rope_width": int(head_width * share)}
 
