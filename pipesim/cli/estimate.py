@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import pipesim
-from pipesim.cli.options import json_option, load_scenario, present, set_option
+from pipesim.cli.options import json_option, load_scenario, module_option, present, set_option
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
 
 
@@ -15,13 +15,14 @@ from pipesim.cli.outputs import check_distinct, report_option, save_outputs, tra
 @click.argument("file")
 @click.option("--by-op", is_flag=True, help="List each operator's time, share, FLOPs and bytes.")
 @set_option
+@module_option
 @report_option
 @trace_option
 @json_option
 def command(
     file: str,
     by_op: bool,
-    assignments: Sequence[str],
+    assignments: Sequence[str], module: str | None,
     report: Path | None,
     trace: Path | None,
     as_json: bool,
@@ -30,7 +31,7 @@ def command(
     from pipesim.outcome import judge
 
     check_distinct([file], report, trace)
-    result = pipesim.estimate(load_scenario(file, assignments))
+    result = pipesim.estimate(load_scenario(file, assignments, module))
     expectations = judge(result.scenario.expect, estimate=result)
     status = present(result, "show_estimate", expectations, as_json)
     if by_op and not as_json:  # JSON always has it

@@ -25,6 +25,11 @@ set_option = click.option(
     metavar="KEY=VALUE",
     help="Replace one node of the scenario, such as batch.seq=2048. The value is YAML.",
 )
+module_option = click.option(
+    "--module",
+    metavar="PACKAGE.NAME:FACTORY",
+    help="Use this PyTorch module as the model. Its code is imported and run.",
+)
 workers_option = click.option(
     "--workers",
     type=click.IntRange(1, 1024),
@@ -38,11 +43,16 @@ scheduler_option = click.option(
 _QUIET_START_S = 0.5
 
 
-def load_scenario(file: str, assignments: Sequence[str]) -> "Scenario":
+def load_scenario(file: str, assignments: Sequence[str], module: str | None) -> "Scenario":
     from pipesim.scenario.loading import load
     from pipesim.scenario.overrides import parse_assignment
 
-    return load(file, dict(map(parse_assignment, assignments)))
+    overrides = dict(map(parse_assignment, assignments))
+    if module is not None:
+        from pipesim.cli.factory import import_module_from
+
+        overrides["model.module"] = import_module_from(module)
+    return load(file, overrides)
 
 
 @contextmanager

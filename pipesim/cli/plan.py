@@ -9,7 +9,7 @@ import click
 import pipesim
 from pipesim.cli.options import (
     json_option,
-    load_scenario,
+    load_scenario, module_option,
     progress_bar,
     scheduler_option,
     set_option,
@@ -31,6 +31,7 @@ from pipesim.cli.outputs import check_distinct, report_option, save_outputs
 @workers_option
 @scheduler_option
 @set_option
+@module_option
 @json_option
 def command(
     file: str,
@@ -40,14 +41,14 @@ def command(
     report: Path | None,
     workers: int | None,
     scheduler: str | None,
-    assignments: Sequence[str],
+    assignments: Sequence[str], module: str | None,
     as_json: bool,
 ) -> None:
     """Find the fastest layouts that fit. What FILE states stays fixed; the rest is searched."""
     from pipesim.outcome import judge
 
     check_distinct([file], output, report)
-    scenario = load_scenario(file, assignments)
+    scenario = load_scenario(file, assignments, module)
     with progress_bar() as progress:
         result = pipesim.plan(
             scenario,

@@ -8,7 +8,7 @@ import click
 
 import pipesim
 from pipesim.cli import report_failure
-from pipesim.cli.options import json_option, load_scenario, present, progress_bar, set_option
+from pipesim.cli.options import json_option, load_scenario, module_option, present, progress_bar, set_option
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
 from pipesim.errors import DeadlockError, ScenarioError
 
@@ -16,12 +16,13 @@ from pipesim.errors import DeadlockError, ScenarioError
 @click.command("run")
 @click.argument("files", nargs=-1, required=True)
 @set_option
+@module_option
 @report_option
 @trace_option
 @json_option
 def command(
     files: Sequence[str],
-    assignments: Sequence[str],
+    assignments: Sequence[str], module: str | None,
     report: Path | None,
     trace: Path | None,
     as_json: bool,
@@ -36,7 +37,7 @@ def command(
     for index, file in enumerate(files):
         try:
             with progress_bar() as progress:
-                result = pipesim.run(load_scenario(file, assignments), progress=progress)
+                result = pipesim.run(load_scenario(file, assignments, module), progress=progress)
         except (ScenarioError, DeadlockError) as error:
             status = max(status, report_failure(error))
             continue

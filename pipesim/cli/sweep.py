@@ -9,7 +9,7 @@ import click
 import pipesim
 from pipesim.cli.options import (
     json_option,
-    load_scenario,
+    load_scenario, module_option,
     progress_bar,
     scheduler_option,
     set_option,
@@ -40,6 +40,7 @@ _INTERRUPTED = 130
 @workers_option
 @scheduler_option
 @set_option
+@module_option
 @json_option
 def command(
     file: str,
@@ -49,7 +50,7 @@ def command(
     report: Path | None,
     workers: int | None,
     scheduler: str | None,
-    assignments: Sequence[str],
+    assignments: Sequence[str], module: str | None,
     as_json: bool,
 ) -> None:
     """Estimate every point of a grid over any scenario keys, up to 1,000,000 points."""
@@ -59,7 +60,7 @@ def command(
     try:
         with progress_bar() as progress:
             result = pipesim.sweep(
-                load_scenario(file, assignments),
+                load_scenario(file, assignments, module),
                 parse_axes(vary),
                 output=output,
                 verify=verify,

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import pipesim
-from pipesim.cli.options import json_option, load_scenario, present, progress_bar, set_option
+from pipesim.cli.options import json_option, load_scenario, module_option, present, progress_bar, set_option
 from pipesim.cli.outputs import report_option, save_outputs
 
 
@@ -17,15 +17,16 @@ from pipesim.cli.outputs import report_option, save_outputs
     "--strength", is_flag=True, help="Also plant each fault that applies, and list those caught."
 )
 @set_option
+@module_option
 @report_option
 @json_option
 def command(
-    file: str, strength: bool, assignments: Sequence[str], report: Path | None, as_json: bool
+    file: str, strength: bool, assignments: Sequence[str], module: str | None, report: Path | None, as_json: bool
 ) -> None:
     """Does the pipeline compute what one device computes?"""
     from pipesim.outcome import judge
 
-    scenario = load_scenario(file, assignments)
+    scenario = load_scenario(file, assignments, module)
     with progress_bar() as progress:
         result = pipesim.verify(scenario, strength=strength, progress=progress)
     status = present(result, "show_parity", judge(scenario.expect, parity=result), as_json)

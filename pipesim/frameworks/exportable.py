@@ -99,7 +99,7 @@ def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]
     if graph is None or job.training is None:
         return
     is_sharded_error = job.training.loss.op != "cross_entropy" and job.parallel.tensor > 1
-    is_early = graph.losses[0].inputs[0] != graph.layers[-1].name
+    is_early = graph.losses[0].inputs[0] != graph.layers[-1].name and not graph.traced
     for key, applies, what in (
         ("training.mtp_layers", job.training.mtp_layers, "more than one loss"),
         ("model.lora", job.model.lora, "adapters"),

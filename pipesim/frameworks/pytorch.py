@@ -98,6 +98,8 @@ class PyTorch(Framework):
 
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
         kernels = _hugging_face(graph.family) if graph.family else _KERNELS
+        if graph.traced and graph.traced.widens_logits:
+            kernels = replace(kernels, rules={CrossEntropy: eager.widened_cross_entropy})
         if job.framework is not self or (job.parallel.zero > 1 and job.weight_replicas > 1):
             return kernels
         # Short of FSDP, replicas all-reduce, and master weights need an fp32 copy of the gradients.

@@ -9,7 +9,7 @@ out for a body is worked out once.
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from pipesim.model.styles import Style
 from pipesim.ops.base import Op, ShapeError
 from pipesim.ops.experts import GroupedLinear
 from pipesim.ops.tensors import Array, Spec
+
+if TYPE_CHECKING:
+    from pipesim.model.tracing.source import Traced
 
 Initializer = Callable[["np.random.Generator", tuple[int, ...]], Array]
 
@@ -157,6 +160,8 @@ class Graph:
     uneven_inputs: tuple[Mapping[str, Spec], ...] = ()
     """For each micro-batch, the inputs whose size differs between them, as sparse ones do."""
     warnings: tuple[str, ...] = ()
+    traced: "Traced | None" = None
+    """The PyTorch module that it was recorded from."""
 
     @property
     def all_layers(self) -> tuple[Layer, ...]:

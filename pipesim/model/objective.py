@@ -25,6 +25,8 @@ def with_loss(graph: Graph, loss: LossEntry) -> Graph:
     body.add(loss.op, losses.LOSSES[loss.op], "prediction", "target")
     scored = layer(f"loss({output})", body.build(), output, loss.target, key=_KEY)
     target = _target(loss, graph.specs[output], graph.inputs.get(loss.target))
+    if loss.op == "own_loss" and loss.target not in graph.inputs:
+        target = Values(Spec(next(iter(graph.inputs.values())).spec.shape[:1], "fp32"))
     return replace(graph.with_inputs({loss.target: target}), losses=(*graph.losses, scored))
 
 
@@ -36,7 +38,7 @@ def loss_of(scored: Layer) -> losses.Loss:
 
 
 def _target(loss: LossEntry, prediction: Spec, declared: Input | None) -> Input:
-    if loss.op == "squared_error":
+    if loss.op != "cross_entropy":
         return declared or Values(prediction)
     classes = prediction.shape[-1]
     if declared is None:

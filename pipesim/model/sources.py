@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from pipesim.errors import ScenarioError
+from pipesim.errors import ScenarioError, require_extra
 from pipesim.model import transformer
 from pipesim.model.families import FAMILIES
 from pipesim.model.freezing import frozen_weights
@@ -23,7 +23,9 @@ _MODULES = {
 
 def build_graph(scenario: Scenario) -> Graph:
     model = scenario.model
-    if model.transformer or model.huggingface is not None:
+    if _is_traced(scenario):
+        graph = import_module("pipesim.model.tracing.source").build(scenario)
+    elif model.transformer or model.huggingface is not None:
         graph = _transformer(scenario)
     else:
         graph = import_module(_MODULES[model.source]).build(scenario)
@@ -31,7 +33,7 @@ def build_graph(scenario: Scenario) -> Graph:
         from pipesim.model.lora import with_lora
 
         graph = with_lora(graph, model.lora)
-    if find_files := _weight_files(scenario, graph):
+    if (find_files := _weight_files(scenario, graph)) and not graph.traced:
         from pipesim.model.importers.checkpoint import Checkpoint
 
         graph = replace(graph, stored=Checkpoint(graph, find_files))
@@ -40,6 +42,38 @@ def build_graph(scenario: Scenario) -> Graph:
     graph.check()
     _check_trainable(graph)
     return graph
+
+
+def _is_traced(scenario: Scenario) -> bool:
+    """Refuses what cannot be traced, before torch takes seconds to import."""
+    model = scenario.model
+    if model.huggingface is not None:
+        from pipesim.model.importers import huggingface
+
+        config = hub.read_config(model.huggingface)
+        if not model.trace and huggingface.has_family(config):
+            if model.inputs:
+                message = "describes a traced model. Remove it, or set `model.trace: true`."
+                raise ScenarioError(message, "model.inputs")
+            return False
+        model_type = config.get("model_type")
+        if config.get("auto_map") or not isinstance(model_type, str):
+            found = "code of its own (auto_map), which is never run"
+            found = found if config.get("auto_map") else "no model_type"
+            advice = "Build the model yourself, and give it as `model.module`."
+            raise ScenarioError(f"the config has {found}. {advice}", hub.KEY)
+        for package in ("torch", "transformers"):
+            require_extra(package, "torch", f"Tracing the model_type {model_type!r:.40}")
+    elif model.module is None:
+        return False
+    for axis in ("tensor", "context", "expert", "expert_tensor"):
+        if (getattr(scenario.parallel, axis, 1) or 1) > 1:
+            message = f"a traced model cannot use {axis.replace('_', ' ')} parallelism."
+            raise ScenarioError(f"{message} Set it to 1, and use pipeline or data.", f"parallel.{axis}")
+    if model.lora:
+        message = "cannot adapt a traced model. Add the adapters to the module, as PEFT does."
+        raise ScenarioError(message, "model.lora")
+    return True
 
 
 def _transformer(scenario: Scenario) -> Graph:

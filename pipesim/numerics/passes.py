@@ -50,7 +50,7 @@ class Executor(NamedTuple):
             results, saved = zip(*by_rank, strict=True)
         else:
             results, saved = zip(*map(op.forward, contexts, *operands), strict=True)
-        if self.rounding and not isinstance(op, Loss):
+        if self.rounding and op.is_rounded and not isinstance(op, Loss):
             results = tuple(map(self.rounding, results))
         return results, saved
 
@@ -63,7 +63,7 @@ class Executor(NamedTuple):
             )
         else:
             by_rank = [*map(op.backward, gradients, saved, [wanted] * len(saved))]
-        if rounding := self.rounding:
+        if op.is_rounded and (rounding := self.rounding):
             by_rank = [[None if x is None else rounding(x) for x in own] for own in by_rank]
         return zip(*by_rank, strict=True)
 

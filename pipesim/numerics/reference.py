@@ -35,6 +35,11 @@ def run_reference(
     context: Context,
     keep: Collection[str] = (),
 ) -> ReferencePass:
+    if graph.traced:
+        from pipesim.model.tracing.reference import run_module
+
+        samples = next(iter(graph.inputs.values())).spec.shape[0]
+        return ReferencePass(*run_module(graph, weights, batch, context, samples))
     kept = {*graph.outputs, *keep}
     differentiable = set(graph.needs_gradient)
     wanted_later = kept | {layer.name for layer in graph.losses}

@@ -159,6 +159,11 @@ class Op(ABC):
         """Whether it draws a mask, for which it needs `Context.site`."""
         return False
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether a run in a 16-bit format rounds its results. Traced code may stay in fp32."""
+        return True
+
     @abstractmethod
     def output(self, *operands: Spec) -> Spec:
         """The result's shape and format. Raises ShapeError."""
@@ -193,6 +198,10 @@ class Op(ABC):
 
     def saved_for_backward(self, operands: Sequence[Spec], output: Spec) -> Saved:
         return Saved()
+
+    def saved_for_gradients(self, operands: Sequence[Spec], output: Spec, wanted: Wanted) -> Saved:
+        """Where only some operands need a gradient, autograd may save less."""
+        return self.saved_for_backward(operands, output)
 
     def sparse_gradient_rows(self, operands: Sequence[Spec]) -> int | None:
         """How many rows of its second operand get a gradient, repeats included. None for all."""

@@ -93,4 +93,23 @@ class SquaredError(Loss):
         return [streaming("elementwise", 2 * operands[0].elements, operands[0], *operands)]
 
 
-LOSSES: dict[str, Loss] = {op.name: op for op in (CrossEntropy(), SquaredError())}
+class OwnLoss(Loss):
+    """The mean that a module has worked out itself. The target only counts the samples."""
+
+    def output(self, *operands: Spec) -> Spec:
+        loss = operands[0]
+        require(loss.shape == (1,), f"`own_loss` takes the one number of a module, not {loss}")
+        return Spec((), "fp32")
+
+    def count(self, target: Array) -> int:
+        return len(target)
+
+    def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
+        loss, target = operands
+        return loss.sum() * len(target), len(target)
+
+    def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
+        return [np.reshape(gradient * saved, 1), None]
+
+
+LOSSES: dict[str, Loss] = {op.name: op for op in (CrossEntropy(), SquaredError(), OwnLoss())}

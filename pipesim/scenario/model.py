@@ -16,10 +16,11 @@ from pipesim.scenario.fields import (
     local_path,
 )
 from pipesim.scenario.layers import InputEntry, LayerEntry
+from pipesim.scenario.module import HOW_TO_GIVE, TorchModule
 from pipesim.scenario.recsys import Recsys
 from pipesim.scenario.transformer import Transformer
 
-SOURCES = ("layers", "transformer", "huggingface", "onnx", "recsys", "costs")
+SOURCES = ("layers", "transformer", "huggingface", "module", "onnx", "recsys", "costs")
 
 
 class ProfiledTimes(Section):
@@ -65,11 +66,17 @@ class Model(Section):
         None, min_length=1, max_length=limits.LAYERS, description="An explicit graph."
     )
     inputs: dict[str, InputEntry] | None = Field(
-        None, description="The inputs of `layers`, by name."
+        None, description="The inputs of `layers`, or the arguments of a traced model, by name."
     )
     transformer: Transformer | None = Field(None, description="A transformer by its sizes.")
     huggingface: str | dict[str, Any] | None = Field(
         None, description="A hub id, a folder, a `config.json`, or a config with `model_type`."
+    )
+    module: TorchModule = Field(
+        None, description="An `nn.Module`. Never in a file: give it in Python, or with `--module`."
+    )
+    trace: bool = Field(
+        False, description="Trace `huggingface` in PyTorch, even if it has a family of its own."
     )
     onnx: LocalPath | None = Field(None, description="An ONNX file, for inference.")
     recsys: Recsys | None = Field(None, description="A recommendation model by its sizes.")
@@ -109,11 +116,18 @@ class Model(Section):
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         given = [name for name in SOURCES if getattr(self, name) is not None]
+        if self.inputs and not given:
+            raise ValueError(f"has `inputs`, but no `layers` and no module. {HOW_TO_GIVE}")
         if len(given) != 1:
             found = " and ".join(given) or "none"
             raise ValueError(f"give exactly one of {', '.join(SOURCES)}; found {found}.")
-        if (self.inputs is None) != (self.layers is None):
+        needs_inputs = given[0] in ("layers", "module")
+        if needs_inputs and not self.inputs:
+            raise ValueError(f"`inputs` and `{given[0]}` go together. Give both or neither.")
+        if self.inputs is not None and not needs_inputs and self.huggingface is None:
             raise ValueError("`inputs` and `layers` go together. Give both or neither.")
+        if self.trace and self.huggingface is None:
+            raise ValueError("`trace` applies only to `huggingface`. Remove it.")
         if self.costs and (self.weights or self.dtype or self.dropout or self.frozen):
             raise ValueError("`costs` has no tensors. Remove weights, dtype, dropout and frozen.")
         if self.lora and (self.costs or self.onnx):

@@ -86,8 +86,11 @@ class Scenario(Section):
         return copy
 
     def stated(self) -> dict[str, Any]:
-        """What the user wrote, as plain data that `load` accepts."""
-        return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        """What the user wrote, as `load` accepts it: plain data, but for a `model.module`."""
+        data = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        if self.model.module is not None:
+            data["model"]["module"] = self.model.module
+        return data
 
     def shown(self) -> dict[str, Any]:
         """For JSON: every value. `defaults` repeats those that a framework or a family chose, by

@@ -12,10 +12,12 @@ from pipesim.scenario.layout import Parallel
 class LossEntry(Section):
     """The loss. The operator's name alone may stand for the whole mapping."""
 
-    op: Choice[Literal["cross_entropy", "squared_error"]] = Field(
-        "cross_entropy", description="Averaged over the targets of the whole batch."
+    op: Choice[Literal["cross_entropy", "squared_error", "own_loss"]] = Field(
+        "cross_entropy",
+        description="Averaged over the targets of the whole batch. `own_loss`, the default for a "
+        "module that returns one, is averaged over micro-batches.",
     )
-    output: str | None = Field(None, description="The layer that it reads. Default: the last.")
+    output: str | None = Field(None, description="The layer, or the module's output, that it reads. Default: the last layer.")
     target: str = Field("target", description="The targets' name among the inputs and the data.")
 
     @model_validator(mode="before")

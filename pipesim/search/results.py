@@ -55,8 +55,11 @@ class Plan:
 
     def save(self, path: str | Path) -> None:
         """As a scenario file that runs from any folder: YAML, or JSON if the name ends so."""
+        is_json = Path(path).suffix.lower() == ".json"
         data, text = self.scenario.stated(), StringIO()
-        if Path(path).suffix.lower() == ".json":
+        if (module := data["model"].pop("module", None)) is not None and not is_json:
+            text.write(f"# Run it with --module, or give `load` a {type(module).__name__}.\n")
+        if is_json:
             json.dump(data, text, indent=2)
         else:
             text.writelines(f"# {requirement}\n" for requirement in self.requires)

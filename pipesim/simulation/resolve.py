@@ -74,7 +74,7 @@ def _with_short_micro_batch(graph: Graph, job: Job) -> Graph:
 
 def _with_model_defaults(scenario: Scenario, graph: Graph) -> Scenario:
     model, pipeline = scenario.model, scenario.pipeline
-    if model.recsys and scenario.training:  # its default loss is not the usual one
+    if (model.recsys or graph.traced) and scenario.training:  # its default loss is not the usual one
         op = graph.losses[0].body.nodes[-1].op.name
         scenario = scenario.updated(training={"loss": scenario.training.loss.given() | {"op": op}})
     return scenario.updated(

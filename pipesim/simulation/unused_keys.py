@@ -114,7 +114,7 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
         "runtime.context_exchange",
         "is for a transformer, and this model is none.",
     )
-    if "attention" not in operators:
+    if "attention" not in operators and model.module is None:
         yield "runtime.attention", "chooses a kernel for `attention` layers, and there is none."
     if model.layers and model.dropout and "dropout" not in operators:
         yield "model.dropout", "sets the rate of `dropout` layers, and there is none."

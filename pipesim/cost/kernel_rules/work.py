@@ -49,9 +49,9 @@ def own_work(site: Site) -> Work:
             each._replace(kind="matmul_transposed") if each.kind == "matmul" else each
             for each in of_weights
         ]
-    return Work(
-        op.kernels(operands, output), of_inputs, of_weights, op.saved_for_backward(operands, output)
-    )
+    wanted = [*map(any, zip(site.of_inputs, site.of_weights, strict=True))]
+    saved = op.saved_for_gradients(operands, output, wanted)
+    return Work(op.kernels(operands, output), of_inputs, of_weights, saved)
 
 
 def memory_bound(kind: str, over: Spec, *passes: float) -> list[Kernel]:

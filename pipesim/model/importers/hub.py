@@ -22,6 +22,11 @@ def config_file(source: str) -> Path:
     raise ScenarioError(f"{source} has no config.json. Is it a model's folder?", KEY)
 
 
+def read_config(source: str | dict[str, Any]) -> dict[str, Any]:
+    """From a hub id, a path, or the config itself."""
+    return read_json(config_file(source)) if isinstance(source, str) else source
+
+
 def find_file(source: str, name: str) -> Path | None:
     """The model's file of that name, or None if it has none."""
     if Path(source).is_absolute():

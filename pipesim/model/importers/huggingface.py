@@ -109,6 +109,15 @@ def read(source: str | Config) -> Described:
     )
 
 
+def has_family(config: Config) -> bool:
+    """Whether it is a family's language model. Any other architecture is traced."""
+    stated = _text_config(config)
+    if (family := FAMILIES.get(str(stated.get("model_type")))) is None:
+        return False
+    names = stated.get("architectures")
+    return not isinstance(names, list) or all(str(x).endswith(family.config.head) for x in names)
+
+
 def _text_config(config: Config) -> Config:
     """A multimodal model's language model, or else the config itself."""
     model_type, text = str(config.get("model_type")), mapping(config, "text_config")

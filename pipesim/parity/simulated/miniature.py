@@ -20,7 +20,7 @@ from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed
 from pipesim.numerics.device import vocab_multiple
 from pipesim.parallel.mesh import AXES, Mesh
-from pipesim.parity.simulated import small_steps
+from pipesim.parity.simulated import small_steps, traced
 from pipesim.parity.simulated.footprint import Footprint, available_bytes, footprint, has_room
 from pipesim.partition.stages import cut
 from pipesim.scenario.units import format_bytes
@@ -49,7 +49,9 @@ def runnable(setup: Setup, shrink: bool = False) -> Setup:
     if not fits:
         assert setup.graph
         way_out = "Use a smaller batch, fewer micro-batches or SGD"
-        if setup.graph.stored and not setup.job.model.onnx:
+        if setup.job.model.module is not None:
+            way_out = "Verify a narrower module of the same structure"
+        elif setup.graph.stored and not setup.job.model.onnx:
             way_out = "Set `model.weights: random` to verify a miniature, use a smaller batch"
         raise ScenarioError(
             f"verifying it takes about {format_bytes(need.memory_bytes)} of memory, but only "
@@ -88,7 +90,7 @@ def _is_large(need: Footprint) -> bool:
 def _shrunk(setup: Setup) -> Setup | None:
     graph, partition = setup.graph, setup.partition
     assert graph
-    if graph.stored:
+    if graph.stored or setup.job.model.module is not None:
         return None
     job = small_steps.shortened_like(setup.job, _small_job(setup, graph))
     try:
@@ -96,6 +98,10 @@ def _shrunk(setup: Setup) -> Setup | None:
     except ScenarioError:  # explicit sizes that depend on each other, as in a concatenation
         return None
     job, small = small_steps.masked_like(Feed(setup.job, graph, _FP32), job, small)
+    if graph.traced:  # it keeps its depth
+        job = small_steps.with_small_resume(job, small)
+        small_partition = cut(small, traced.same_stages(partition, small), partition.placement)
+        return replace(setup, layout=replace(setup.layout, job=job, partition=small_partition))
     groups = [_one_of_each_kind(graph, stage.layers) for stage in partition.stages]
     small = _only(small, {layer.name for group in groups for layer in group})
     job = small_steps.with_small_resume(job, small)
@@ -128,6 +134,9 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
         batch["seq"] = seq = min(seq, -(-(job.batch.seq or 1) // step) * step)
         changes = _small_sizes(sizes, setup, head_width) | {"positions": seq}
         model = {"transformer": sizes.model_copy(update=changes), "huggingface": None}
+    elif graph.traced:
+        model, seq = traced.small_model(job.model)
+        most_samples, batch["seq"] = 2, job.batch.seq and min(job.batch.seq, seq)
     elif job.model.recsys:
         model = {"recsys": job.model.recsys.shrunk()}
     elif job.model.layers:

@@ -43,10 +43,11 @@ def why_vacuous(
     assert graph
     size = job.batch.micro_batch_size
     prober = _Prober(graph, weights, batch, Context(job.trains, job.seed), tolerance)
+    most = size if graph.traced else feed.samples  # a trace takes one batch size
     constant = _constant_output(graph, reference)
     for probe in _probes(graph, weights, feed, batch, reference):
         # One micro-batch is nearly always enough to see a response.
-        if prober.dies_in(probe, size) and (layer := prober.dies_in(probe, feed.samples)):
+        if prober.dies_in(probe, size) and (layer := prober.dies_in(probe, most)):
             found = constant or "The reference's output"
             return (
                 f"{found} does not respond to {probe.subject}: the signal dies in layer {layer!r}, "

@@ -9,7 +9,7 @@ from pipesim.job import Job
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.result import Parity, Planted
-from pipesim.parity.simulated import drift, faults, miniature, overflow, small_steps
+from pipesim.parity.simulated import drift, faults, miniature, overflow, small_steps, traced
 from pipesim.parity.simulated.batch_norm import inherent_difference
 from pipesim.parity.simulated.footprint import footprint, has_room
 from pipesim.parity.simulated.side_by_side import SideBySide
@@ -41,6 +41,8 @@ def verify(
     if result.verdict == "pass":
         faults.doubt_pass(result, setup)
     result.scenario, result.miniature = job.scenario, subject is not setup
+    if subject.graph and subject.graph.traced:
+        traced.in_own_names(result, subject.graph)
     result.warnings[:0] = setup.layout.warnings
     if job.model.recsys and result.outputs and not result.miniature:
         _add_error_against_fp32(result, job)
@@ -59,7 +61,8 @@ def _verify(setup: Setup, progress: Progress) -> Parity:
         del runs
         runs = SideBySide(setup, precision := _FP64)
         runs.go(progress)
-    finding = runs.finding or inherent_difference(setup, precision, runs.table)
+    inherent = traced.mixed_samples if graph.traced else inherent_difference
+    finding = runs.finding or inherent(setup, precision, runs.table)
     result = Parity(
         verdict="inconclusive" if runs.doubt else "pass",
         message=runs.doubt or "It computes what one device does.",
@@ -99,7 +102,7 @@ def _precision(setup: Setup) -> np.dtype[Any]:
     graph = setup.graph
     assert graph
     is_small = graph.parameters <= _SMALL_PARAMETERS and footprint(setup).flops <= _SMALL_FLOPS
-    can_widen = not setup.job.model.onnx  # an imported graph runs as its runtime would
+    can_widen = not (setup.job.model.onnx or graph.traced)  # an imported graph runs as its runtime would
     return _FP64 if graph.dtype == "fp64" or (is_small and can_widen) else _FP32
 
 

@@ -214,7 +214,8 @@ class Explorer:
     @property
     def _is_dense(self) -> bool:
         """Whether its graph is known to depend on nothing but the micro-batch size, and to grow."""
-        return bool(self.space.graph and self.space.graph.transformer)
+        graph = self.space.graph
+        return bool(graph and (graph.transformer or graph.traced))
 
     def _batch_of(self, config: ParallelConfig) -> tuple[int, int]:
         """What a graph depends on. The number of micro-batches matters only to sparse inputs."""

@@ -61,7 +61,8 @@ def verified(plan: Plan, progress: Progress = silent) -> Parity:
     from pipesim.parity.simulated.verification import verify
 
     setup = plan.estimate.setup
-    if setup.graph and setup.graph.transformer and setup.graph.stored:
+    model = plan.scenario.model
+    if setup.graph and setup.graph.stored and (model.transformer or model.huggingface):
         setup = prepare(plan.scenario.updated(model={"weights": "random"}))
     return verify(setup, progress, shrink=True)
 

@@ -77,8 +77,9 @@ class _Resolver:
     def __init__(self, folder: Path, verifies: bool):
         self._folder, self._verifies = folder, verifies
         self._file = _remembered(_file_digest)
-        self._config = _remembered(huggingface.read)
+        self._config = _remembered(_described)
         self._device = _remembered(lambda choice: find_device(json.loads(choice), ""))
+        self._module = _remembered(self._module_digest)
         self._onnx = _remembered(self._onnx_digests)
         self._checkpoint = _remembered(self._checkpoint_digests)
         self._pretrained = _remembered(self._pretrained_digests)
@@ -92,7 +93,13 @@ class _Resolver:
             job = [name, section, values, str(error)]
         # Paths are taken from the scenario's folder, so that the folder can be moved.
         folder = json.dumps(f"{self._folder}{os.sep}").removesuffix('"')
-        return sha256(json.dumps(job, sort_keys=True).replace(folder, '"').encode()).digest()
+        text = json.dumps(job, sort_keys=True, default=self._module)
+        return sha256(text.replace(folder, '"').encode()).digest()
+
+    def _module_digest(self, module: Any) -> str:
+        from pipesim.model.tracing.fingerprint import fingerprint
+
+        return fingerprint(module, with_values=self._verifies)
 
     def _named_by(self, name: str, section: Any) -> Any:
         match name:
@@ -140,6 +147,11 @@ class _Resolver:
         from pipesim.model.importers.onnx.file import OnnxFile
 
         return self._files([path, *OnnxFile(path).external_files()])
+
+
+def _described(source: str) -> Any:
+    config = hub.read_config(source)
+    return huggingface.read(source) if huggingface.has_family(config) else config
 
 
 def _file_digest(path: Path) -> str | None:

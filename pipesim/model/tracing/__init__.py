@@ -1,0 +1,1 @@
+"""Any PyTorch module as the graph. `source.build` is the way in, and all of it needs torch."""

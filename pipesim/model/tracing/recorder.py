@@ -1,0 +1,328 @@
+"""Running a module on the meta device, and writing down the operators that it calls.
+
+Autograd's dispatch is skipped meanwhile. Operators then arrive as the code called them (`linear`,
+`dropout`, `scaled_dot_product_attention`), and not yet decomposed for some device.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from operator import or_
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import CheckpointFunction
+
+from pipesim.model.tracing.calls import (
+    DETACH,
+    Call,
+    Invocation,
+    Layout,
+    Slot,
+    Tensor,
+    View,
+    aten,
+    tensors_in,
+)
+from pipesim.model.tracing.cpu import EagerMode, grouped_mm
+from pipesim.model.tracing.kernels import attention_result
+from pipesim.model.tracing.values import Guard, Origin, Use, Value, evaluate
+from pipesim.ops.base import Context
+
+MOST_CALLS = 1_000_000
+_READS = {aten.item, aten.is_nonzero, aten._local_scalar_dense, aten.equal, aten.allclose}
+_ON_META = {
+    aten.scaled_dot_product_attention.default: attention_result,
+    aten._grouped_mm.default: grouped_mm,
+}
+_META = torch.device("meta")
+_DRAWS = 64
+"""A branch that this many random draws all take is no matter of chance, as under a rate of 0."""
+
+
+class UntraceableError(Exception):
+    """Whoever catches it adds the submodule and the line."""
+
+
+class Recorder(EagerMode):
+    def __init__(self, examples: Callable[[], Mapping[str, Tensor]], place: Callable[[], str]):
+        """`examples` gives inputs with values, and `place` says which line is running."""
+        super().__init__()
+        self.calls = 0
+        self.guards: list[Guard] = []
+        self._examples, self._place = examples, place
+        self._seen: dict[int, tuple[Tensor, Tensor, int, tuple[View, ...]]] = {}
+        """By `id`: the tensor, its twin on the meta device, its storage and the views of that."""
+        self._latest: dict[int, Value] = {}
+        """By storage."""
+        self._results: dict[Call, tuple[Call, list[Layout]]] = {}
+        """Blocks repeat their calls, and many meta kernels are slow Python."""
+        self._constants: dict[Any, Value] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if function is CheckpointFunction:
+                return args[0](*args[2:])
+            with _disable_current_modes(), patched(None):
+                return self._record(function.apply, args, kwargs)
+
+        def patched(replacement: Any) -> Any:
+            # `Function.apply` ends here, even where the code has bound it beforehand.
+            base = torch.autograd.function._SingleLevelFunction
+            own = classmethod(replacement) if replacement else vars(torch._C._FunctionBase)["apply"]
+            return patch.object(base, "apply", own)
+
+        with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd(), patched(apply):
+            with _Literals(self), self:
+                yield
+
+    def declare(self, tensor: Tensor, value: Value, twin: Tensor = None) -> None:
+        twin = tensor if twin is None else twin
+        self._seen[id(tensor)] = self._seen[id(twin)] = tensor, twin, _storage(twin), ()
+        self._latest[_storage(twin)] = value
+
+    def use(self, tensor: Tensor) -> Use:
+        if id(tensor) not in self._seen:
+            self._adopt(tensor)
+        _, _, storage, views = self._seen[id(tensor)]
+        return Use(self._latest[storage], views)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """Its values, for Python to branch on."""
+        use = self.use(tensor)
+        origin = use.value.origin
+        if Origin.WEIGHTS in origin:
+            raise UntraceableError(
+                "its Python code reads a value that depends on the weights, so no one graph holds. "
+                "Use tensor operators there, such as torch.where"
+            )
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            given = self._examples() if origin & (Origin.INDICES | Origin.FLOATS) else {}
+            seeds = range(_DRAWS if Origin.CHANCE in origin else 1)
+            answer, *others = (evaluate(use, given, torch.float32, Context(seed=n)) for n in seeds)
+            if not all(torch.equal(answer, each) for each in others):
+                raise UntraceableError("it branches on a random number, so no one graph holds")
+        if given:
+            self.guards.append(Guard(use, answer, self._place()))
+        return answer
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            if op.overloadpacket in _READS:
+                return op(*self._mapped(args, self.read), **kwargs)
+            if op is aten.lift_fresh.default:
+                return self._twin(args[0])
+            if torch.Tag.inplace_view in op.tags:
+                return self._view_in_place(op, args, kwargs)
+            args = [_META if isinstance(each, torch.device) else each for each in args]
+            if "device" in kwargs:
+                kwargs = kwargs | {"device": _META}
+            return self._record(op, args, kwargs)
+
+    def _record(self, function: Any, args: Any, kwargs: Any) -> Any:
+        storages: dict[int, int] = {}
+
+        def slot(tensor: Tensor) -> Slot:
+            value, views = self.use(tensor)
+            storage = self._seen[id(tensor)][2]
+            if storage not in storages:  # equal constants are one value, but several tensors
+                storages[storage] = len(values)
+                values.append(value)
+            return Slot(storages[storage], views)
+
+        values: list[Value] = []
+        invocation = Invocation.of(function, args, kwargs, slot)
+        targets = [self._seen[id(each)][2] for each in _written(function, args, kwargs)]
+        written = tuple([storages[each] for each in targets])
+        layouts = tuple([each.layout for each in values])
+        call = Call(invocation, layouts, written, torch.is_grad_enabled())
+        if known := self._results.get(call):
+            call, returned = known[0], known[1][0].empty()
+        else:
+            twins = self._mapped(args, self._twin)
+            settings = {name: self._mapped(each, self._twin) for name, each in kwargs.items()}
+            try:
+                returned = _ON_META.get(function, function)(*twins, **settings)
+            except (NotImplementedError, RuntimeError) as error:
+                return self._with_values(function, args, kwargs, error)
+            if written:
+                self._add(call, values, [layouts[each] for each in written], targets)
+                return returned
+            if any(_storage(each) in storages for each in tensors_in(returned)):
+                return self._view(function, args, kwargs, returned)
+            if torch.is_tensor(returned) and _is_whole(returned):
+                self._results[call] = call, [Layout.of(returned)]
+        returned = self._mapped(returned, _whole)
+        results = tensors_in(returned)
+        for each in results:
+            self._seen[id(each)] = each, each, _storage(each), ()
+        self._add(call, values, [*map(Layout.of, results)], [*map(_storage, results)])
+        return returned
+
+    def _add(
+        self, call: Call, operands: list[Value], results: list[Layout], storages: list[int]
+    ) -> None:
+        self.calls += 1
+        if self.calls > MOST_CALLS:
+            message = f"it calls more than {MOST_CALLS:,} operators, as a loop over tokens may"
+            raise UntraceableError(f"{message}. Use a shorter sequence")
+        origin = reduce(or_, [each.origin for each in operands], Origin.CONSTANT)
+        origin |= Origin.CHANCE if call.is_random else origin
+        if any(operands[each].load and operands[each].name for each in call.written):
+            origin |= Origin.STATE
+        flows = call.grad_enabled and any(
+            operands[slot.operand].differentiable and DETACH not in slot.views
+            for slot in _slots((call.invocation.args, call.invocation.kwargs))
+        )
+        for result, (layout, storage) in enumerate(zip(results, storages, strict=True)):
+            keeps = bool(call.written) and operands[call.written[result]].differentiable
+            value = Value(layout, origin, layout.is_inexact and (flows or keeps))
+            value.call, value.operands = call, tuple(operands)
+            value.result, value.order = result, self.calls
+            if not origin:  # so that blocks which each build the same mask are alike
+                value = self._constants.setdefault((call, value.operands, result), value)
+            self._latest[storage] = value
+
+    def _view(self, function: Any, args: Any, kwargs: Any, returned: Any) -> Any:
+        results, sources = tensors_in(returned), tensors_in([*args, *kwargs.values()])
+        if all(id(each) in self._seen for each in results):
+            return returned
+        if not hasattr(function, "decompose"):  # an autograd.Function, whose backward must stay
+            return self._record(_Copying(function), args, kwargs)
+        if len(sources) > 1:  # such as `view_as`, which needs only a shape of the other
+            with self:
+                return function.decompose(*args, **kwargs)
+        _, _, storage, views = self._seen[id(sources[0])]
+        invocation = Invocation.of(function, args, kwargs, lambda _: Slot(0))
+        cut = () if torch.is_grad_enabled() else (DETACH,)
+        for index, each in enumerate(results):
+            self._seen[id(each)] = each, each, storage, (*views, *cut, View(invocation, index))
+        return returned
+
+    def _view_in_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        name = op.overloadpacket.__name__
+        if name not in ("squeeze_", "unsqueeze_", "transpose_", "t_", "detach_"):
+            raise UntraceableError(f"it calls {name}, which changes a tensor's storage")
+        viewing = getattr(getattr(aten, name[:-1]), op._overloadname)
+        view = self._record(viewing, args, kwargs)
+        self._seen[id(args[0])] = args[0], args[0], *self._seen[id(view)][2:]
+        return op(*args, **kwargs)
+
+    def _with_values(self, function: Any, args: Any, kwargs: Any, error: Exception) -> Any:
+        """For a call that the meta device cannot run, since values decide its result's shape."""
+        tensors = tensors_in([*args, *kwargs.values()])
+        if not any(self.use(each).value.origin for each in tensors):
+            real = {name: self._mapped(each, self.read) for name, each in kwargs.items()}
+            return self._mapped(function(*self._mapped(args, self.read), **real), self._twin)
+        masks = [x for x in tensors[1:] if x.dtype == torch.bool and not self.use(x).value.origin]
+        if function is aten.index.Tensor and masks:
+            indices = []
+            for each in args[1]:
+                is_mask = any(each is mask for mask in masks)
+                indices += self.read(each).nonzero().unbind(1) if is_mask else [each]
+            return self._record(function, (args[0], indices), {})
+        tags = getattr(function, "tags", ())
+        if torch.Tag.dynamic_output_shape in tags or "data-" in str(error) or "meta" in str(error):
+            message = f"the shape of what {function} gives depends on values, so no one graph holds"
+            raise UntraceableError(f"{message}. Keep shapes fixed, as with a mask") from None
+        raise error
+
+    def _adopt(self, tensor: Tensor) -> None:
+        """A tensor that no recorded call made is a literal."""
+        if tensor.is_meta:
+            raise UntraceableError("it uses a meta tensor that is no parameter or buffer")
+        if tensor.requires_grad:
+            raise UntraceableError("it trains a tensor that is not among the module's parameters")
+        with _disable_current_modes():
+            literal = tensor.detach().clone(memory_format=torch.contiguous_format)
+            layout = Layout.of(literal)
+            key = layout, repr(literal.tolist()) if literal.numel() <= 64 else id(tensor)
+            value = self._constants.setdefault(key, Value(layout, load=lambda: literal))
+            self.declare(tensor, value, layout.empty())
+
+    def _twin(self, tensor: Tensor) -> Tensor:
+        self.use(tensor)
+        return self._seen[id(tensor)][1]
+
+    def _mapped(self, value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([self._mapped(each, function) for each in value])
+        return function(value) if torch.is_tensor(value) else value
+
+
+class _Copying:
+    """An `autograd.Function` that gives a view of its input, made to give a tensor of its own."""
+
+    def __init__(self, apply: Any):
+        self._apply, self.__self__ = apply, apply.__self__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._apply(*args, **kwargs)
+        return result.clone() if torch.is_tensor(result) else tuple(x.clone() for x in result)
+
+
+class _Literals(TorchFunctionMode):  # type: ignore[misc]
+    """Python's numbers pass to and from tensors without any operator, and meta would lose them."""
+
+    def __init__(self, recorder: Recorder):
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if name in ("tolist", "numpy", "__array__"):
+            answer = self._recorder.read(args[0])
+            with _disable_current_modes():
+                return function(answer, *args[1:], **kwargs)
+        if name == "new_tensor":
+            dtype = kwargs.get("dtype") or args[0].dtype
+            function, name, args, kwargs = torch.tensor, "tensor", args[1:], {"dtype": dtype}
+        if name in ("tensor", "as_tensor", "asarray") and args and not torch.is_tensor(args[0]):
+            data = self._recorder._mapped(args[0], lambda each: self._recorder.read(each))
+            return function(data, *args[1:], **kwargs | {"device": "cpu"})
+        if name in ("__getitem__", "__setitem__"):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            args = (args[0], tuple(map(_index, index)), *args[2:])
+        return function(*args, **kwargs)
+
+
+def _index(index: Any) -> Any:
+    is_listed = isinstance(index, list | tuple | range) or getattr(index, "ndim", 0) > 0
+    return torch.tensor(index) if is_listed and not torch.is_tensor(index) else index
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    size_bytes = tensor.numel() * tensor.element_size()
+    return bool(tensor.storage_offset() == 0 and tensor.untyped_storage().nbytes() == size_bytes)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """A composite operator may give a view of something that it made."""
+    if tensor.is_meta and _is_whole(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
+
+
+def _written(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    if not (schema := getattr(function, "_schema", None)) or not schema.is_mutable:
+        return []
+    given = dict(zip([each.name for each in schema.arguments], args, strict=False)) | kwargs
+    names = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    return tensors_in([given.get(name) for name in names])
+
+
+def _slots(frozen: Any) -> Iterator[Slot]:
+    if isinstance(frozen, Slot):
+        yield frozen
+    elif type(frozen) is tuple:
+        for each in frozen:
+            yield from _slots(each)

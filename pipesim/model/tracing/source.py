@@ -1,0 +1,188 @@
+"""The graph of `model.module`, or of a Hugging Face model that has no family."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from pipesim.errors import ScenarioError, suggest
+from pipesim.formats import FORMATS
+from pipesim.model.graph import Graph
+from pipesim.model.inputs import Indices, Input, Values
+from pipesim.model.objective import with_loss
+from pipesim.model.tracing.assembly import Assembly
+from pipesim.model.tracing.calls import Layout, Tensor, aten, looked_at
+from pipesim.model.tracing.cpu import to_array
+from pipesim.model.tracing.state import read_state
+from pipesim.model.tracing.subject import BARE_OUTPUT, Subject, named_tensors
+from pipesim.model.tracing.trace import Trace, trace
+from pipesim.model.tracing.values import Origin, ancestry
+from pipesim.ops.tensors import Array
+from pipesim.scenario import Scenario
+from pipesim.scenario.training import LossEntry
+
+_HAS_FUSED_KERNEL = re.compile(
+    "Mamba|Delta|Rwkv|LSTM|GRU|RNN|Rglru|Lightning|LinearAttention|FalconH1Mixer"
+)
+"""In the names of classes whose scan a GPU runs in a kernel of its own."""
+_LOOP_STEPS = 32
+"""A layer that selects this many slices of one tensor, one after another, is a scan."""
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """What a graph keeps of the module that it came from."""
+
+    subject: Subject
+    trace: Trace
+    assembly: Assembly
+    widens_logits: bool
+    """Whether its own loss would cast the logits to fp32."""
+
+
+def build(scenario: Scenario) -> Graph:
+    if scenario.model.module is None:
+        from pipesim.model.tracing import huggingface
+
+        return huggingface.build(scenario)
+    model, module = scenario.model, scenario.model.module
+    tensors = named_tensors(module)
+    if lazy := [name for name, each in tensors.items() if torch.nn.parameter.is_lazy(each)]:
+        raise ScenarioError(f"{lazy[0]} has no shape yet. Call the module once.", "model.module")
+    has_values = any(not each.is_meta for each in module.parameters())
+    if model.weights == "pretrained" and not has_values:
+        message = "the module's parameters are on the meta device. Give `random` or a path."
+        raise ScenarioError(message, "model.weights")
+    is_file = model.weights not in (None, "random", "pretrained")
+    subject = Subject(
+        module,
+        "model.module",
+        model.inputs or {},
+        scenario.trains,
+        model.dropout,
+        lambda: tensors | (read_state(module, Path(str(model.weights))) if is_file else {}),
+    )
+    graph = graph_of(subject, scenario, is_file or (has_values and model.weights != "random"))
+    return replace(graph, warnings=(*graph.warnings, *_doubts(graph, subject)))
+
+
+def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
+    floats = Counter[str]()
+    for each in subject.parameters.values():
+        floats[Layout.of(each).spec.dtype] += each.numel() * Layout.of(each).spec.is_float
+    own_dtype = max(+floats, key=floats.__getitem__, default="fp32")
+    dtype = scenario.model.dtype or own_dtype
+    samples, torch_dtype = scenario.batch.micro_batch_size, getattr(torch, FORMATS[dtype].numpy_name)
+    recorded = trace(subject, samples, torch_dtype, casts=dtype != own_dtype)
+    assembly = Assembly(recorded, subject.key)
+    widens_logits = getattr(subject.module, "loss_type", None) == "ForCausalLM"
+    graph = Graph(
+        _inputs(subject, recorded),
+        assembly.layers,
+        tuple(dict.fromkeys(assembly.outputs.values())),
+        dtype,
+        stored=partial(_stored, subject) if is_stored else None,
+        warnings=tuple(_upper_bounds(subject, assembly)),
+        traced=Traced(subject, recorded, assembly, widens_logits),
+    )
+    if scenario.training is None:
+        return graph
+    return with_loss(graph, _loss(scenario.training.loss, recorded, assembly.outputs, graph))
+
+
+def _stored(subject: Subject, name: str) -> Array:
+    """A copy, since an optimizer may write to it."""
+    return to_array(subject.value(name)).copy()
+
+
+def _loss(loss: LossEntry, recorded: Trace, outputs: Mapping[str, str], graph: Graph) -> LossEntry:
+    """Unless the scenario says otherwise, a module that returns a loss is trained on it."""
+    uses = {name: recorded.outputs[name] for name in outputs}
+    scalars = [
+        name
+        for name, (value, views) in uses.items()
+        if value.differentiable and not looked_at(value.layout.empty(), views, {}).ndim
+    ]
+    losses = [name for name in scalars if name == "loss" or name.startswith(BARE_OUTPUT)]
+    others = [name for name in outputs if name not in scalars and uses[name].value.layout.is_inexact]
+    wants_own = loss.op == "own_loss" or not loss.states("op")
+    if (name := loss.output) is None:
+        preferred = losses if wants_own else []
+        preferred += scalars if loss.op == "own_loss" else []
+        name = [*preferred, *(n for n in others if n == "logits"), *others, *outputs][0]
+    if name not in outputs and name not in graph.producers:
+        message = f"{name!r} is no output of the module. {suggest(name, outputs)}"
+        raise ScenarioError(message, "training.loss.output")
+    op = "own_loss" if wants_own and name in scalars else loss.op
+    if name in scalars and op != "own_loss":
+        message = f"{name!r} is one number, which {op} cannot score. Use `own_loss`."
+        raise ScenarioError(message, "training.loss.op")
+    return loss.model_copy(update={"op": op, "output": outputs.get(name, name)})
+
+
+def _inputs(subject: Subject, recorded: Trace) -> dict[str, Input]:
+    """Indices stay below the smallest table that they index, or the classes that they stand for."""
+    limits: dict[str, list[int]] = {name: [] for name in subject.inputs}
+    targets = set()
+
+    def shape(call_of: Tensor, argument: str) -> Tensor:
+        operand, views = call_of.setting(argument)
+        return looked_at(call_of.layouts[operand].empty(), views, {}).shape
+
+    for value in ancestry(use.value for use in recorded.outputs.values()):
+        if (call := value.call) is None:
+            continue
+        if call.function is aten.embedding.default:
+            source = value.operands[call.setting("indices").operand]
+            if source.origin == Origin.INDICES and not source.call:
+                limits[source.name].append(shape(call, "weight")[0])
+        elif call.function in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default):
+            for source in ancestry([value.operands[call.setting("target").operand]]):
+                if source.origin == Origin.INDICES and not source.call:
+                    limits[source.name].append(shape(call, "self")[:2][-1])
+                    targets.add(source.name)
+    inputs: dict[str, Input] = {}
+    for name, entry in subject.inputs.items():
+        spec, most = recorded.inputs[name].layout.spec, min(limits[name], default=None)
+        key = f"model.inputs.{name}.high"
+        if entry.dtype != "int":
+            inputs[name] = Values(spec)
+        elif entry.high and most and entry.high > most and subject.only_output is None:
+            raise ScenarioError(f"is {entry.high}, but the module has only {most}. Lower it.", key)
+        elif high := min(filter(None, (entry.high, most)), default=None):
+            inputs[name] = Indices(spec, high, is_target=name in targets)
+        else:
+            raise ScenarioError("is needed, since no embedding reads this input. Add it.", key)
+    return inputs
+
+
+def _upper_bounds(subject: Subject, assembly: Assembly) -> Iterator[str]:
+    kinds = {type(each).__name__: each for each in subject.module.modules()}
+    found = [name for name in kinds if _HAS_FUSED_KERNEL.search(name)]
+    where = next((name for name in found if name.endswith("Mixer")), found[0] if found else None)
+    for piece in {x.body: piece for x, piece in zip(assembly.layers, assembly.pieces, strict=True)}.values():
+        readers = Counter(x for value in piece.values for x in value.operands if x.call or x.origin)
+        if where is None and max(readers.values(), default=0) >= _LOOP_STEPS:
+            where = piece.name
+    if where:
+        yield (
+            f"The estimate is an upper bound: {where} is costed as the PyTorch code that was "
+            "traced, step by step. A fused kernel would take less time and memory."
+        )
+
+
+def _doubts(graph: Graph, subject: Subject) -> Iterator[str]:
+    assert graph.traced
+    for place in dict.fromkeys(guard.place for guard in graph.traced.trace.guards):
+        yield f"Python reads an input's values in {place}. The graph is the one for random data."
+    modes = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+    differs = any(isinstance(x, modes) and getattr(x, "p", 1) for x in subject.module.modules())
+    if subject.trains and differs and not subject.module.training:
+        yield (
+            "The module is in eval mode, and is trained so: without dropout or batch statistics. "
+            "Call its train() if the real run does."
+        )

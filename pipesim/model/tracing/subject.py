@@ -1,0 +1,117 @@
+"""The module that is traced, and how it is called. Only copies of it ever run."""
+
+import copy
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from pipesim.model.tracing.calls import Tensor
+from pipesim.ops.tensors import Array
+from pipesim.scenario.layers import InputEntry
+
+Module = Any
+BARE_OUTPUT = "output"
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    module: Module
+    key: str
+    """Of the scenario, for errors."""
+    inputs: Mapping[str, InputEntry]
+    trains: bool
+    dropout: float | None
+    load_state: Callable[[], Mapping[str, Tensor]]
+    """Values for its `tensors`, by name. It is called only once one is needed."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments that are no tensors."""
+    only_output: str | None = None
+    """If the module gives this, the rest is left out."""
+
+    @cached_property
+    def parameters(self) -> dict[str, Tensor]:
+        return dict(self.module.named_parameters())
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return named_tensors(self.module)
+
+    @cached_property
+    def _state(self) -> Mapping[str, Tensor]:
+        return self.load_state()
+
+    def value(self, name: str) -> Tensor:
+        """One that has none, being on the meta device, gets a stand-in that does no harm."""
+        if (tensor := self._state.get(name)) is not None and not tensor.is_meta:
+            return tensor.detach()
+        like = self.tensors[name]
+        if like.is_floating_point() or like.is_complex():
+            generator = np.random.default_rng(zlib.crc32(name.encode()))
+            return torch.from_numpy(random_values(name, generator, tuple(like.shape))).to(like.dtype)
+        return torch.full(like.shape, like.dtype == torch.bool, dtype=like.dtype)
+
+    def copy(self, tensors: Mapping[str, Tensor]) -> Module:
+        """With these in the place of its own, and in the scenario's mode."""
+        module = copy.deepcopy(self.module, {id(self.tensors[n]): x for n, x in tensors.items()})
+        if self.dropout is not None:
+            for each in module.modules():
+                set_dropout(each, self.dropout)
+        return module if self.trains else module.eval()
+
+    def outputs(self, module: Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors in what a copy returns, by their keys, fields or positions."""
+        outputs = dict(_named(module(**inputs, **self.settings), ""))
+        return {self.only_output: outputs[self.only_output]} if self.only_output in outputs else outputs
+
+
+def named_tensors(module: Module) -> dict[str, Tensor]:
+    """Its parameters, its buffers and the tensors that it keeps as plain attributes, each once."""
+    found = [*module.named_parameters(), *module.named_buffers()]
+    for path, each in module.named_modules():
+        own = ((name, x) for name, x in vars(each).items() if isinstance(x, torch.Tensor))
+        found += [(f"{path}.{name}".lstrip("."), x) for name, x in own]
+    first = {id(tensor): name for name, tensor in reversed(found)}
+    return {name: tensor for name, tensor in found if first[id(tensor)] == name}
+
+
+def set_dropout(holder: Any, rate: float) -> None:
+    """On a submodule or a config."""
+    if isinstance(holder, nn.modules.dropout._DropoutNd):
+        holder.p = rate
+    for name, value in list(vars(holder).items()):
+        if type(value) in (float, int) and ("dropout" in name or name.endswith("pdrop")):
+            setattr(holder, name, rate)
+
+
+def random_values(name: str, generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Scaled so that a signal survives. A vector that is no bias is taken for a scale."""
+    values = np.asarray(generator.standard_normal(shape, np.float32))
+    if sum(size > 1 for size in shape) > 1:
+        values *= 0.5 / math.sqrt(max(math.prod(shape[1:]), shape[-1], 1))
+    else:
+        values *= 0.02
+        values += not name.endswith(("bias", "mean"))
+    return values
+
+
+def _named(result: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    parts: Any = ()
+    if isinstance(result, torch.Tensor):
+        yield path or BARE_OUTPUT, result
+    elif isinstance(result, Mapping):
+        parts = result.items()
+    elif is_dataclass(result):
+        parts = [(each.name, getattr(result, each.name)) for each in fields(result)]
+    elif hasattr(result, "_asdict"):
+        parts = result._asdict().items()
+    elif isinstance(result, list | tuple):
+        parts, path = enumerate(result), path or BARE_OUTPUT
+    for key, part in parts:
+        yield from _named(part, f"{path}.{key}" if path else str(key))

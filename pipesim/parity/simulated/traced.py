@@ -1,0 +1,104 @@
+"""What `verify` does differently for a traced module. Torch is imported only once there is one."""
+
+from typing import Any
+
+import numpy as np
+
+from pipesim.errors import ScenarioError
+from pipesim.model.graph import Graph, Layer
+from pipesim.model.importers import hub
+from pipesim.numerics.data import Feed, initial_weights
+from pipesim.ops.tensors import Array
+from pipesim.parity.diagnosis.causes import Cause, Diagnosis
+from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.measures import ratio, relative_error
+from pipesim.parity.result import Parity
+from pipesim.partition.stages import Partition
+from pipesim.scenario.model import Model
+from pipesim.simulation.setup import Setup
+
+
+def small_model(model: Model) -> tuple[dict[str, Any], int]:
+    """The changes that shrink a Hugging Face model, and the length of its sequences."""
+    from pipesim.model.tracing.shrinking import SEQ, shrunken
+
+    assert model.huggingface is not None
+    inputs = model.inputs or {}
+    short = {
+        name: each.model_copy(update={"shape": [min(size, SEQ) for size in each.shape]})
+        for name, each in inputs.items()
+    }
+    are_tokens = inputs and all(each.dtype == "int" for each in inputs.values())
+    config = shrunken(hub.read_config(model.huggingface))
+    return {"huggingface": config, "trace": True, "inputs": short if are_tokens else None}, SEQ
+
+
+def same_stages(partition: Partition, small: Graph) -> list[list[Layer]]:
+    """The miniature's layers by stage. One that the original lacks stays with the one before."""
+    stage_of = {x.name: n for n, stage in enumerate(partition.stages) for x in stage.layers}
+    groups: list[list[Layer]] = [[] for _ in partition.stages]
+    stage = 0
+    for layer in small.layers:
+        groups[stage := stage_of.get(layer.name, stage)].append(layer)
+    return groups
+
+
+def in_own_names(result: Parity, graph: Graph) -> None:
+    """Outputs as the module calls them, and weights without the buffers."""
+    assert graph.traced
+    outputs, parameters = graph.traced.assembly.outputs, graph.traced.subject.parameters
+    result.outputs = {n: result.outputs[own] for n, own in outputs.items() if own in result.outputs}
+    result.weights = {
+        name: value.reshape(graph.weights[name].spec.shape)
+        for name, value in result.weights.items()
+        if name in parameters
+    }
+
+
+def mixed_samples(setup: Setup, precision: np.dtype[Any], table: ErrorTable) -> Finding | None:
+    """The reference takes one micro-batch at a time. This holds it against the whole batch."""
+    from pipesim.model.tracing.reference import run_module
+
+    job, graph = setup.job, setup.graph
+    assert graph
+    feed, size = Feed(job, graph, precision), job.batch.micro_batch_size
+    if feed.samples == size:
+        return None
+    weights, batch = initial_weights(graph, job.seed, precision), feed.batch(0)
+    try:
+        whole, whole_loss, _ = run_module(graph, weights, batch, None, feed.samples)
+    except ScenarioError:  # its code is written for one batch size
+        return None
+    parts, loss, _ = run_module(graph, weights, batch, None, size)
+    table.step = 0
+    nothing_else = "Against the module on each micro-batch alone, nothing differs."
+    for name in filter(lambda each: _is_by_sample(whole[each], parts[each]), graph.outputs):
+        error = relative_error(parts[name], whole[name])
+        layer = _first_batch_norm(graph) or graph.producers[name]
+        device = next(each.devices[0] for each in setup.partition.stages if layer in each.layers)
+        if divergence := table.record("activations", layer.name, device, error):
+            evidence = (
+                f"A sample's result depends on the others in its micro-batch of {size}: the output "
+                f"is {error:.1%} from the whole batch's. {nothing_else}"
+            )
+            return Finding(divergence, Diagnosis(Cause.BATCH_NORM, evidence))
+    if loss is None or whole_loss is None:
+        return None
+    error = ratio(abs(loss - whole_loss), abs(whole_loss))
+    if not (divergence := table.record("loss", "loss", None, error)):
+        return None
+    cause = Cause.BATCH_NORM if _first_batch_norm(graph) else Cause.MEAN_OF_MEANS
+    evidence = (
+        f"The mean of the module's own loss over micro-batches is {loss:.6g}, but on the whole "
+        f"batch it is {whole_loss:.6g}. {nothing_else}"
+    )
+    return Finding(divergence, Diagnosis(cause, evidence))
+
+
+def _is_by_sample(whole: Array, parts: Array) -> bool:
+    return whole.shape == parts.shape and whole.dtype.kind == "f"
+
+
+def _first_batch_norm(graph: Graph) -> Layer | None:
+    normalising = (x for x in graph.layers for node in x.body.nodes if node.op.name == "batch_norm")
+    return next(normalising, None)
