@@ -71,8 +71,8 @@ class RankTimer:
         """`non_matmul_s` is other kernels' time beside this layer, which eases power throttling."""
         again = _recomputed(lowered, self.profile) if recomputes else set()
         loads = {
-            name: [self._load(each) for each in (work.forward, work.input_grad, work.weight_grad)]
-            for name, work in lowered.work.items()
+            name: [self._load(each, op.is_module_call) for each in lowered.work[name][:3]]
+            for name, op, _ in lowered.body.nodes
         }
         totals = [_total(each) for each in zip(*loads.values(), strict=True)]
         slowdown = self._slowdown(_total(totals), non_matmul_s)
@@ -125,10 +125,10 @@ class RankTimer:
         moved_bytes = gathered_bytes * (1 + regathers) + scattered_bytes
         yield OpCost("zero", "collective", times_s, moved_bytes=moved_bytes)
 
-    def _load(self, kernels: Sequence[Kernel]) -> _Load:
+    def _load(self, kernels: Sequence[Kernel], is_module_call: bool = True) -> _Load:
         tensor_s = other_s = traffic_s = flops = moved_bytes = dispatch_s = 0.0
         other_s += self._context_s(kernels)
-        calls: float = launches(kernels) + _CALL_LAUNCHES * bool(kernels)
+        calls: float = launches(kernels) + _CALL_LAUNCHES * bool(kernels and is_module_call)
         for kernel in kernels:
             flops, moved_bytes = flops + kernel.flops, moved_bytes + kernel.moved_bytes
             if kernel.axis:

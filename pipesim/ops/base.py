@@ -160,6 +160,11 @@ class Op(ABC):
         return False
 
     @property
+    def is_module_call(self) -> bool:
+        """Whether the host enters a submodule for it, beyond launching its kernels."""
+        return True
+
+    @property
     def is_rounded(self) -> bool:
         """Whether a run in a 16-bit format rounds its results. Traced code may stay in fp32."""
         return True

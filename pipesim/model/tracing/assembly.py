@@ -63,7 +63,7 @@ class Assembly:
             name = span.path if not (last and last.span is span) else ""
             if not span.path and (last is None or last.span.is_block or not last.span.path):
                 # Such as a head that is only `x @ embedding.weight.T`.
-                weights = [each for each in value.operands if _is_weight(each)]
+                weights = [each for each in value.operands if each.is_weight]
                 is_new = weights and (last or len(spans) == 1)
                 name = weights[0].name if is_new else ""
             if name:
@@ -80,8 +80,8 @@ class Assembly:
             piece.values = ancestry(piece.values, lambda x: x.origin == Origin.INDICES and bool(x.call))
             own = set(piece.values)
             read = {x: None for value in piece.values for x in value.operands if x.origin and x not in own}
-            piece.weights = [each for each in read if _is_weight(each)]
-            piece.inputs = [each for each in read if not _is_weight(each)]
+            piece.weights = [each for each in read if each.is_weight]
+            piece.inputs = [each for each in read if not each.is_weight]
             leaving.update(piece.inputs)
         for piece in self.pieces:
             given = [x for x in reversed(piece.values) if x in leaving and home.get(x) is piece]
@@ -124,10 +124,6 @@ class Assembly:
         trains = value.differentiable and value in self._trained
         count = layout.spec.elements // 2 if layout.dtype.is_complex else None
         return Weight(layout.spec, partial(random_values, value.name), trains, count)
-
-
-def _is_weight(value: Value) -> bool:
-    return value.origin == Origin.WEIGHTS and not value.call
 
 
 def _as_result(use: Use) -> Value:

@@ -35,6 +35,7 @@ class TracedOp(Op):
     """For each of the call's operands. The graph supplies those that are None."""
     flows: tuple[bool, ...]
     """For each of them, whether a gradient can reach it."""
+    reads_weight: bool
     launches: bool = True
     """Not where an earlier operator of the graph gave another result of the same call."""
 
@@ -45,6 +46,11 @@ class TracedOp(Op):
     @property
     def is_random(self) -> bool:
         return self.call.is_random
+
+    @property
+    def is_module_call(self) -> bool:
+        """Arithmetic between submodules costs the host only its launches."""
+        return self.reads_weight or isinstance(self, Attention)
 
     @property
     def is_rounded(self) -> bool:
@@ -128,6 +134,7 @@ def operator_for(value: Value, launches: bool) -> TracedOp:
         "layout": value.layout,
         "constants": tuple([None if each.origin else each for each in value.operands]),
         "flows": tuple([value.differentiable and each.differentiable for each in value.operands]),
+        "reads_weight": any(each.is_weight for each in value.operands),
         "launches": launches,
     }
     if call.function is not aten.scaled_dot_product_attention.default:

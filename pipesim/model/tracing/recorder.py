@@ -119,10 +119,21 @@ class Recorder(EagerMode):
                 return self._twin(args[0])
             if torch.Tag.inplace_view in op.tags:
                 return self._view_in_place(op, args, kwargs)
+            if op in (aten.type_as.default, aten.to.other):
+                args = self._without_likeness(args, 1)
+            elif (name := op.overloadpacket.__name__).endswith("_like") or name.startswith("new_"):
+                args = self._without_likeness(args, 0)
             args = [_META if isinstance(each, torch.device) else each for each in args]
             if "device" in kwargs:
                 kwargs = kwargs | {"device": _META}
             return self._record(op, args, kwargs)
+
+    def _without_likeness(self, args: Any, index: int) -> list[Any]:
+        """`zeros_like(x)` depends on no value of x, so a constant takes its place."""
+        like = args[index]
+        sizes = ((), ()) if index else (like.shape, torch.empty_like(self._twin(like)).stride())
+        blank = self._record(aten.empty_strided.default, sizes, {"dtype": like.dtype, "device": _META})
+        return [*args[:index], blank, *args[index + 1 :]]
 
     def _record(self, function: Any, args: Any, kwargs: Any) -> Any:
         storages: dict[int, int] = {}
@@ -198,10 +209,13 @@ class Recorder(EagerMode):
             with self:
                 return function.decompose(*args, **kwargs)
         _, _, storage, views = self._seen[id(sources[0])]
-        invocation = Invocation.of(function, args, kwargs, lambda _: Slot(0))
-        cut = () if torch.is_grad_enabled() else (DETACH,)
+        view = View(Invocation.of(function, args, kwargs, lambda _: Slot(0)))
+        # PyTorch also detaches what a factory gives, which must not stop later gradients.
+        has_gradient = self._latest[storage].differentiable
+        cut = (DETACH,) if has_gradient and not torch.is_grad_enabled() else ()
         for index, each in enumerate(results):
-            self._seen[id(each)] = each, each, storage, (*views, *cut, View(invocation, index))
+            steps = (*cut, view._replace(result=index)) if has_gradient or view != DETACH else ()
+            self._seen[id(each)] = each, each, storage, views + steps
         return returned
 
     def _view_in_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:

@@ -79,7 +79,7 @@ def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
     samples, torch_dtype = scenario.batch.micro_batch_size, getattr(torch, FORMATS[dtype].numpy_name)
     recorded = trace(subject, samples, torch_dtype, casts=dtype != own_dtype)
     assembly = Assembly(recorded, subject.key)
-    widens_logits = getattr(subject.module, "loss_type", None) == "ForCausalLM"
+    widens_logits = type(subject.module).__name__.endswith(("ForCausalLM", "LMHeadModel"))
     graph = Graph(
         _inputs(subject, recorded),
         assembly.layers,

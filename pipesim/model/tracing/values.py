@@ -44,6 +44,10 @@ class Value:
     """Calls are numbered as they ran."""
     _computed: dict[Any, Tensor] = field(default_factory=dict)
 
+    @property
+    def is_weight(self) -> bool:
+        return self.origin == Origin.WEIGHTS and not self.call
+
     def constant(self, precision: Any) -> Tensor:
         """A copy, since batch norm writes to its statistics without declaring it."""
         if precision not in self._computed:
