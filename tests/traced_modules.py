@@ -163,3 +163,26 @@ def train(module, data, steps, samples, lr, pick=lambda result: result):
 def token_rows(*names, rows=24, seq=SEQ, vocab=VOCAB):
     generator = np.random.default_rng(0)
     return {name: generator.integers(vocab, size=(rows, seq)) for name in names}
+
+
+def saved(folder, data):
+    np.savez(folder / "data.npz", **data)
+    return {"micro_batch_size": 2, "batches_per_step": 4, "data": str(folder / "data.npz")}
+
+
+def train_exported(text, module, data):
+    """On one rank: three steps, and then the module's tensors that this rank holds."""
+    plan = {}
+    exec(compile(text, "planned.py", "exec"), plan)
+    job, samples = plan["Job"](module), plan["MICRO_BATCHES"] * plan["MICRO_BATCH_SIZE"]
+    for step in range(3):
+        first = (step * plan["REPLICAS"] + job.replica) * samples
+        rows = {name: torch.from_numpy(each[first:][:samples]) for name, each in data.items()}
+        job.step(*(rows[name] for name in plan["INPUTS"]), target=rows.get("target"))
+    held = {}
+    for layer in (layer for stage in job.stages.values() for layer in stage):
+        _, weights, buffers = plan["TRACED"][layer.name]
+        held |= zip(weights, layer.module.weights, strict=True)
+        held |= {name: module.get_buffer(name) for name in buffers}
+    whole = {n: x.full_tensor() if hasattr(x, "full_tensor") else x for n, x in held.items()}
+    return {name: each.detach().numpy() for name, each in whole.items()}

@@ -35,9 +35,14 @@ def export(source: Setup) -> Export:
         "split_points": [script.submodule_of(graph, layer) for layer in firsts],
         "schedule_csv": to_csv(schedule),
     }
+    text = script.script("PyTorch", settings, ["torch"])
+    if graph.traced:
+        from pipesim.exporting.traced import layer_code
+
+        text += f"\n\n{layer_code(graph)}"
     return Export(
         to="torch",
-        text=script.script("PyTorch", settings, ["torch"]),
+        text=text,
         settings=settings | {"environment": {}},
         notes=notes,
         scenario=setup.scenario,

@@ -25,6 +25,7 @@ _COMMENTS = {
     "model": "The model that was planned. Yours must match it.",
     "layers": "Stage s runs LAYERS[PARTS[s]:PARTS[s + 1]].",
     "reads": "What a layer reads, unless that is just the layer before it.",
+    "gives": "The results of each layer that has several.",
     "tied": "The layers of each entry share weights.",
     "windows": "By block, how many keys a query sees, unless that is all before it.",
     "block_parts": "In a block: what takes the whole input, and what is split in each way.",
@@ -47,6 +48,9 @@ def runnable_graph(setup: Setup, to: str) -> Graph:
     if (graph := setup.graph) is None:
         message = f"`--to {to}` needs a model. Profiled costs can go only to torch-csv."
         raise ScenarioError(message, "model.costs")
+    if graph.traced and to != "torch":
+        message = f"`--to {to}` cannot run a traced model. Use `--to torch`."
+        raise ScenarioError(message, graph.traced.subject.key)
     if not setup.partition.is_consecutive:
         message = f"`--to {to}` cannot run stages that are not runs of consecutive layers."
         raise ScenarioError(message, "pipeline.stages")
@@ -77,6 +81,7 @@ def shared_settings(setup: Setup) -> dict[str, Any]:
 def script(title: str, settings: Mapping[str, Any], templates: Sequence[str]) -> str:
     """`templates` are the framework's own. Their imports move to the top."""
     of_model = ["transformer" if "submodules" in settings else "named_layers"]
+    of_model = ["traced_layers"] if "frozen_weights" in settings else of_model
     of_model += ["tensor_parallel"] * (settings["tensor_parallel"] > 1)
     folder = files(__package__) / "templates"
     texts = [(folder / f"{name}.py.in").read_text() for name in (*templates, "layers", *of_model)]
@@ -115,11 +120,17 @@ def _model(graph: Graph, job: Job) -> dict[str, Any]:
         "parameters": graph.parameters,
         "layers": names,
         "inputs": [name for name in graph.inputs if name in read],
-        "outputs": names[-1:] if job.trains else list(graph.outputs),
+        "outputs": [graph.losses[0].inputs[0]] if job.trains else list(graph.outputs),
         "reads": reads,
+        "gives": {each.name: list(each.outputs) for each in graph.layers if each.outputs[1:]},
         "tied": _ties(graph),
         "frozen": {each.name: found for each in graph.layers if (found := _frozen(graph, each))},
     }
+    if graph.traced:
+        parameters = graph.traced.subject.parameters
+        untrained = [name for name in parameters if name not in graph.needs_gradient]
+        settings |= {"frozen": {}, "frozen_weights": untrained if job.trains else []}
+        settings["inputs"] = list(graph.traced.subject.inputs)
     if graph.family:
         settings["submodules"] = [*map(graph.family.module_path, ("block", "norm", "head"))]
         settings["table"] = graph.family.parameter_name("embed.weight").removesuffix(".weight")

@@ -265,3 +265,37 @@ def test_rounding_at_the_step_of_a_sign_is_no_fault(tmp_path):
     path = write_model(tmp_path, text, w=w.astype(np.float32))
     batch = {"micro_batch_size": 1, "batches_per_step": 6}
     assert verify_on(path, {"x": x}, tmp_path, batch=batch).verdict == "pass"
+
+
+def test_top_k_and_sequences(tmp_path):
+    text = """(float[N, 6] x) => (float[N, 2, 2] y) {
+        two = Constant<value_int = 2>()
+        last = Constant<value_int = -1>()
+        count = Constant<value_ints = [2]>()
+        a = MatMul(x, w)
+        parts = SplitToSequence<axis = 1>(a, two)
+        b = SequenceAt(parts, last)
+        top, places = TopK(a, count)
+        pair = SequenceConstruct(b, top)
+        y = ConcatFromSequence<axis = 1, new_axis = 1>(pair)
+    }"""
+    path = write_model(tmp_path, text, w=random(6, 6))
+    check_against_evaluator(path, tmp_path, parallel__pipeline=2)
+
+
+@pytest.mark.parametrize("mask", [np.triu(np.full((4, 4), -1e9), 1), np.tri(4)])
+def test_a_mask_and_a_scalar_are_no_ties(tmp_path, mask):
+    text = """(float[N, 4, 4] x) => (float[N, 4, 4] y) {
+        a = Add(x, mask)
+        b = Mul(a, scale)
+        c = Softmax(b)
+        d = MatMul(c, w)
+        e = Add(d, mask)
+        f = Mul(e, scale)
+        g = Softmax(f)
+        y = MatMul(g, w)
+    }"""
+    constants = {"mask": mask.astype(np.float32), "scale": np.array([0.5], np.float32)}
+    path = write_model(tmp_path, text, w=random(4, 4), **constants)
+    assert list(ties(path, parallel__pipeline=2)) == ["w"]
+    check_against_evaluator(path, tmp_path, parallel__pipeline=2)

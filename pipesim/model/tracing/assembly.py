@@ -65,7 +65,7 @@ class Assembly:
                 # Such as a head that is only `x @ embedding.weight.T`.
                 weights = [each for each in value.operands if each.is_weight]
                 is_new = weights and (last or len(spans) == 1)
-                name = weights[0].name if is_new else ""
+                name = f"{value.call.name}({weights[0].name})" if is_new and value.call else ""
             if name:
                 pieces.append(Piece(f"{name}@{named[name]}" if named[name] else name, span, leading))
                 named[name] += 1

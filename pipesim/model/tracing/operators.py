@@ -1,6 +1,7 @@
 """Recorded calls as operators of the graph. PyTorch computes them, and autograd their gradients."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,6 +17,12 @@ from pipesim.model.tracing.values import Value
 from pipesim.ops.attention import Attention, AttentionShape
 from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted
 from pipesim.ops.tensors import Array, Spec
+
+
+_PLAIN = frozenset(
+    "add addmm bmm cat clone contiguous copy cumsum div exp gelu layer_norm linear matmul mean mul "
+    "neg pow relu reshape rsqrt sigmoid silu softmax sub sum tanh".split()
+)
 
 
 class _Tape(NamedTuple):
@@ -70,7 +77,7 @@ class TracedOp(Op):
                 leaf.requires_grad_(context.training and self.flows[index])
                 tensors[index] = _as_recorded(widened(leaf, precision), self.call.layouts[index])
             prepared = self.call.prepared(tensors)
-            with computing(precision, context):
+            with computing(precision, context) if self._needs_mode else nullcontext():
                 result = self.call.run(prepared)[self.result]
             result = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
         return to_array(result), _Tape(result, leaves, precision)
@@ -82,7 +89,8 @@ class TracedOp(Op):
         if asked and result.requires_grad:
             seed = from_array(gradient).to(result.dtype).reshape(result.shape)
             sources = [leaves[index] for index in asked]
-            with computing(precision):  # the graph is kept for the other half of a split backward
+            with computing(precision) if self._needs_mode else nullcontext():
+                # The graph is kept, for the other half of a split backward.
                 found = torch.autograd.grad(result, sources, seed, True, allow_unused=True)
             for index, each in zip(asked, found, strict=True):
                 if each is not None:
@@ -104,6 +112,14 @@ class TracedOp(Op):
         saved = self._probed(wanted).saved
         own = tuple([n for n, index in enumerate(self._supplied) if index in saved.operands])
         return saved._replace(operands=own)
+
+    @cached_property
+    def _needs_mode(self) -> bool:
+        """Most calls follow their operands' format by themselves, and are quicker left alone."""
+        args, kwargs = self.call.invocation.arguments(lambda slot: slot)
+        states_format = any(isinstance(x, torch.dtype | torch.device) for x in (*args, *kwargs.values()))
+        is_plain = self.call.name in _PLAIN and all(x.is_inexact for x in self.call.layouts)
+        return states_format or not is_plain
 
     @cached_property
     def _supplied(self) -> list[int]:

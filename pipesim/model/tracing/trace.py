@@ -21,7 +21,7 @@ from pipesim.model.tracing.subject import Module, Subject
 from pipesim.model.tracing.units import find_units
 from pipesim.model.tracing.values import Guard, Origin, Use, Value
 
-_NOT_THE_MODEL = ("torch.", "pipesim.", "contextlib", "unittest.")
+_NOT_THE_MODEL = ("torch", "pipesim", "contextlib", "unittest")
 
 
 class Span(NamedTuple):
@@ -101,7 +101,7 @@ def _place(module: Module, frames: Iterable[tuple[FrameType, int]]) -> str:
     paths = {id(each): path for path, each in module.named_modules()}
     line, owner = "", module
     for frame, number in frames:
-        if not line and not frame.f_globals.get("__name__", "").startswith(_NOT_THE_MODEL):
+        if not line and frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_MODEL:
             file = frame.f_code.co_filename
             code = linecache.getline(file, number).strip()
             line = f" at {file}:{number}" + (f" (`{code}`)" if code else "")

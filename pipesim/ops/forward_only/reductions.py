@@ -70,6 +70,33 @@ class Locate(Reduce):
 
 
 @dataclass(frozen=True)
+class TopK(Op):
+    """The indices of the largest values along one axis, or the smallest. Equal ones keep their order."""
+
+    axis: int
+    count: int
+    largest: bool = True
+
+    def output(self, *operands: Spec) -> Spec:
+        shape = list(operands[0].shape)
+        require(0 <= self.count <= shape[self.axis], f"{operands[0]} has no {self.count} values there")
+        shape[self.axis] = self.count
+        return Spec(tuple(shape), "int64")
+
+    def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
+        (x,) = operands
+        if self.largest:  # without negating, which unsigned integers would not survive
+            backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
+            order = x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
+        else:
+            order = np.argsort(x, self.axis, kind="stable")
+        return np.take(order, np.arange(self.count), self.axis), None
+
+    def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
+        return [streaming("reduction", operands[0].elements, operands[0], output)]
+
+
+@dataclass(frozen=True)
 class RunningSum(Op):
     axis: int
     exclusive: bool = False

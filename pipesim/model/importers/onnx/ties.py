@@ -1,16 +1,19 @@
-"""Ties that an exporter undid, by storing a second copy of a weight."""
+"""Ties that an exporter undid by storing a second copy, and shared tensors that are no weights."""
 
-from collections import defaultdict
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipesim.formats import FLOAT_FORMATS
-from pipesim.model.importers.onnx.file import OnnxFile, format_of
+from pipesim.model.importers.onnx.file import OnnxFile, all_nodes, format_of
 from pipesim.ops.tensors import Array
 
 _SAMPLED = 16
 _ROWS_AT_ONCE = 1024
+_TAKE_WEIGHTS = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul", "Transpose")
+_MASKED_OUT = -1e4
+"""What is added to a score to hide it is at most this."""
 
 
 class Original(NamedTuple):
@@ -46,6 +49,28 @@ def find_copies(file: OnnxFile) -> dict[str, Original]:
         else:
             earlier.append(name)
     return copies
+
+
+class Constants:
+    """Tells masks and shared scalars from weights. A file stores them all alike."""
+
+    def __init__(self, file: OnnxFile):
+        self._file, nodes = file, list(all_nodes(file.graph))
+        self._readers = Counter(name for node in nodes for name in node.input)
+        self._weights = {x for node in nodes if node.op_type in _TAKE_WEIGHTS for x in node.input}
+
+    def includes(self, name: str, tensor: Any) -> bool:
+        is_shared = self._readers[name] > 1
+        if name in self._weights:
+            return False
+        if all(size == 1 for size in tensor.dims):
+            return is_shared
+        if len(tensor.dims) < 2:
+            return False
+        values = np.asarray(self._file.read(tensor), np.float64)
+        is_hidden = values <= _MASKED_OUT
+        is_mask = (is_hidden | (values == 0) | (values == 1)).all()
+        return bool(is_mask and (is_shared or is_hidden.any()))
 
 
 def _equal(a: Array, b: Array) -> bool:

@@ -14,7 +14,7 @@ from pipesim.model.importers.onnx.call import Call
 from pipesim.model.importers.onnx.file import KEY, STANDARD_DOMAINS, OnnxFile, all_nodes, format_of
 from pipesim.model.importers.onnx.rules import RULES
 from pipesim.model.importers.onnx.rules.arithmetic import COMMUTATIVE
-from pipesim.model.importers.onnx.ties import find_copies
+from pipesim.model.importers.onnx.ties import Constants, find_copies
 from pipesim.model.importers.onnx.values import Value, applied, literal
 from pipesim.ops.base import ShapeError, require
 from pipesim.ops.forward_only.pointwise import computed_as
@@ -37,6 +37,7 @@ class Tracer:
         _refuse_unsupported(file)
         file.check()
         self.file, self._float_format = file, float_format
+        self._constants = Constants(file)
         self._stored = {name: self._value(name, each) for name, each in file.initializers.items()}
         for name, (original, transposed) in find_copies(file).items():
             value = self._stored[original]
@@ -99,10 +100,11 @@ class Tracer:
         return scope
 
     def _value(self, name: str, tensor: Any) -> Value:
-        """Scalars and integers are part of the graph, and other stored tensors are weights."""
+        """Scalars, masks and integers are part of the graph, and other stored tensors are weights."""
         spec = Spec(tuple(tensor.dims), self.format_of(tensor.data_type))
         least = 1 if name in self.file.initializers else _LARGEST_CONSTANT_NODE + 1
-        if spec.is_float and spec.shape and spec.elements >= least:
+        is_large = spec.is_float and spec.shape and spec.elements >= least
+        if is_large and not self._constants.includes(name, tensor):
             return Value(name, spec, load=partial(self._load, tensor, spec), has_weights=True)
         return literal(name, self.file.read(tensor), spec.dtype)
 

@@ -30,6 +30,8 @@ class Value:
     has_weights: bool = False
     in_file: bool = False
     """Whether the file names it, as opposed to a step inside one of its nodes."""
+    items: tuple["Value", ...] = ()
+    """Where it is a sequence, and no tensor."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -13,7 +13,8 @@ from pipesim.ops.activations import Gelu, GeluTanh, Relu, Sigmoid
 from pipesim.ops.base import Op, require
 from pipesim.ops.combining import Add, Multiply
 from pipesim.ops.forward_only.pointwise import Cast, Pointwise, computed_as
-from pipesim.ops.forward_only.reductions import Locate, Reduce, RunningSum, Softmax, bounds
+from pipesim.ops.forward_only.rearranging import ElementLookup
+from pipesim.ops.forward_only.reductions import Locate, Reduce, RunningSum, Softmax, TopK, bounds
 
 _SAME_FORMAT = (
     "Abs Atan Ceil Celu Cos Div Elu Erf Exp Floor HardSigmoid HardSwish LeakyRelu Log Max Mean Min "
@@ -101,6 +102,12 @@ def _softmax(log: bool, call: Call, x: Value) -> Value:
     return call.apply(Softmax(tuple(range(axis, x.rank if call.opset < 13 else axis + 1)), log), x)
 
 
+def _top_k(call: Call, x: Value, *_: Any) -> list[Value]:
+    axis, count = call.axis(x.rank), np.ravel(call.setting("K", call.setting("k"))).item()
+    places = call.apply(TopK(axis, count, bool(call.setting("largest", True))), x)
+    return [call.apply(ElementLookup(axis), x, places), places]
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SAME_FORMAT.split(), partial(_pointwise, None)),
     **dict.fromkeys(_TRUTH_VALUED.split(), partial(_pointwise, "bool")),
@@ -108,6 +115,7 @@ RULES: dict[str, Rule] = {
     "Add": partial(_as_it_is, Add()),
     "ArgMax": partial(_locate, "max"),
     "ArgMin": partial(_locate, "min"),
+    "TopK": _top_k,
     "Cast": _cast,
     "CastLike": _cast,
     "Clip": _clip,
