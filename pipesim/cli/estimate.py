@@ -22,7 +22,8 @@ from pipesim.cli.outputs import check_distinct, report_option, save_outputs, tra
 def command(
     file: str,
     by_op: bool,
-    assignments: Sequence[str], module: str | None,
+    assignments: Sequence[str],
+    module: str | None,
     report: Path | None,
     trace: Path | None,
     as_json: bool,

@@ -16,7 +16,12 @@ from pipesim.cli.options import json_option, load_scenario, module_option, set_o
 @module_option
 @json_option
 def command(
-    file: str, to: str, output: str | None, assignments: Sequence[str], module: str | None, as_json: bool
+    file: str,
+    to: str,
+    output: str | None,
+    assignments: Sequence[str],
+    module: str | None,
+    as_json: bool,
 ) -> None:
     """Write a layout in a framework's own terms."""
     result = pipesim.export(load_scenario(file, assignments, module), to, output)

@@ -1,4 +1,4 @@
-"""`--module package.name:factory`: the one place where the command line runs a user's model code."""
+"""`--module package.name:factory`: the one way in which a command imports a user's model."""
 
 import sys
 from contextlib import redirect_stdout
@@ -26,7 +26,9 @@ def import_module_from(name: str) -> Any:
         with redirect_stdout(sys.stderr):
             torch.manual_seed(0)
             found = resolve_name(f"{where}:{factory}")
-            module = found() if callable(found) and not isinstance(found, torch.nn.Module) else found
+            module = (
+                found() if callable(found) and not isinstance(found, torch.nn.Module) else found
+            )
     except Exception as error:
         raise ScenarioError(f"--module {name} raises {type(error).__name__}: {error}") from error
     if not isinstance(module, torch.nn.Module):

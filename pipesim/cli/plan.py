@@ -9,7 +9,8 @@ import click
 import pipesim
 from pipesim.cli.options import (
     json_option,
-    load_scenario, module_option,
+    load_scenario,
+    module_option,
     progress_bar,
     scheduler_option,
     set_option,
@@ -41,7 +42,8 @@ def command(
     report: Path | None,
     workers: int | None,
     scheduler: str | None,
-    assignments: Sequence[str], module: str | None,
+    assignments: Sequence[str],
+    module: str | None,
     as_json: bool,
 ) -> None:
     """Find the fastest layouts that fit. What FILE states stays fixed; the rest is searched."""

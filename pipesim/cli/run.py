@@ -8,7 +8,14 @@ import click
 
 import pipesim
 from pipesim.cli import report_failure
-from pipesim.cli.options import json_option, load_scenario, module_option, present, progress_bar, set_option
+from pipesim.cli.options import (
+    json_option,
+    load_scenario,
+    module_option,
+    present,
+    progress_bar,
+    set_option,
+)
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
 from pipesim.errors import DeadlockError, ScenarioError
 
@@ -22,7 +29,8 @@ from pipesim.errors import DeadlockError, ScenarioError
 @json_option
 def command(
     files: Sequence[str],
-    assignments: Sequence[str], module: str | None,
+    assignments: Sequence[str],
+    module: str | None,
     report: Path | None,
     trace: Path | None,
     as_json: bool,

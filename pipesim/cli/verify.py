@@ -7,7 +7,14 @@ from pathlib import Path
 import click
 
 import pipesim
-from pipesim.cli.options import json_option, load_scenario, module_option, present, progress_bar, set_option
+from pipesim.cli.options import (
+    json_option,
+    load_scenario,
+    module_option,
+    present,
+    progress_bar,
+    set_option,
+)
 from pipesim.cli.outputs import report_option, save_outputs
 
 
@@ -21,7 +28,12 @@ from pipesim.cli.outputs import report_option, save_outputs
 @report_option
 @json_option
 def command(
-    file: str, strength: bool, assignments: Sequence[str], module: str | None, report: Path | None, as_json: bool
+    file: str,
+    strength: bool,
+    assignments: Sequence[str],
+    module: str | None,
+    report: Path | None,
+    as_json: bool,
 ) -> None:
     """Does the pipeline compute what one device computes?"""
     from pipesim.outcome import judge

@@ -36,7 +36,9 @@ def layer_code(graph: Graph) -> str:
         text = "\n".join(_function(piece, values, buffers, graph.traced.subject.key))
         function = functions.setdefault(text, f"layer_{len(functions)}")
         typed = {each.name: each.layout.dtype for each in buffers}
-        entries.append(f"    {piece.name!r}: ({function}, {[x.name for x in piece.weights]}, {typed}),")
+        entries.append(
+            f"    {piece.name!r}: ({function}, {[x.name for x in piece.weights]}, {typed}),"
+        )
     definitions = [f"def {name}{text}" for text, name in functions.items()]
     return "\n\n\n".join([*definitions, "\n".join(["TRACED = {", *entries, "}"])]) + "\n"
 

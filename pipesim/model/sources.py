@@ -24,7 +24,9 @@ _MODULES = {
 def build_graph(scenario: Scenario) -> Graph:
     model = scenario.model
     if _is_traced(scenario):
-        graph = import_module("pipesim.model.tracing.source").build(scenario)
+        from pipesim.model.tracing import source
+
+        graph = source.build(scenario)
     elif model.transformer or model.huggingface is not None:
         graph = _transformer(scenario)
     else:
@@ -67,9 +69,17 @@ def _is_traced(scenario: Scenario) -> bool:
     elif model.module is None:
         return False
     for axis in ("tensor", "context", "expert", "expert_tensor"):
-        if (getattr(scenario.parallel, axis, 1) or 1) > 1:
+        if getattr(scenario.parallel, axis) > 1:
             message = f"a traced model cannot use {axis.replace('_', ' ')} parallelism."
-            raise ScenarioError(f"{message} Set it to 1, and use pipeline or data.", f"parallel.{axis}")
+            raise ScenarioError(
+                f"{message} Set it to 1, and use pipeline or data.", f"parallel.{axis}"
+            )
+    for key, is_asked in (
+        ("training.mtp_layers", scenario.training and scenario.training.mtp_layers),
+        ("parallel.sequence", scenario.parallel.sequence),
+    ):
+        if is_asked:
+            raise ScenarioError("needs a family, but this model is traced. Remove it.", key)
     if model.lora:
         message = "cannot adapt a traced model. Add the adapters to the module, as PEFT does."
         raise ScenarioError(message, "model.lora")

@@ -17,7 +17,10 @@ class LossEntry(Section):
         description="Averaged over the targets of the whole batch. `own_loss`, the default for a "
         "module that returns one, is averaged over micro-batches.",
     )
-    output: str | None = Field(None, description="The layer, or the module's output, that it reads. Default: the last layer.")
+    output: str | None = Field(
+        None,
+        description="The layer, or the module's output, that it reads. Default: the last layer.",
+    )
     target: str = Field("target", description="The targets' name among the inputs and the data.")
 
     @model_validator(mode="before")

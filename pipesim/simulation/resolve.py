@@ -48,6 +48,9 @@ def _resolve(scenario: Scenario, written: WrittenSchedule | None) -> Resolved:
     kind = devices_of(scenario.hardware)[0].kind
     job = Job(_with_model_defaults(scenario, graph), interleaves, kind)
     refuse_unused_loss_scale(job)
+    if graph.traced and job.has_short_micro_batch:
+        message = "leaves a short last micro-batch, but a model is traced at one size."
+        raise ScenarioError(f"{message} Make the micro-batches divide it.", "batch.global_size")
     refuse_unused_expert_keys(job, graph)
     return Resolved(job, placement, _with_short_micro_batch(graph, job))
 
@@ -74,7 +77,9 @@ def _with_short_micro_batch(graph: Graph, job: Job) -> Graph:
 
 def _with_model_defaults(scenario: Scenario, graph: Graph) -> Scenario:
     model, pipeline = scenario.model, scenario.pipeline
-    if (model.recsys or graph.traced) and scenario.training:  # its default loss is not the usual one
+    if (
+        model.recsys or graph.traced
+    ) and scenario.training:  # its default loss is not the usual one
         op = graph.losses[0].body.nodes[-1].op.name
         scenario = scenario.updated(training={"loss": scenario.training.loss.given() | {"op": op}})
     return scenario.updated(

@@ -12,7 +12,7 @@ from onnx_kit import verify_on
 
 from pipesim import ScenarioError
 from pipesim.model.importers.onnx.file import OnnxFile, all_nodes, format_of
-from pipesim.model.importers.onnx.rules import RULES
+from pipesim.model.importers.onnx.rules import RULES, sequences
 from pipesim.model.importers.onnx.tracing import Tracer
 from pipesim.model.importers.onnx.values import evaluate
 from pipesim.ops.base import ShapeError
@@ -40,6 +40,7 @@ def cases():
             for case in collect_testcases()
             if all(node.op_type in RULES for node in all_nodes(case.model.graph))
             and all(each.type.HasField("tensor_type") for each in case.model.graph.input)
+            and all(each.type.HasField("tensor_type") for each in case.model.graph.output)
         ]
 
 
@@ -99,7 +100,8 @@ def test_each_case_passes_or_is_refused_with_its_reason(cases, tmp_path):
     print(f"onnx {onnx.__version__}, {len(RULES)} operators, {len(cases)} cases:", end=" ")
     print(f"{len(passed)} pass, {len(refused)} are refused, {len(disputed)} differ")
     assert [case.name for case in disputed if not DISPUTED.match(case.name)] == []
-    assert {node.op_type for case in passed for node in case.model.graph.node} == RULES.keys()
+    covered = {node.op_type for case in passed for node in case.model.graph.node}
+    assert covered >= RULES.keys() - sequences.RULES.keys()  # their cases take or give sequences
     assert len(passed) > 0.8 * len(cases)
 
 

@@ -34,7 +34,12 @@ def t5(kit):
     config = transformers.T5Config(vocab_size=23, dropout_rate=0, use_cache=False, **sizes)
     data = kit.token_rows("input_ids", "decoder_input_ids", "target")
     inputs = dict.fromkeys(["input_ids", "decoder_input_ids"], kit.TOKENS["tokens"])
-    return transformers.T5ForConditionalGeneration(config), inputs, data, {"parallel": {"pipeline": 4}}
+    return (
+        transformers.T5ForConditionalGeneration(config),
+        inputs,
+        data,
+        {"parallel": {"pipeline": 4}},
+    )
 
 
 @pytest.mark.parametrize("case", [tangled, own_loss, awkward, t5])

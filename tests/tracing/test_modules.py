@@ -86,7 +86,9 @@ def test_writes_through_aliases_frozen_weights_and_custom_gradients(kit, tmp_pat
     data = {"x": generator.standard_normal((48, 16), np.float32), "target": np.arange(48) % 3}
     wanted, before = kit.train(module, data, 3, 16, 0.1), copy.deepcopy(module.state_dict())
     parallel = {"pipeline": 3, "data": 2, "zero": zero}
-    scenario = kit.scenario(module, kit.FEATURES, batch=kit.saved(tmp_path, data), parallel=parallel)
+    scenario = kit.scenario(
+        module, kit.FEATURES, batch=kit.saved(tmp_path, data), parallel=parallel
+    )
     assert_trains_alike(pipesim.verify(scenario), *wanted)
     assert all(each.equal(before[name]) for name, each in module.state_dict().items())
     assert module.training

@@ -24,5 +24,5 @@ def test_a_hub_models_own_code_is_refused():
 
 
 def test_a_name_in_place_of_a_module_is_never_imported():
-    with pytest.raises(ScenarioError, match="runs no code.*--module"):
+    with pytest.raises(ScenarioError, match=r"runs no code.*--module"):
         estimate({"module": "os:getcwd", "inputs": {"x": {"shape": [1]}}})

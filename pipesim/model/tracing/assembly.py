@@ -37,7 +37,9 @@ class Piece:
 class Assembly:
     def __init__(self, trace: Trace, key: str):
         self._trace, self._key = trace, key
-        computed = {n: use for n, use in trace.outputs.items() if use.value.origin and use.value.call}
+        computed = {
+            n: use for n, use in trace.outputs.items() if use.value.origin and use.value.call
+        }
         if not computed:
             raise ScenarioError("its forward returns no tensor that it computes.", key)
         results = {name: _as_result(use) for name, use in computed.items()}
@@ -59,7 +61,10 @@ class Assembly:
         for value in values:
             if value.origin == Origin.INDICES and value not in results:
                 continue
-            span, last = spans[bisect_right(starts, value.order) - 1], pieces[-1] if pieces else None
+            span, last = (
+                spans[bisect_right(starts, value.order) - 1],
+                pieces[-1] if pieces else None,
+            )
             name = span.path if not (last and last.span is span) else ""
             if not span.path and (last is None or last.span.is_block or not last.span.path):
                 # Such as a head that is only `x @ embedding.weight.T`.
@@ -67,7 +72,9 @@ class Assembly:
                 is_new = weights and (last or len(spans) == 1)
                 name = f"{value.call.name}({weights[0].name})" if is_new and value.call else ""
             if name:
-                pieces.append(Piece(f"{name}@{named[name]}" if named[name] else name, span, leading))
+                pieces.append(
+                    Piece(f"{name}@{named[name]}" if named[name] else name, span, leading)
+                )
                 named[name] += 1
                 leading = []
             (pieces[-1].values if pieces else leading).append(value)
@@ -77,9 +84,16 @@ class Assembly:
         home = {value: piece for piece in self.pieces for value in piece.values}
         leaving = set(results)
         for piece in self.pieces:
-            piece.values = ancestry(piece.values, lambda x: x.origin == Origin.INDICES and bool(x.call))
+            piece.values = ancestry(
+                piece.values, lambda x: x.origin == Origin.INDICES and bool(x.call)
+            )
             own = set(piece.values)
-            read = {x: None for value in piece.values for x in value.operands if x.origin and x not in own}
+            read = {
+                x: None
+                for value in piece.values
+                for x in value.operands
+                if x.origin and x not in own
+            }
             piece.weights = [each for each in read if each.is_weight]
             piece.inputs = [each for each in read if not each.is_weight]
             leaving.update(piece.inputs)
@@ -106,11 +120,18 @@ class Assembly:
         for index, value in enumerate(piece.values):
             op = self._operator(operator_for(value, launches=value.order != previous))
             local[value], previous = f"{op.name}#{index}", value.order
-            nodes.append(Node(local[value], op, tuple([local[x] for x in value.operands if x.origin])))
+            nodes.append(
+                Node(local[value], op, tuple([local[x] for x in value.operands if x.origin]))
+            )
         inputs = tuple([local[each] for each in piece.inputs])
         outputs = tuple([local[each] for each in piece.outputs])
         weights = {local[each]: self._weight(each) for each in held}
-        likeness = (*((n, w.spec, w.trainable) for n, w in weights.items()), *nodes, inputs, outputs)
+        likeness = (
+            *((n, w.spec, w.trainable) for n, w in weights.items()),
+            *nodes,
+            inputs,
+            outputs,
+        )
         body = self._bodies.setdefault(likeness, Body(inputs, weights, tuple(nodes), outputs))
         read, names = tuple([self._names[x] for x in piece.inputs]), tuple([x.name for x in held])
         layer = Layer(piece.name, body, read, names, piece.span.is_block, self._key)
@@ -136,4 +157,6 @@ def _as_result(use: Use) -> Value:
     call = Call(Invocation(aten.alias.default, (Slot(0, views),)), (value.layout,))
     layout = Layout.of(shown.new_empty(shown.shape))
     # It follows each result of the call that it looks at.
-    return Value(layout, value.origin, value.differentiable, "", None, call, (value,), 0, value.order + 0.5)
+    return Value(
+        layout, value.origin, value.differentiable, "", None, call, (value,), 0, value.order + 0.5
+    )

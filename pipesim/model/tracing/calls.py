@@ -131,6 +131,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
+def mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([mapped(each, function) for each in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
 @dataclass(frozen=True)
 class Call:
     invocation: Invocation
@@ -167,7 +173,9 @@ class Call:
         args, kwargs = self.invocation.arguments(lambda slot: slot)
         for position, each in enumerate(self.function._schema.arguments):
             if each.name == name:
-                return args[position] if position < len(args) else kwargs.get(name, each.default_value)
+                return (
+                    args[position] if position < len(args) else kwargs.get(name, each.default_value)
+                )
         return None
 
     def prepared(self, operands: Sequence[Tensor]) -> list[Tensor]:

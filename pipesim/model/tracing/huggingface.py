@@ -6,6 +6,7 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,8 @@ def build(scenario: Scenario) -> Graph:
         only_output="logits",
     )
     with _quiet():
-        return graph_of(subject, scenario, is_stored)
+        graph = graph_of(subject, scenario, is_stored)
+    return replace(graph, warnings=(*graph.warnings, *_omissions(module.config)))
 
 
 def config_of(stated: Mapping[str, Any]) -> Any:
@@ -140,23 +142,32 @@ def _inputs(module: Module, seq: int | None) -> dict[str, InputEntry]:
 
     def length() -> int:
         if seq is None:
-            raise ScenarioError("this model needs a sequence length, such as seq: 1024.", "batch.seq")
+            raise ScenarioError(
+                "this model needs a sequence length, such as seq: 1024.", "batch.seq"
+            )
         return seq
 
     def tokens() -> InputEntry:
         text = config.get_text_config()
-        learned = any("pos" in n and "emb" in n and "rel" not in n for n, _ in module.named_parameters())
+        learned = any(
+            "pos" in n and "emb" in n and "rel" not in n for n, _ in module.named_parameters()
+        )
         most = getattr(text, "max_position_embeddings", None)
-        if learned and isinstance(most, int) and 0 < most < length() and not hasattr(config, "vision_config"):
+        if (
+            learned
+            and isinstance(most, int)
+            and 0 < most < length()
+            and not hasattr(config, "vision_config")
+        ):
             message = f"is {seq}, but the model has only {most} positions. Lower it."
             raise ScenarioError(message, "batch.seq")
-        return InputEntry(shape=[length()], dtype="int", high=getattr(text, "vocab_size", None))
+        return _entry(shape=[length()], dtype="int", high=getattr(text, "vocab_size", None))
 
     def image() -> InputEntry:
         vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
         size = getattr(vision, "image_size", None) or _IMAGE_SIZE
         sides = size if isinstance(size, list | tuple) else (size, size)
-        return InputEntry(shape=[getattr(vision, "num_channels", 3), *sides])
+        return _entry(shape=[getattr(vision, "num_channels", 3), *sides])
 
     main = module.main_input_name if module.main_input_name in accepted else "input_ids"
     if main == "input_ids":
@@ -166,14 +177,25 @@ def _inputs(module: Module, seq: int | None) -> dict[str, InputEntry]:
     elif main == "pixel_values":
         inputs = {main: image()}
     elif main == "input_values":
-        inputs = {main: InputEntry(shape=[length()])}
+        inputs = {main: _entry(shape=[length()])}
     elif main == "input_features" and hasattr(config, "num_mel_bins"):
-        inputs = {main: InputEntry(shape=[config.num_mel_bins, 2 * config.max_source_positions])}
+        inputs = {main: _entry(shape=[config.num_mel_bins, 2 * config.max_source_positions])}
     else:
         raise ScenarioError(f"is needed to describe {main!r}. Add it.", "model.inputs")
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = tokens()
     return inputs
+
+
+def _entry(**keys: Any) -> InputEntry:
+    return InputEntry.model_validate(keys)
+
+
+def _omissions(config: Any) -> Iterator[str]:
+    if getattr(config, "quantization_config", None):
+        yield "The model is released quantized. It is traced with its weights in `model.dtype`."
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        yield "A traced model trains on its logits alone, without the experts' balancing loss."
 
 
 def _state(module: Module, source: Any, weights: str | None) -> dict[str, Tensor]:
@@ -200,7 +222,9 @@ def _state(module: Module, source: Any, weights: str | None) -> dict[str, Tensor
 def _buffers(module: Module) -> dict[str, Tensor]:
     """As transformers fills them in a model that it has built on the meta device."""
     blank = {
-        id(each): torch.zeros(each.shape, dtype=torch.float32 if each.is_floating_point() else each.dtype)
+        id(each): torch.zeros(
+            each.shape, dtype=torch.float32 if each.is_floating_point() else each.dtype
+        )
         for each in module.buffers()
     }
     if not blank:

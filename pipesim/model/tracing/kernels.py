@@ -45,9 +45,9 @@ def probe(call: Call, result: int, needed: tuple[bool, ...]) -> Probed:
 
 def attention_result(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
     """As the fused kernels lay it out: like the queries, whose heads lie side by side."""
-    *batch, heads, seq, _ = (1, *query.shape)[-max(3, query.ndim) :]
     if query.ndim < 4 or query.is_contiguous():
         return query.new_empty((*query.shape[:-1], value.shape[-1]))
+    *batch, heads, seq = query.shape[:-1]
     return query.new_empty((*batch, seq, heads, value.shape[-1])).transpose(-2, -3)
 
 
@@ -119,7 +119,8 @@ class _Counter(EagerMode):
 
 def _kernels(name: str, args: Any, read: list[Tensor], results: list[Tensor]) -> list[Kernel]:
     if name in _MATMULS:
-        return [_matmul(*(read[:2] if name == "_grouped_mm" else read[-2:]), results[0])]
+        a, b = read[:2] if name == "_grouped_mm" else read[-2:]
+        return [_matmul(a, b, results[0])]
     if name == "convolution":
         return [_convolution(args[0] if args[6] else results[0], args[1], args[8])]
     if name == "convolution_backward":
@@ -145,7 +146,7 @@ def _kernels(name: str, args: Any, read: list[Tensor], results: list[Tensor]) ->
 
 
 def _is_vectorized(read: list[Tensor], result: Tensor) -> bool:
-    """PyTorch's fast elementwise kernel takes operands of one layout, and narrows but never widens."""
+    """PyTorch's fast elementwise kernel takes operands of one layout, and never widens."""
     return all(
         each.shape == result.shape
         and (each.stride() == result.stride() or (each.is_contiguous() and result.is_contiguous()))
@@ -201,7 +202,9 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:
         counter, op, specs, output = ctx.costed
-        counter.kernels += op.gradient_kernels(specs, output, ctx.needs_input_grad[4:][: len(specs)])
+        counter.kernels += op.gradient_kernels(
+            specs, output, ctx.needs_input_grad[4:][: len(specs)]
+        )
         return None, None, None, None, *(torch.empty_like(each.empty()) for each in ctx.layouts)
 
 

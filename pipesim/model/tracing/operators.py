@@ -18,10 +18,9 @@ from pipesim.ops.attention import Attention, AttentionShape
 from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted
 from pipesim.ops.tensors import Array, Spec
 
-
-_PLAIN = frozenset(
+_PLAIN = (
     "add addmm bmm cat clone contiguous copy cumsum div exp gelu layer_norm linear matmul mean mul "
-    "neg pow relu reshape rsqrt sigmoid silu softmax sub sum tanh".split()
+    "neg pow relu reshape rsqrt sigmoid silu softmax sub sum tanh"
 )
 
 
@@ -117,8 +116,10 @@ class TracedOp(Op):
     def _needs_mode(self) -> bool:
         """Most calls follow their operands' format by themselves, and are quicker left alone."""
         args, kwargs = self.call.invocation.arguments(lambda slot: slot)
-        states_format = any(isinstance(x, torch.dtype | torch.device) for x in (*args, *kwargs.values()))
-        is_plain = self.call.name in _PLAIN and all(x.is_inexact for x in self.call.layouts)
+        states_format = any(
+            isinstance(x, torch.dtype | torch.device) for x in (*args, *kwargs.values())
+        )
+        is_plain = self.call.name in _PLAIN.split() and all(x.is_inexact for x in self.call.layouts)
         return states_format or not is_plain
 
     @cached_property
@@ -126,7 +127,9 @@ class TracedOp(Op):
         return [index for index, constant in enumerate(self.constants) if constant is None]
 
     def _probed(self, wanted: Wanted) -> Probed:
-        asked = {index for index, is_wanted in zip(self._supplied, wanted, strict=True) if is_wanted}
+        asked = {
+            index for index, is_wanted in zip(self._supplied, wanted, strict=True) if is_wanted
+        }
         needed = tuple([flows and index in asked for index, flows in enumerate(self.flows)])
         return probe(self.call, self.result, needed)
 

@@ -12,7 +12,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -25,10 +24,12 @@ from pipesim.model.tracing.calls import (
     Tensor,
     View,
     aten,
+    mapped,
     tensors_in,
 )
 from pipesim.model.tracing.cpu import EagerMode, grouped_mm
 from pipesim.model.tracing.kernels import attention_result
+from pipesim.model.tracing.literals import Literals
 from pipesim.model.tracing.values import Guard, Origin, Use, Value, evaluate
 from pipesim.ops.base import Context
 
@@ -76,9 +77,9 @@ class Recorder(EagerMode):
             own = classmethod(replacement) if replacement else vars(torch._C._FunctionBase)["apply"]
             return patch.object(base, "apply", own)
 
-        with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd(), patched(apply):
-            with _Literals(self), self:
-                yield
+        below_autograd = torch._C._AutoDispatchBelowAutograd
+        with torch.enable_grad(), below_autograd(), patched(apply), Literals(self.read), self:
+            yield
 
     def declare(self, tensor: Tensor, value: Value, twin: Tensor = None) -> None:
         twin = tensor if twin is None else twin
@@ -114,7 +115,7 @@ class Recorder(EagerMode):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             if op.overloadpacket in _READS:
-                return op(*self._mapped(args, self.read), **kwargs)
+                return op(*mapped(args, self.read), **kwargs)
             if op is aten.lift_fresh.default:
                 return self._twin(args[0])
             if torch.Tag.inplace_view in op.tags:
@@ -132,7 +133,9 @@ class Recorder(EagerMode):
         """`zeros_like(x)` depends on no value of x, so a constant takes its place."""
         like = args[index]
         sizes = ((), ()) if index else (like.shape, torch.empty_like(self._twin(like)).stride())
-        blank = self._record(aten.empty_strided.default, sizes, {"dtype": like.dtype, "device": _META})
+        blank = self._record(
+            aten.empty_strided.default, sizes, {"dtype": like.dtype, "device": _META}
+        )
         return [*args[:index], blank, *args[index + 1 :]]
 
     def _record(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -155,8 +158,8 @@ class Recorder(EagerMode):
         if known := self._results.get(call):
             call, returned = known[0], known[1][0].empty()
         else:
-            twins = self._mapped(args, self._twin)
-            settings = {name: self._mapped(each, self._twin) for name, each in kwargs.items()}
+            twins = mapped(args, self._twin)
+            settings = {name: mapped(each, self._twin) for name, each in kwargs.items()}
             try:
                 returned = _ON_META.get(function, function)(*twins, **settings)
             except (NotImplementedError, RuntimeError) as error:
@@ -168,7 +171,7 @@ class Recorder(EagerMode):
                 return self._view(function, args, kwargs, returned)
             if torch.is_tensor(returned) and _is_whole(returned):
                 self._results[call] = call, [Layout.of(returned)]
-        returned = self._mapped(returned, _whole)
+        returned = mapped(returned, _whole)
         results = tensors_in(returned)
         for each in results:
             self._seen[id(each)] = each, each, _storage(each), ()
@@ -231,11 +234,11 @@ class Recorder(EagerMode):
         """For a call that the meta device cannot run, since values decide its result's shape."""
         tensors = tensors_in([*args, *kwargs.values()])
         if not any(self.use(each).value.origin for each in tensors):
-            real = {name: self._mapped(each, self.read) for name, each in kwargs.items()}
-            return self._mapped(function(*self._mapped(args, self.read), **real), self._twin)
+            real = {name: mapped(each, self.read) for name, each in kwargs.items()}
+            return mapped(function(*mapped(args, self.read), **real), self._twin)
         masks = [x for x in tensors[1:] if x.dtype == torch.bool and not self.use(x).value.origin]
         if function is aten.index.Tensor and masks:
-            indices = []
+            indices: list[Tensor] = []
             for each in args[1]:
                 is_mask = any(each is mask for mask in masks)
                 indices += self.read(each).nonzero().unbind(1) if is_mask else [each]
@@ -263,11 +266,6 @@ class Recorder(EagerMode):
         self.use(tensor)
         return self._seen[id(tensor)][1]
 
-    def _mapped(self, value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)([self._mapped(each, function) for each in value])
-        return function(value) if torch.is_tensor(value) else value
-
 
 class _Copying:
     """An `autograd.Function` that gives a view of its input, made to give a tensor of its own."""
@@ -278,36 +276,6 @@ class _Copying:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self._apply(*args, **kwargs)
         return result.clone() if torch.is_tensor(result) else tuple(x.clone() for x in result)
-
-
-class _Literals(TorchFunctionMode):  # type: ignore[misc]
-    """Python's numbers pass to and from tensors without any operator, and meta would lose them."""
-
-    def __init__(self, recorder: Recorder):
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if name in ("tolist", "numpy", "__array__"):
-            answer = self._recorder.read(args[0])
-            with _disable_current_modes():
-                return function(answer, *args[1:], **kwargs)
-        if name == "new_tensor":
-            dtype = kwargs.get("dtype") or args[0].dtype
-            function, name, args, kwargs = torch.tensor, "tensor", args[1:], {"dtype": dtype}
-        if name in ("tensor", "as_tensor", "asarray") and args and not torch.is_tensor(args[0]):
-            data = self._recorder._mapped(args[0], lambda each: self._recorder.read(each))
-            return function(data, *args[1:], **kwargs | {"device": "cpu"})
-        if name in ("__getitem__", "__setitem__"):
-            index = args[1] if isinstance(args[1], tuple) else (args[1],)
-            args = (args[0], tuple(map(_index, index)), *args[2:])
-        return function(*args, **kwargs)
-
-
-def _index(index: Any) -> Any:
-    is_listed = isinstance(index, list | tuple | range) or getattr(index, "ndim", 0) > 0
-    return torch.tensor(index) if is_listed and not torch.is_tensor(index) else index
 
 
 def _storage(tensor: Tensor) -> int:

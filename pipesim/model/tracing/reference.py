@@ -31,7 +31,7 @@ def run_module(
     Without a `context` nothing is random, and there are no gradients.
     """
     assert graph.traced
-    trains = bool(context and graph.losses)
+    subject, trains = graph.traced.subject, bool(context and graph.losses)
     is_double = any(each.dtype == np.float64 for each in (*weights.values(), *batch.values()))
     precision = torch.float64 if is_double else torch.float32
     parts: dict[str, list[Array]] = {name: [] for name in graph.outputs}
@@ -50,9 +50,8 @@ def run_module(
                 share = share / max(1, op.count(batch[target]))
                 loss += share.item()
                 if trains and share.requires_grad:
-                    with refusing(graph.traced.subject, graph.traced.subject.module, "train"):
-                        with computing(precision, here):
-                            share.backward()
+                    with refusing(subject, subject.module, "train"), computing(precision, here):
+                        share.backward()
     gradients: dict[str, Gradient] = {
         name: to_array(parameters[name].grad.to_dense()).reshape(weights[name].shape)
         for name in graph.weights

@@ -11,7 +11,7 @@ _HEADS, _HEAD_WIDTH, _VOCAB = 2, 16, 128
 _WIDTH = _HEADS * _HEAD_WIDTH
 
 _SIZES = {
-    r"(.*_)?(n_groups|n_group|topk_group|num_groups|ngroups)": 1,
+    r"(.*_)?(n_groups|n_group|topk_group|expert_group|num_groups|ngroups)": 1,
     r"(.*_)?(key_value_heads|kv_heads?|query_groups)": _HEADS,
     r"(.*_)?(experts_per_tok(en)?|top_k|topk|moe_k|top_k_experts|selected_experts)": 2,
     r"(.*_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
@@ -21,7 +21,7 @@ _SIZES = {
     r"(.*_)?(intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|d_ff|dff|dim_ff|n_inner|d_inner|ff_dim"
     r"|feed_forward_size|intermediate_dim|d_ssm)": 2 * _WIDTH,
     r"(.*_)?(hidden_sizes?(_.*)?|hidden_dim|d_model|n_embd|emb_dim|embed_dim|embedding_size|embedding_dim"
-    r"|proj_dim|lru_width|d_embed)|dim": _WIDTH,
+    r"|proj_dim|in_dim|out_dim|lru_width|d_embed)|dim": _WIDTH,
     r"(.*_)?(rank|state_size|d_state|state_dim|chunk_size)": _HEAD_WIDTH,
     r"max_source_positions": SEQ,
     r"(.*_)?vocab_size(_.*)?": _VOCAB,
@@ -37,9 +37,10 @@ def shrunken(stated: Mapping[str, Any]) -> dict[str, Any]:
 
 def _narrow(config: Mapping[str, Any]) -> dict[str, Any]:
     small = {key: _narrow_value(str(key), value) for key, value in config.items()}
-    if isinstance(patch := config.get("patch_size"), int) and "window_size" not in config:
-        if isinstance(config.get("image_size"), int) and "hidden_sizes" not in config:
-            small["image_size"] = min(config["image_size"], 2 * patch)
+    patch, image = config.get("patch_size"), config.get("image_size")
+    has_pyramid = "window_size" in config or "hidden_sizes" in config
+    if isinstance(patch, int) and isinstance(image, int) and not has_pyramid:
+        small["image_size"] = min(image, 2 * patch)
     heads = config.get("num_attention_heads")
     for key in ("num_key_value_heads", "num_kv_heads"):
         if isinstance(heads, int) and isinstance(config.get(key), int) and config[key] < heads:

@@ -76,7 +76,10 @@ def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
         floats[Layout.of(each).spec.dtype] += each.numel() * Layout.of(each).spec.is_float
     own_dtype = max(+floats, key=floats.__getitem__, default="fp32")
     dtype = scenario.model.dtype or own_dtype
-    samples, torch_dtype = scenario.batch.micro_batch_size, getattr(torch, FORMATS[dtype].numpy_name)
+    samples, torch_dtype = (
+        scenario.batch.micro_batch_size,
+        getattr(torch, FORMATS[dtype].numpy_name),
+    )
     recorded = trace(subject, samples, torch_dtype, casts=dtype != own_dtype)
     assembly = Assembly(recorded, subject.key)
     widens_logits = type(subject.module).__name__.endswith(("ForCausalLM", "LMHeadModel"))
@@ -108,7 +111,9 @@ def _loss(loss: LossEntry, recorded: Trace, outputs: Mapping[str, str], graph: G
         if value.differentiable and not looked_at(value.layout.empty(), views, {}).ndim
     ]
     losses = [name for name in scalars if name == "loss" or name.startswith(BARE_OUTPUT)]
-    others = [name for name in outputs if name not in scalars and uses[name].value.layout.is_inexact]
+    others = [
+        name for name in outputs if name not in scalars and uses[name].value.layout.is_inexact
+    ]
     wants_own = loss.op == "own_loss" or not loss.states("op")
     if (name := loss.output) is None:
         preferred = losses if wants_own else []
@@ -164,7 +169,9 @@ def _upper_bounds(subject: Subject, assembly: Assembly) -> Iterator[str]:
     kinds = {type(each).__name__: each for each in subject.module.modules()}
     found = [name for name in kinds if _HAS_FUSED_KERNEL.search(name)]
     where = next((name for name in found if name.endswith("Mixer")), found[0] if found else None)
-    for piece in {x.body: piece for x, piece in zip(assembly.layers, assembly.pieces, strict=True)}.values():
+    for piece in {
+        x.body: piece for x, piece in zip(assembly.layers, assembly.pieces, strict=True)
+    }.values():
         readers = Counter(x for value in piece.values for x in value.operands if x.call or x.origin)
         if where is None and max(readers.values(), default=0) >= _LOOP_STEPS:
             where = piece.name

@@ -54,7 +54,9 @@ class Subject:
         like = self.tensors[name]
         if like.is_floating_point() or like.is_complex():
             generator = np.random.default_rng(zlib.crc32(name.encode()))
-            return torch.from_numpy(random_values(name, generator, tuple(like.shape))).to(like.dtype)
+            return torch.from_numpy(random_values(name, generator, tuple(like.shape))).to(
+                like.dtype
+            )
         return torch.full(like.shape, like.dtype == torch.bool, dtype=like.dtype)
 
     def copy(self, tensors: Mapping[str, Tensor]) -> Module:
@@ -68,7 +70,11 @@ class Subject:
     def outputs(self, module: Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The tensors in what a copy returns, by their keys, fields or positions."""
         outputs = dict(_named(module(**inputs, **self.settings), ""))
-        return {self.only_output: outputs[self.only_output]} if self.only_output in outputs else outputs
+        return (
+            {self.only_output: outputs[self.only_output]}
+            if self.only_output in outputs
+            else outputs
+        )
 
 
 def named_tensors(module: Module) -> dict[str, Tensor]:

@@ -67,7 +67,9 @@ def trace(subject: Subject, samples: int, dtype: Any, casts: bool) -> Trace:
             sources[name] = Value(Layout.of(twin), name=name, load=partial(subject.value, name))
         recorder.declare(twin, sources[name])
     for name, entry in subject.inputs.items():
-        own, origin = (torch.int64, Origin.INDICES) if entry.dtype == "int" else (dtype, Origin.FLOATS)
+        own, origin = (
+            (torch.int64, Origin.INDICES) if entry.dtype == "int" else (dtype, Origin.FLOATS)
+        )
         arguments[name] = torch.empty((samples, *entry.shape), dtype=own, device="meta")
         inputs[name] = Value(Layout.of(arguments[name]), origin, name=name)
         recorder.declare(arguments[name], inputs[name])

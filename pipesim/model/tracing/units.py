@@ -31,7 +31,7 @@ def find_units(module: Module) -> dict[str, bool]:
 
 
 def _blocks(module: Module, prefix: str) -> Iterator[str]:
-    """The members of each outermost list, and of each `Sequential` those with parts of their own."""
+    """The members of each outermost list, and the compound ones of a `Sequential`."""
     children = list(_children(module, prefix))
     is_numbered = isinstance(module, nn.ModuleDict) and all(map(str.isdigit, module))
     is_stack = isinstance(module, nn.ModuleList) or is_numbered

@@ -71,7 +71,7 @@ class Locate(Reduce):
 
 @dataclass(frozen=True)
 class TopK(Op):
-    """The indices of the largest values along one axis, or the smallest. Equal ones keep their order."""
+    """The indices of the largest or smallest values along an axis. Equal ones keep their order."""
 
     axis: int
     count: int
@@ -79,7 +79,9 @@ class TopK(Op):
 
     def output(self, *operands: Spec) -> Spec:
         shape = list(operands[0].shape)
-        require(0 <= self.count <= shape[self.axis], f"{operands[0]} has no {self.count} values there")
+        require(
+            0 <= self.count <= shape[self.axis], f"{operands[0]} has no {self.count} values there"
+        )
         shape[self.axis] = self.count
         return Spec(tuple(shape), "int64")
 

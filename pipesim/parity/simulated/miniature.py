@@ -51,6 +51,8 @@ def runnable(setup: Setup, shrink: bool = False) -> Setup:
         way_out = "Use a smaller batch, fewer micro-batches or SGD"
         if setup.job.model.module is not None:
             way_out = "Verify a narrower module of the same structure"
+        elif setup.graph.traced and not setup.graph.stored:
+            way_out = "Its config could not be shrunk: give a narrower one"
         elif setup.graph.stored and not setup.job.model.onnx:
             way_out = "Set `model.weights: random` to verify a miniature, use a smaller batch"
         raise ScenarioError(

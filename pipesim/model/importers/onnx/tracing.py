@@ -100,7 +100,7 @@ class Tracer:
         return scope
 
     def _value(self, name: str, tensor: Any) -> Value:
-        """Scalars, masks and integers are part of the graph, and other stored tensors are weights."""
+        """Scalars, masks and integers are part of the graph. Other stored tensors are weights."""
         spec = Spec(tuple(tensor.dims), self.format_of(tensor.data_type))
         least = 1 if name in self.file.initializers else _LARGEST_CONSTANT_NODE + 1
         is_large = spec.is_float and spec.shape and spec.elements >= least
