@@ -13,8 +13,8 @@ import torch
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph
 from pipesim.model.tracing.assembly import Piece
-from pipesim.model.tracing.calls import Invocation, Slot, View, aten
-from pipesim.model.tracing.values import Value, ancestry
+from pipesim.model.tracing.calls import Argument, Invocation, ViewStep, aten
+from pipesim.model.tracing.values import TracedTensor, ancestry
 
 _LARGEST_LITERAL = 2**16
 _WRAPPED = {aten.histc.default: "histogram", aten.scaled_dot_product_attention.default: "attention"}
@@ -43,7 +43,9 @@ def layer_code(graph: Graph) -> str:
     return "\n\n\n".join([*definitions, "\n".join(["TRACED = {", *entries, "}"])]) + "\n"
 
 
-def _function(piece: Piece, values: list[Value], buffers: list[Value], key: str) -> Iterator[str]:
+def _function(
+    piece: Piece, values: list[TracedTensor], buffers: list[TracedTensor], key: str
+) -> Iterator[str]:
     groups = {"input": piece.inputs, "weight": piece.weights, "buffer": buffers}
     names = {x: f"{kind}_{n}" for kind, group in groups.items() for n, x in enumerate(group)}
     yield f"({', '.join(['device', *names.values()])}):"
@@ -81,7 +83,7 @@ def _function(piece: Piece, values: list[Value], buffers: list[Value], key: str)
 
 
 def _called(invocation: Invocation, operands: list[str], written: tuple[int, ...], key: str) -> str:
-    def viewed(slot: Slot) -> _Code:
+    def viewed(slot: Argument) -> _Code:
         text = operands[slot.operand]
         for view in slot.views:
             text = _viewed(view, text, slot.operand in written, key)
@@ -93,7 +95,7 @@ def _called(invocation: Invocation, operands: list[str], written: tuple[int, ...
     return f"{_spelled_function(invocation.function)}({', '.join(arguments)})"
 
 
-def _viewed(view: View, source: str, is_written: bool, key: str) -> str:
+def _viewed(view: ViewStep, source: str, is_written: bool, key: str) -> str:
     invocation = view.invocation
     if invocation.function in (aten.view.default, aten._unsafe_view.default) and not is_written:
         invocation = invocation._replace(function=aten.reshape.default)  # kernels differ in strides
@@ -130,7 +132,7 @@ def _spelled(value: Any, key: str) -> str:
     raise ScenarioError(f"{message} Use `--to torch-csv`.", key)
 
 
-def _literal(value: Value, key: str) -> str:
+def _literal(value: TracedTensor, key: str) -> str:
     assert value.load
     if value.layout.spec.elements > _LARGEST_LITERAL:
         message = f"`--to torch` cannot write a constant of shape {list(value.layout.shape)}."

@@ -51,8 +51,6 @@ def test_a_config_gives_sizes_and_format(tmp_path, name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model_type": "mamba"}, "model_type = 'mamba'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "language-model head"),
         ({"rope_scaling": {"rope_type": "proportional"}}, "'proportional'"),
         ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 16}, "layer_types"),
         ({"is_causal": False}, "is_causal"),

@@ -155,10 +155,10 @@ def test_weights_and_buffers_come_from_a_checkpoint(kit, tmp_path):
 
 
 def test_a_wrong_trace_fails_against_the_module(kit, monkeypatch):
-    from pipesim.model.tracing.calls import Call
+    from pipesim.model.tracing.calls import AtenCall
 
-    run = Call.run
-    monkeypatch.setattr(Call, "run", lambda *given: [1.01 * each for each in run(*given)])
+    run = AtenCall.run
+    monkeypatch.setattr(AtenCall, "run", lambda *given: [1.01 * each for each in run(*given)])
     module = kit.nn.Sequential(kit.nn.Linear(16, 8), kit.nn.Linear(8, 4))
     assert pipesim.verify(kit.scenario(module, {"input": {"shape": [16]}})).verdict == "fail"
 

@@ -13,11 +13,19 @@ from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.model.graph import Body, Layer, Node, Weight, zeros
-from pipesim.model.tracing.calls import Call, Invocation, Layout, Slot, View, aten, looked_at
+from pipesim.model.tracing.calls import (
+    Argument,
+    AtenCall,
+    Invocation,
+    Strided,
+    ViewStep,
+    aten,
+    looked_at,
+)
 from pipesim.model.tracing.operators import operator_for
 from pipesim.model.tracing.subject import random_values
-from pipesim.model.tracing.trace import Span, Trace
-from pipesim.model.tracing.values import Origin, Use, Value, ancestry
+from pipesim.model.tracing.trace import CallSpan, Trace
+from pipesim.model.tracing.values import Origin, TracedTensor, Use, ancestry
 
 
 @dataclass(eq=False)
@@ -25,12 +33,12 @@ class Piece:
     """A layer, still in the trace's terms."""
 
     name: str
-    span: Span
-    values: list[Value] = field(default_factory=list)
-    inputs: list[Value] = field(default_factory=list)
-    weights: list[Value] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
-    idle: list[Value] = field(default_factory=list)
+    span: CallSpan
+    values: list[TracedTensor] = field(default_factory=list)
+    inputs: list[TracedTensor] = field(default_factory=list)
+    weights: list[TracedTensor] = field(default_factory=list)
+    outputs: list[TracedTensor] = field(default_factory=list)
+    idle: list[TracedTensor] = field(default_factory=list)
     """What only takes memory here: parameters that no layer reads, and tables in buffers."""
 
 
@@ -55,9 +63,9 @@ class Assembly:
         self.outputs = {name: self._names[value] for name, value in results.items()}
         """For each of the module's outputs, the graph's name for it."""
 
-    def _cut(self, values: list[Value], results: set[Value]) -> list[Piece]:
+    def _cut(self, values: list[TracedTensor], results: set[TracedTensor]) -> list[Piece]:
         spans, pieces, named = self._trace.spans, list[Piece](), Counter(list(self._trace.inputs))
-        starts, leading = [span.first_call for span in spans], list[Value]()
+        starts, leading = [span.first_call for span in spans], list[TracedTensor]()
         for value in values:
             if value.origin == Origin.INDICES and value not in results:
                 continue
@@ -80,7 +88,7 @@ class Assembly:
             (pieces[-1].values if pieces else leading).append(value)
         return pieces or [Piece("forward", spans[0], leading)]
 
-    def _connect(self, results: list[Value]) -> None:
+    def _connect(self, results: list[TracedTensor]) -> None:
         home = {value: piece for piece in self.pieces for value in piece.values}
         leaving = set(results)
         for piece in self.pieces:
@@ -138,7 +146,7 @@ class Assembly:
         self._names |= zip(piece.outputs, layer.outputs, strict=True)
         return layer
 
-    def _weight(self, value: Value) -> Weight:
+    def _weight(self, value: TracedTensor) -> Weight:
         layout = value.layout
         if not value.origin:
             return Weight(layout.spec, zeros, trainable=False, parameters=0)
@@ -147,16 +155,16 @@ class Assembly:
         return Weight(layout.spec, partial(random_values, value.name), trains, count)
 
 
-def _as_result(use: Use) -> Value:
+def _as_result(use: Use) -> TracedTensor:
     """A tensor of its own, with an axis along which micro-batches can be joined."""
     value, views = use
     if not views and value.layout.shape:
         return value
-    views = (*views, View.of(aten.atleast_1d.default))
+    views = (*views, ViewStep.of(aten.atleast_1d.default))
     shown = looked_at(value.layout.empty(), views, {})
-    call = Call(Invocation(aten.alias.default, (Slot(0, views),)), (value.layout,))
-    layout = Layout.of(shown.new_empty(shown.shape))
+    call = AtenCall(Invocation(aten.alias.default, (Argument(0, views),)), (value.layout,))
+    layout = Strided.of(shown.new_empty(shown.shape))
     # It follows each result of the call that it looks at.
-    return Value(
+    return TracedTensor(
         layout, value.origin, value.differentiable, "", None, call, (value,), 0, value.order + 0.5
     )

@@ -21,13 +21,13 @@ aten = torch.ops.aten
 _FORMATS = {getattr(torch, each.numpy_name): name for name, each in FORMATS.items()}
 
 
-class Layout(NamedTuple):
+class Strided(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: Any
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    def of(cls, tensor: Tensor) -> "Strided":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property
@@ -51,11 +51,11 @@ class Layout(NamedTuple):
         return tensor.new_empty_strided(self.shape, self.stride).copy_(tensor)
 
 
-class Slot(NamedTuple):
+class Argument(NamedTuple):
     """A tensor among the arguments."""
 
     operand: int
-    views: tuple["View", ...] = ()
+    views: tuple["ViewStep", ...] = ()
 
 
 class Setting(NamedTuple):
@@ -78,7 +78,7 @@ class Invocation(NamedTuple):
 
     @classmethod
     def of(
-        cls, function: Any, args: Any, kwargs: Any, slot: Callable[[Tensor], Slot]
+        cls, function: Any, args: Any, kwargs: Any, slot: Callable[[Tensor], Argument]
     ) -> "Invocation":
         def frozen(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
@@ -89,9 +89,9 @@ class Invocation(NamedTuple):
 
         return cls(function, frozen(args), tuple([(k, frozen(v)) for k, v in kwargs.items()]))
 
-    def arguments(self, tensor: Callable[[Slot], Any]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, tensor: Callable[[Argument], Any]) -> tuple[list[Any], dict[str, Any]]:
         def thawed(value: Any) -> Any:
-            if isinstance(value, Slot):
+            if isinstance(value, Argument):
                 return tensor(value)
             if isinstance(value, Setting | Unhashable):
                 return value.value
@@ -100,7 +100,7 @@ class Invocation(NamedTuple):
         return thawed(self.args), {name: thawed(value) for name, value in self.kwargs}
 
 
-class View(NamedTuple):
+class ViewStep(NamedTuple):
     """Its one slot is the tensor that it looks at."""
 
     invocation: Invocation
@@ -108,14 +108,14 @@ class View(NamedTuple):
     """Which one, where it gives several, as `split` does."""
 
     @classmethod
-    def of(cls, function: Any, *settings: Any) -> "View":
-        return cls(Invocation.of(function, (torch.empty(0), *settings), {}, lambda _: Slot(0)))
+    def of(cls, function: Any, *settings: Any) -> "ViewStep":
+        return cls(Invocation.of(function, (torch.empty(0), *settings), {}, lambda _: Argument(0)))
 
 
-DETACH = View.of(aten.detach.default)
+DETACH = ViewStep.of(aten.detach.default)
 
 
-def looked_at(tensor: Tensor, views: Sequence[View], known: dict[Any, Any]) -> Tensor:
+def looked_at(tensor: Tensor, views: Sequence[ViewStep], known: dict[Any, Any]) -> Tensor:
     """`known` keeps each view, so that the parts of one `split` share its backward."""
     for invocation, result in views:
         if (key := (id(tensor), invocation)) not in known:
@@ -138,9 +138,9 @@ def mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     invocation: Invocation
-    layouts: tuple[Layout, ...]
+    layouts: tuple[Strided, ...]
     """Of the operands, each a whole tensor."""
     written: tuple[int, ...] = ()
     """The operands that it changes in place. They are then its results."""

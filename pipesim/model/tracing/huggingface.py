@@ -111,6 +111,8 @@ def _on_meta(stated: str, dtype: str | None, dropout: float | None) -> Module:
     for each in configs_in(config):
         for name in [name for name in vars(each) if name.endswith("layerdrop")]:
             setattr(each, name, 0.0)  # a pipeline runs every block
+        if hasattr(each, "use_cache"):
+            each.use_cache = False
         if dropout is not None:
             set_dropout(each, dropout)
     with _building(), torch.device("meta"):

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipesim.model.tracing.calls import Call, Layout, Setting, Slot, Tensor, View, aten, tensors_in
+from pipesim.model.tracing.calls import (
+    Argument,
+    AtenCall,
+    Setting,
+    Strided,
+    Tensor,
+    ViewStep,
+    aten,
+    tensors_in,
+)
 from pipesim.model.tracing.cpu import EagerMode, grouped_mm
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Kernel, Op, Saved
@@ -37,7 +46,7 @@ class Probed(NamedTuple):
     saved: Saved
 
 
-def probe(call: Call, result: int, needed: tuple[bool, ...]) -> Probed:
+def probe(call: AtenCall, result: int, needed: tuple[bool, ...]) -> Probed:
     """`needed` marks the operands whose gradient is asked for."""
     alike = replace(call, invocation=call.invocation._replace(args=_at_start(call.invocation.args)))
     return _probe(alike, result, needed)
@@ -56,7 +65,7 @@ def attention_of(
 ) -> tuple[Attention, list[Spec]]:
     """Our operator for it, and its operands as [batch, seq, width]."""
     shapes = [(1, 1, *each.shape) for each in (query, key, value)]
-    batch, dtype = math.prod(shapes[0][:-3]), Layout.of(query).spec.dtype
+    batch, dtype = math.prod(shapes[0][:-3]), Strided.of(query).spec.dtype
     specs = [Spec((batch, each[-2], each[-3] * each[-1]), dtype) for each in shapes]
     causal = causal and query.shape[-2] == key.shape[-2]
     return Attention(shapes[0][-3], shapes[1][-3], causal=causal, dropout=dropout), specs
@@ -64,15 +73,17 @@ def attention_of(
 
 def _at_start(frozen: Any) -> Any:
     """Each step of a scan selects another index, and all cost the same."""
-    if isinstance(frozen, Slot):
+    if isinstance(frozen, Argument):
         return frozen._replace(views=tuple(map(_at_start, frozen.views)))
-    if isinstance(frozen, View) and frozen.invocation.function is aten.select.int:
-        return View(frozen.invocation._replace(args=(*frozen.invocation.args[:2], Setting(int, 0))))
+    if isinstance(frozen, ViewStep) and frozen.invocation.function is aten.select.int:
+        return ViewStep(
+            frozen.invocation._replace(args=(*frozen.invocation.args[:2], Setting(int, 0)))
+        )
     return tuple(map(_at_start, frozen)) if type(frozen) is tuple else frozen
 
 
 @lru_cache(maxsize=2**14)
-def _probe(call: Call, result: int, needed: tuple[bool, ...]) -> Probed:
+def _probe(call: AtenCall, result: int, needed: tuple[bool, ...]) -> Probed:
     counter, kept = _Counter(), list[Tensor]()
 
     def keep(tensor: Tensor) -> Tensor:
@@ -138,7 +149,7 @@ def _kernels(name: str, args: Any, read: list[Tensor], results: list[Tensor]) ->
     if kind == "elementwise" and (name == "cat" or not _is_vectorized(read, results[0])):
         kind = "strided"
     moved_bytes = sum(map(_stored_bytes, read + results))
-    kernel = Kernel(kind, largest.numel(), moved_bytes, Layout.of(largest).spec.dtype)
+    kernel = Kernel(kind, largest.numel(), moved_bytes, Strided.of(largest).spec.dtype)
     if name in ("slice_backward", "select_backward"):  # zeros, and then a copy into them
         copy = Kernel("strided", read[0].numel(), 2 * _stored_bytes(read[0]), kernel.dtype)
         return [kernel._replace(kind="elementwise", moved_bytes=_stored_bytes(results[0])), copy]
@@ -171,13 +182,13 @@ def _matmul(a: Tensor, b: Tensor, result: Tensor) -> Kernel:
         m = math.ceil(m / batch)
     elif b.ndim < a.ndim:
         n = math.ceil(n / batch)
-    kernel = matmul_kernel(batch, m, n, max(k, 1), Layout.of(result).spec.dtype)
+    kernel = matmul_kernel(batch, m, n, max(k, 1), Strided.of(result).spec.dtype)
     return kernel._replace(kind="matmul_transposed") if a.stride(-2) < a.stride(-1) else kernel
 
 
 def _convolution(at_each_stop: Tensor, weight: Tensor, groups: int) -> Kernel:
     """An implicit matmul, which never stores its unfolded input. A depthwise one is a stream."""
-    stops, spec = at_each_stop.numel() // at_each_stop.shape[1], Layout.of(at_each_stop).spec
+    stops, spec = at_each_stop.numel() // at_each_stop.shape[1], Strided.of(at_each_stop).spec
     kernel = matmul_kernel(groups, stops, len(weight) // groups, weight[0].numel(), spec.dtype)
     moved_bytes = spec.size_bytes * (1 + groups * weight.shape[1] / len(weight))
     moved_bytes += _stored_bytes(weight)
@@ -196,7 +207,7 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
         saved = op.saved_for_backward(specs, output)
         statistics = torch.empty(saved.extra_bytes, dtype=torch.uint8, device="meta")
         ctx.save_for_backward(*read, statistics, *[result] * saved.output)
-        ctx.costed, ctx.layouts = (counter, op, specs, output), [*map(Layout.of, read)]
+        ctx.costed, ctx.layouts = (counter, op, specs, output), [*map(Strided.of, read)]
         return result
 
     @staticmethod
@@ -226,7 +237,7 @@ def _attention(
 
 
 def _rms_norm(counter: _Counter, x: Tensor, shape: Any, weight: Tensor = None, *_: Any) -> Tensor:
-    width, dtype = math.prod(shape), Layout.of(x).spec.dtype
+    width, dtype = math.prod(shape), Strided.of(x).spec.dtype
     specs = [Spec((x.numel() // width, width), dtype), Spec((width,), dtype)]
     make = partial(x.new_empty, x.shape)
     return _Fused.apply(counter, RmsNorm(), specs, make, x, *tensors_in(weight))

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from pipesim.formats import NARROW_FORMATS
-from pipesim.model.tracing.calls import Call, Layout, Tensor, aten, looked_at
+from pipesim.model.tracing.calls import AtenCall, Strided, Tensor, aten, looked_at
 from pipesim.model.tracing.cpu import computing, from_array, to_array, widened
 from pipesim.model.tracing.kernels import Probed, attention_of, probe
-from pipesim.model.tracing.values import Value
+from pipesim.model.tracing.values import TracedTensor
 from pipesim.ops.attention import Attention, AttentionShape
 from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted
 from pipesim.ops.tensors import Array, Spec
@@ -34,10 +34,10 @@ class _Tape(NamedTuple):
 class TracedOp(Op):
     """One result of one call. Its shapes are those of the trace."""
 
-    call: Call
+    call: AtenCall
     result: int
-    layout: Layout
-    constants: tuple[Value | None, ...]
+    layout: Strided
+    constants: tuple[TracedTensor | None, ...]
     """For each of the call's operands. The graph supplies those that are None."""
     flows: tuple[bool, ...]
     """For each of them, whether a gradient can reach it."""
@@ -144,7 +144,7 @@ class TracedAttention(TracedOp, Attention):
         return self.sizes
 
 
-def operator_for(value: Value, launches: bool) -> TracedOp:
+def operator_for(value: TracedTensor, launches: bool) -> TracedOp:
     call = value.call
     assert call
     settings: dict[str, Any] = {
@@ -164,7 +164,7 @@ def operator_for(value: Value, launches: bool) -> TracedOp:
     return TracedAttention(**vars(op), sizes=op.shape(specs), **settings)
 
 
-def _as_recorded(tensor: Tensor, layout: Layout) -> Tensor:
+def _as_recorded(tensor: Tensor, layout: Strided) -> Tensor:
     if layout.dtype.is_complex:
         return torch.view_as_complex(tensor.contiguous())
     return tensor if tensor.shape == layout.shape else tensor.reshape(layout.shape)

@@ -17,12 +17,12 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from pipesim.model.tracing.calls import (
     DETACH,
-    Call,
+    Argument,
+    AtenCall,
     Invocation,
-    Layout,
-    Slot,
+    Strided,
     Tensor,
-    View,
+    ViewStep,
     aten,
     mapped,
     tensors_in,
@@ -30,7 +30,7 @@ from pipesim.model.tracing.calls import (
 from pipesim.model.tracing.cpu import EagerMode, grouped_mm
 from pipesim.model.tracing.kernels import attention_result
 from pipesim.model.tracing.literals import Literals
-from pipesim.model.tracing.values import Guard, Origin, Use, Value, evaluate
+from pipesim.model.tracing.values import Guard, Origin, TracedTensor, Use, evaluate
 from pipesim.ops.base import Context
 
 MOST_CALLS = 1_000_000
@@ -48,20 +48,20 @@ class UntraceableError(Exception):
     """Whoever catches it adds the submodule and the line."""
 
 
-class Recorder(EagerMode):
+class CallRecorder(EagerMode):
     def __init__(self, examples: Callable[[], Mapping[str, Tensor]], place: Callable[[], str]):
         """`examples` gives inputs with values, and `place` says which line is running."""
         super().__init__()
         self.calls = 0
         self.guards: list[Guard] = []
         self._examples, self._place = examples, place
-        self._seen: dict[int, tuple[Tensor, Tensor, int, tuple[View, ...]]] = {}
+        self._seen: dict[int, tuple[Tensor, Tensor, int, tuple[ViewStep, ...]]] = {}
         """By `id`: the tensor, its twin on the meta device, its storage and the views of that."""
-        self._latest: dict[int, Value] = {}
+        self._latest: dict[int, TracedTensor] = {}
         """By storage."""
-        self._results: dict[Call, tuple[Call, list[Layout]]] = {}
+        self._results: dict[AtenCall, tuple[AtenCall, list[Strided]]] = {}
         """Blocks repeat their calls, and many meta kernels are slow Python."""
-        self._constants: dict[Any, Value] = {}
+        self._constants: dict[Any, TracedTensor] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -81,7 +81,7 @@ class Recorder(EagerMode):
         with torch.enable_grad(), below_autograd(), patched(apply), Literals(self.read), self:
             yield
 
-    def declare(self, tensor: Tensor, value: Value, twin: Tensor = None) -> None:
+    def declare(self, tensor: Tensor, value: TracedTensor, twin: Tensor = None) -> None:
         twin = tensor if twin is None else twin
         self._seen[id(tensor)] = self._seen[id(twin)] = tensor, twin, _storage(twin), ()
         self._latest[_storage(twin)] = value
@@ -141,20 +141,20 @@ class Recorder(EagerMode):
     def _record(self, function: Any, args: Any, kwargs: Any) -> Any:
         storages: dict[int, int] = {}
 
-        def slot(tensor: Tensor) -> Slot:
+        def slot(tensor: Tensor) -> Argument:
             value, views = self.use(tensor)
             storage = self._seen[id(tensor)][2]
             if storage not in storages:  # equal constants are one value, but several tensors
                 storages[storage] = len(values)
                 values.append(value)
-            return Slot(storages[storage], views)
+            return Argument(storages[storage], views)
 
-        values: list[Value] = []
+        values: list[TracedTensor] = []
         invocation = Invocation.of(function, args, kwargs, slot)
         targets = [self._seen[id(each)][2] for each in _written(function, args, kwargs)]
         written = tuple([storages[each] for each in targets])
         layouts = tuple([each.layout for each in values])
-        call = Call(invocation, layouts, written, torch.is_grad_enabled())
+        call = AtenCall(invocation, layouts, written, torch.is_grad_enabled())
         if known := self._results.get(call):
             call, returned = known[0], known[1][0].empty()
         else:
@@ -170,16 +170,20 @@ class Recorder(EagerMode):
             if any(_storage(each) in storages for each in tensors_in(returned)):
                 return self._view(function, args, kwargs, returned)
             if torch.is_tensor(returned) and _is_whole(returned):
-                self._results[call] = call, [Layout.of(returned)]
+                self._results[call] = call, [Strided.of(returned)]
         returned = mapped(returned, _whole)
         results = tensors_in(returned)
         for each in results:
             self._seen[id(each)] = each, each, _storage(each), ()
-        self._add(call, values, [*map(Layout.of, results)], [*map(_storage, results)])
+        self._add(call, values, [*map(Strided.of, results)], [*map(_storage, results)])
         return returned
 
     def _add(
-        self, call: Call, operands: list[Value], results: list[Layout], storages: list[int]
+        self,
+        call: AtenCall,
+        operands: list[TracedTensor],
+        results: list[Strided],
+        storages: list[int],
     ) -> None:
         self.calls += 1
         if self.calls > MOST_CALLS:
@@ -195,7 +199,7 @@ class Recorder(EagerMode):
         )
         for result, (layout, storage) in enumerate(zip(results, storages, strict=True)):
             keeps = bool(call.written) and operands[call.written[result]].differentiable
-            value = Value(layout, origin, layout.is_inexact and (flows or keeps))
+            value = TracedTensor(layout, origin, layout.is_inexact and (flows or keeps))
             value.call, value.operands = call, tuple(operands)
             value.result, value.order = result, self.calls
             if not origin:  # so that blocks which each build the same mask are alike
@@ -212,7 +216,7 @@ class Recorder(EagerMode):
             with self:
                 return function.decompose(*args, **kwargs)
         _, _, storage, views = self._seen[id(sources[0])]
-        view = View(Invocation.of(function, args, kwargs, lambda _: Slot(0)))
+        view = ViewStep(Invocation.of(function, args, kwargs, lambda _: Argument(0)))
         # PyTorch also detaches what a factory gives, which must not stop later gradients.
         has_gradient = self._latest[storage].differentiable
         cut = (DETACH,) if has_gradient and not torch.is_grad_enabled() else ()
@@ -257,9 +261,9 @@ class Recorder(EagerMode):
             raise UntraceableError("it trains a tensor that is not among the module's parameters")
         with _disable_current_modes():
             literal = tensor.detach().clone(memory_format=torch.contiguous_format)
-            layout = Layout.of(literal)
+            layout = Strided.of(literal)
             key = layout, repr(literal.tolist()) if literal.numel() <= 64 else id(tensor)
-            value = self._constants.setdefault(key, Value(layout, load=lambda: literal))
+            value = self._constants.setdefault(key, TracedTensor(layout, load=lambda: literal))
             self.declare(tensor, value, layout.empty())
 
     def _twin(self, tensor: Tensor) -> Tensor:
@@ -302,8 +306,8 @@ def _written(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return tensors_in([given.get(name) for name in names])
 
 
-def _slots(frozen: Any) -> Iterator[Slot]:
-    if isinstance(frozen, Slot):
+def _slots(frozen: Any) -> Iterator[Argument]:
+    if isinstance(frozen, Argument):
         yield frozen
     elif type(frozen) is tuple:
         for each in frozen:

@@ -15,7 +15,7 @@ from pipesim.model.graph import Graph
 from pipesim.model.inputs import Indices, Input, Values
 from pipesim.model.objective import with_loss
 from pipesim.model.tracing.assembly import Assembly
-from pipesim.model.tracing.calls import Layout, Tensor, aten, looked_at
+from pipesim.model.tracing.calls import Strided, Tensor, aten, looked_at
 from pipesim.model.tracing.cpu import to_array
 from pipesim.model.tracing.state import read_state
 from pipesim.model.tracing.subject import BARE_OUTPUT, Subject, named_tensors
@@ -73,7 +73,7 @@ def build(scenario: Scenario) -> Graph:
 def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
     floats = Counter[str]()
     for each in subject.parameters.values():
-        floats[Layout.of(each).spec.dtype] += each.numel() * Layout.of(each).spec.is_float
+        floats[Strided.of(each).spec.dtype] += each.numel() * Strided.of(each).spec.is_float
     own_dtype = max(+floats, key=floats.__getitem__, default="fp32")
     dtype = scenario.model.dtype or own_dtype
     samples, torch_dtype = (

@@ -15,16 +15,16 @@ import torch
 from torch import nn
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.model.tracing.calls import Layout, Tensor
-from pipesim.model.tracing.recorder import Recorder, UntraceableError
+from pipesim.model.tracing.calls import Strided, Tensor
+from pipesim.model.tracing.recorder import CallRecorder, UntraceableError
 from pipesim.model.tracing.subject import Module, Subject
 from pipesim.model.tracing.units import find_units
-from pipesim.model.tracing.values import Guard, Origin, Use, Value
+from pipesim.model.tracing.values import Guard, Origin, TracedTensor, Use
 
 _NOT_THE_MODEL = ("torch", "pipesim", "contextlib", "unittest")
 
 
-class Span(NamedTuple):
+class CallSpan(NamedTuple):
     """The calls from this one on ran inside a unit, or with no path, between units."""
 
     first_call: int
@@ -34,13 +34,13 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    sources: dict[str, Value]
+    sources: dict[str, TracedTensor]
     """The parameters and the buffers."""
-    inputs: dict[str, Value]
+    inputs: dict[str, TracedTensor]
     outputs: dict[str, Use]
-    updates: list[Value]
+    updates: list[TracedTensor]
     """What the pass leaves in the buffers that it writes to."""
-    spans: list[Span]
+    spans: list[CallSpan]
     guards: list[Guard]
 
 
@@ -55,23 +55,25 @@ def trace(subject: Subject, samples: int, dtype: Any, casts: bool) -> Trace:
             twins[name] = nn.Parameter(twins[name], tensor.requires_grad)
     with refusing(subject, subject.module, "copy"):
         module = subject.copy(twins)
-    recorder = Recorder(
+    recorder = CallRecorder(
         cache(partial(_examples, subject, samples)),
         lambda: _place(module, traceback.walk_stack(None)),
     )
     sources, inputs, arguments = {}, {}, {}
     for name, twin in twins.items():
         if name in subject.parameters:
-            sources[name] = Value(Layout.of(twin), Origin.WEIGHTS, twin.requires_grad, name)
+            sources[name] = TracedTensor(Strided.of(twin), Origin.WEIGHTS, twin.requires_grad, name)
         else:
-            sources[name] = Value(Layout.of(twin), name=name, load=partial(subject.value, name))
+            sources[name] = TracedTensor(
+                Strided.of(twin), name=name, load=partial(subject.value, name)
+            )
         recorder.declare(twin, sources[name])
     for name, entry in subject.inputs.items():
         own, origin = (
             (torch.int64, Origin.INDICES) if entry.dtype == "int" else (dtype, Origin.FLOATS)
         )
         arguments[name] = torch.empty((samples, *entry.shape), dtype=own, device="meta")
-        inputs[name] = Value(Layout.of(arguments[name]), origin, name=name)
+        inputs[name] = TracedTensor(Strided.of(arguments[name]), origin, name=name)
         recorder.declare(arguments[name], inputs[name])
     spans = _watch_units(module, recorder)
     with refusing(subject, module, "trace"), recorder.recording():
@@ -141,19 +143,19 @@ def _examples(subject: Subject, samples: int) -> Mapping[str, Tensor]:
     return examples
 
 
-def _watch_units(module: Module, recorder: Recorder) -> list[Span]:
+def _watch_units(module: Module, recorder: CallRecorder) -> list[CallSpan]:
     """The list grows as the module runs."""
-    spans, depth = [Span(0)], 0
+    spans, depth = [CallSpan(0)], 0
 
     def enter(path: str, is_block: bool, *_: Any) -> None:
         nonlocal depth
         if (depth := depth + 1) == 1:
-            spans.append(Span(recorder.calls + 1, path, is_block))
+            spans.append(CallSpan(recorder.calls + 1, path, is_block))
 
     def leave(*_: Any) -> None:
         nonlocal depth
         if (depth := depth - 1) == 0:
-            spans.append(Span(recorder.calls + 1))
+            spans.append(CallSpan(recorder.calls + 1))
 
     units = {module.get_submodule(unit[0]): unit for unit in reversed(find_units(module).items())}
     for each, (path, is_block) in units.items():

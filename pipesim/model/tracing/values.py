@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipesim.model.tracing.calls import Call, Layout, Tensor, View, looked_at
+from pipesim.model.tracing.calls import AtenCall, Strided, Tensor, ViewStep, looked_at
 from pipesim.model.tracing.cpu import computing, widened
 from pipesim.ops.base import Context
 
@@ -26,18 +26,18 @@ class Origin(Flag):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Value:
+class TracedTensor:
     """A whole tensor between two writes: an input, a weight, a buffer or a call's result."""
 
-    layout: Layout
+    layout: Strided
     origin: Origin = Origin.CONSTANT
     differentiable: bool = False
     name: str = ""
     """The module's own, for an input, a weight or a buffer."""
     load: Callable[[], Tensor] | None = None
     """For a buffer or a literal."""
-    call: Call | None = None
-    operands: tuple["Value", ...] = ()
+    call: AtenCall | None = None
+    operands: tuple["TracedTensor", ...] = ()
     result: int = 0
     """Which of the call's."""
     order: float = -1
@@ -56,8 +56,8 @@ class Value:
 
 
 class Use(NamedTuple):
-    value: Value
-    views: tuple[View, ...] = ()
+    value: TracedTensor
+    views: tuple[ViewStep, ...] = ()
 
 
 class Guard(NamedTuple):
@@ -68,9 +68,11 @@ class Guard(NamedTuple):
     place: str
 
 
-def ancestry(roots: Iterable[Value], follows: Callable[[Value], bool] = bool) -> list[Value]:
+def ancestry(
+    roots: Iterable[TracedTensor], follows: Callable[[TracedTensor], bool] = bool
+) -> list[TracedTensor]:
     """The roots and what they are computed from, in running order. It stops where not `follows`."""
-    found, waiting = dict[Value, None](), list(roots)
+    found, waiting = dict[TracedTensor, None](), list(roots)
     while waiting:
         if (value := waiting.pop()) not in found:
             found[value] = None
@@ -82,7 +84,7 @@ def evaluate(
     use: Use, given: Mapping[str, Tensor], precision: Any, context: Context | None = None
 ) -> Tensor:
     """On the CPU. `given` has the inputs and weights that it needs."""
-    known: dict[Value, Tensor] = {}
+    known: dict[TracedTensor, Tensor] = {}
     with torch.no_grad():
         for value in ancestry([use.value]):
             if value.call:

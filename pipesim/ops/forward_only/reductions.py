@@ -70,7 +70,7 @@ class Locate(Reduce):
 
 
 @dataclass(frozen=True)
-class TopK(Op):
+class Ranking(Op):
     """The indices of the largest or smallest values along an axis. Equal ones keep their order."""
 
     axis: int

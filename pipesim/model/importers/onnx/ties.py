@@ -51,7 +51,7 @@ def find_copies(file: OnnxFile) -> dict[str, Original]:
     return copies
 
 
-class Constants:
+class ConstantFinder:
     """Tells masks and shared scalars from weights. A file stores them all alike."""
 
     def __init__(self, file: OnnxFile):

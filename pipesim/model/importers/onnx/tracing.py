@@ -14,7 +14,7 @@ from pipesim.model.importers.onnx.call import Call
 from pipesim.model.importers.onnx.file import KEY, STANDARD_DOMAINS, OnnxFile, all_nodes, format_of
 from pipesim.model.importers.onnx.rules import RULES
 from pipesim.model.importers.onnx.rules.arithmetic import COMMUTATIVE
-from pipesim.model.importers.onnx.ties import Constants, find_copies
+from pipesim.model.importers.onnx.ties import ConstantFinder, find_copies
 from pipesim.model.importers.onnx.values import Value, applied, literal
 from pipesim.ops.base import ShapeError, require
 from pipesim.ops.forward_only.pointwise import computed_as
@@ -37,7 +37,7 @@ class Tracer:
         _refuse_unsupported(file)
         file.check()
         self.file, self._float_format = file, float_format
-        self._constants = Constants(file)
+        self._constants = ConstantFinder(file)
         self._stored = {name: self._value(name, each) for name, each in file.initializers.items()}
         for name, (original, transposed) in find_copies(file).items():
             value = self._stored[original]

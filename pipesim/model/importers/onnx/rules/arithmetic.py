@@ -14,7 +14,7 @@ from pipesim.ops.base import Op, require
 from pipesim.ops.combining import Add, Multiply
 from pipesim.ops.forward_only.pointwise import Cast, Pointwise, computed_as
 from pipesim.ops.forward_only.rearranging import ElementLookup
-from pipesim.ops.forward_only.reductions import Locate, Reduce, RunningSum, Softmax, TopK, bounds
+from pipesim.ops.forward_only.reductions import Locate, Ranking, Reduce, RunningSum, Softmax, bounds
 
 _SAME_FORMAT = (
     "Abs Atan Ceil Celu Cos Div Elu Erf Exp Floor HardSigmoid HardSwish LeakyRelu Log Max Mean Min "
@@ -104,7 +104,7 @@ def _softmax(log: bool, call: Call, x: Value) -> Value:
 
 def _top_k(call: Call, x: Value, *_: Any) -> list[Value]:
     axis, count = call.axis(x.rank), np.ravel(call.setting("K", call.setting("k"))).item()
-    places = call.apply(TopK(axis, count, bool(call.setting("largest", True))), x)
+    places = call.apply(Ranking(axis, count, bool(call.setting("largest", True))), x)
     return [call.apply(ElementLookup(axis), x, places), places]
 
 
