@@ -82,6 +82,7 @@ class ModelState:
         self.reduction = "reduce_scatter" if scatters else "all_reduce"
         """The collective that sums the replicas' gradients."""
         self._touched = touched_rows(graph, job)
+        self._kinds: dict[object, ParameterState] = {}
         self._known: dict[tuple[str, ...], ParameterState] = {}
 
     def _sharding(self, job: Job, mesh: Mesh, axes: ReplicaAxes) -> Sharding:
@@ -104,11 +105,17 @@ class ModelState:
                 [(specs[x].spec, x in trained, touched.get(x), x in routed) for x in weights]
             )
             parts = (
-                [count * size for size in self._one(spec, trains, rows).marked(is_expert)]
-                for (spec, trains, rows, is_expert), count in counts.items()
+                [count * size for size in self._of_kind(*kind)] for kind, count in counts.items()
             )
             known = self._known[weights] = ParameterState(*map(sum, zip(*parts, strict=True)))
         return known
+
+    def _of_kind(
+        self, spec: Spec, trains: bool, rows: int | None, is_expert: bool
+    ) -> ParameterState:
+        if (key := (spec, trains, rows, is_expert)) not in self._kinds:
+            self._kinds[key] = self._one(spec, trains, rows).marked(is_expert)
+        return self._kinds[key]
 
     def parts(self, held: ParameterState) -> list[tuple[Sharding, ParameterState]]:
         """The dense weights and, if there are any, the experts', which have other replicas."""

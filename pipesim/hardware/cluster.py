@@ -6,6 +6,7 @@ moment, so a node's network is divided evenly among the devices that use it toge
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import sqrt
 from typing import NamedTuple, Self
 
@@ -96,8 +97,17 @@ class Cluster:
 
     def pipeline_ring(self, ranks: Sequence[int]) -> Ring:
         """Among counterparts in several pipeline ranks, such as the holders of a tied weight."""
-        hop = min(self.between(*pair) for pair in zip(ranks, [*ranks[1:], ranks[0]], strict=True))
-        return Ring(len(ranks), hop.bandwidth, hop.latency_s * (len(ranks) - 1))
+        if (key := tuple(ranks)) not in self._pipeline_rings:
+            hop = min(map(self.between, key, key[1:] + key[:1]))
+            self._pipeline_rings[key] = Ring(
+                len(key), hop.bandwidth, hop.latency_s * (len(key) - 1)
+            )
+        return self._pipeline_rings[key]
+
+    @cached_property
+    def _pipeline_rings(self) -> dict[tuple[int, ...], Ring]:
+        """Under DualPipe every weight is a tie, and asks for one."""
+        return {}
 
     def _nodes(self, ranks: range) -> int:
         return ranks[-1] // self.devices_per_node - ranks[0] // self.devices_per_node + 1

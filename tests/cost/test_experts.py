@@ -84,8 +84,11 @@ def test_deepep_sends_a_token_once_to_each_node():
 
 
 def test_many_small_experts_need_a_grouped_gemm():
+    """With 32 rows for each of 64 experts, launching a matmul takes as long as running it."""
     grouped, looped = (
-        pipesim.estimate(fine_grained(parallel__expert=4, runtime__grouped_gemm=each))
+        pipesim.estimate(
+            fine_grained(parallel__expert=4, batch__seq=256, runtime__grouped_gemm=each)
+        )
         for each in (True, False)
     )
     assert op(looped, "experts.down").flops == pytest.approx(op(grouped, "experts.down").flops)

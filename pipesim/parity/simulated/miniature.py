@@ -122,13 +122,13 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
         degrees |= {"data": 4, "shard": 2}
     elif shard:
         degrees["shard"] = min(shard, 2)
+    is_long = len(setup.partition.stages) * job.step_micro_batches > _MANY_PASSES
     if graph.expert_weights:
-        degrees = _with_expert_degrees(degrees, job)
+        degrees = _with_expert_degrees(degrees, job, is_long)
     batch: dict[str, Any] = {"global_size": None, "data": None}
     model: dict[str, Any] = {}
     most_samples = 4
     if sizes := graph.transformer:
-        is_long = len(setup.partition.stages) * job.step_micro_batches > _MANY_PASSES
         most_samples, seq, head_width = (1, 4, 2) if is_long else (2, 8, 4)
         step = degrees["tensor"] if job.parallel.sequence else 1
         if degrees["context"] > 1 or (job.training and job.training.resume):
@@ -150,10 +150,10 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
     return job.changed(model=model, batch=batch, parallel=degrees, hardware={"count": None})
 
 
-def _with_expert_degrees(degrees: dict[str, int], job: Job) -> dict[str, int]:
-    """With as many more replicas as it takes to hold the experts, twice if the original does."""
+def _with_expert_degrees(degrees: dict[str, int], job: Job, is_long: bool) -> dict[str, int]:
+    """With enough replicas to hold the experts: twice if the original does, in a short step."""
     small = degrees | {key: min(getattr(job.parallel, key), 2) for key in _EXPERT_DEGREES}
-    copies = min(Mesh.of(job.parallel).size("edp_shard"), 2)
+    copies = 1 if is_long else min(Mesh.of(job.parallel).size("edp_shard"), 2)
     needed = copies * small["expert"] * small["expert_tensor"]
     zero_group = small["tensor"] * small["context"] * small.get("shard", small["data"])
     factor = max(1, needed // zero_group)
