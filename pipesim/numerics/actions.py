@@ -14,7 +14,7 @@ from pipesim.numerics.data import Batch
 from pipesim.numerics.device import Blueprint, VirtualDevice
 from pipesim.numerics.dtensor import Parts
 from pipesim.numerics.gradients import scaled
-from pipesim.numerics.hooks import Address, Hooks, Place, Score
+from pipesim.numerics.hooks import Address, Hooks, LossTerm, Place
 from pipesim.numerics.inference import InferenceRunner
 from pipesim.numerics.passes import Executor, RankTensors, StagePass, add_gradient
 from pipesim.ops.routing import BalancingLoss
@@ -178,7 +178,7 @@ class ActionRunner:
         seed = score.share * self._scaling.loss * device.loss_scale
         return np.asarray(seed, self._blueprint.arithmetic.precision)
 
-    def _weighed(self, loss: Layer, device: VirtualDevice, micro_batch: int) -> Score:
+    def _weighed(self, loss: Layer, device: VirtualDevice, micro_batch: int) -> LossTerm:
         op, targets, runtime = loss_of(loss), self._batch[loss.inputs[1]], self._job.runtime
         if loss.name not in self._targets_in_step:
             self._targets_in_step[loss.name] = op.count(targets)
@@ -192,7 +192,9 @@ class ActionRunner:
             if runtime.context_loss == "per-shard":
                 share *= divisor / (self._job.parallel.context * max(1, own))
                 divisor = own
-        return Score(own, math.nan if not divisor and runtime.empty_loss == "nan" else share, shard)
+        return LossTerm(
+            own, math.nan if not divisor and runtime.empty_loss == "nan" else share, shard
+        )
 
     def _recomputed(self, places: Sequence[Place], layer: str, first: Parts, second: Parts) -> None:
         for place in places:

@@ -18,7 +18,7 @@ from pipesim.simulation.setup import Setup
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedRun:
     weights: dict[str, Array]
     """At the optimizer's precision."""
     state: dict[str, AdamState]

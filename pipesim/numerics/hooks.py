@@ -24,7 +24,7 @@ class Address(NamedTuple):
     micro_batch: int
 
 
-class Score(NamedTuple):
+class LossTerm(NamedTuple):
     """A loss that has been summed over some of the step's targets."""
 
     targets: int
@@ -48,7 +48,7 @@ class Hooks:
     def received(self, place: Place, address: Address, payload: Mapping[str, Any]) -> None:
         """A stage is about to compute with these."""
 
-    def scored(self, place: Place, loss: str, score: Score) -> None:
+    def scored(self, place: Place, loss: str, score: LossTerm) -> None:
         """A device has added to its loss."""
 
     def recomputed(self, place: Place, layer: str, first: Any, second: Any) -> None:

@@ -67,3 +67,9 @@ def test_the_schema_describes_the_file():
     assert schema["required"] == ["model"]
     assert schema["additionalProperties"] is False
     assert "zb-v" in json.dumps(schema["$defs"]["Pipeline"])
+
+
+def test_the_help_lists_the_commands():
+    outcome = call("--help")
+    assert outcome.exit_code == 0
+    assert "estimate" in outcome.stdout

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim.numerics.gradients import Accumulator
-from pipesim.numerics.hooks import Place, Score
+from pipesim.numerics.hooks import LossTerm, Place
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.ops.tensors import Array, Gradient, dense
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
@@ -24,9 +24,9 @@ class TargetWeights:
     """For one loss: what the summed loss of each micro-batch, or of each shard of one, counted."""
 
     def __init__(self) -> None:
-        self._scores: dict[tuple[int, int, int], Score] = {}
+        self._scores: dict[tuple[int, int, int], LossTerm] = {}
 
-    def add(self, place: Place, score: Score) -> None:
+    def add(self, place: Place, score: LossTerm) -> None:
         self._scores[place.replica, place.micro_batch, score.shard] = score
 
     @property
@@ -81,7 +81,7 @@ def _equal_weights(parts: str, counts: Array) -> Diagnosis:
     return Diagnosis(Cause.MEAN_OF_MEANS, f"{parts} have {spread}, yet each has the same weight.")
 
 
-class _Probe(NamedTuple):
+class _WeightByRound(NamedTuple):
     by_round: list[Gradient]
     """What each round's backward passes gave."""
     found: Gradient
@@ -136,7 +136,7 @@ class RoundGradients:
             f"{self._job.micro_batches} micro-batches.",
         )
 
-    def _probe(self, name: str, wanted: Gradient) -> _Probe:
+    def _probe(self, name: str, wanted: Gradient) -> _WeightByRound:
         layout = self._run.blueprint.gradient_layout(name)
         ranks = range(layout.mesh.world_size)
         by_round = [
@@ -144,7 +144,7 @@ class RoundGradients:
             for index in range(self._job.batch.rounds)
         ]
         held = (part for rank in self._run.ranks for part in rank.raw(name))
-        return _Probe(by_round, sum(map(dense, held), np.zeros(wanted.shape)), wanted)
+        return _WeightByRound(by_round, sum(map(dense, held), np.zeros(wanted.shape)), wanted)
 
 
 def _flat(gradients: Iterable[Gradient]) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipesim.model.moe import AUX_LOSS
 from pipesim.numerics.gradients import Accumulator, norm
-from pipesim.numerics.hooks import Address, Hooks, Place, Score
+from pipesim.numerics.hooks import Address, Hooks, LossTerm, Place
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.ops.tensors import Array, Gradient, stored_values
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
@@ -126,7 +126,7 @@ class Observer(Hooks):
         evidence = f"{subject} a tensor in which {changed:.0%} of the values are not those sent."
         return Diagnosis(Cause.TRANSFER_CORRUPTED, evidence)
 
-    def scored(self, place: Place, loss: str, score: Score) -> None:
+    def scored(self, place: Place, loss: str, score: LossTerm) -> None:
         self._targets[loss].add(place, score)
 
     def on_loss(self, found: float, wanted: float) -> Finding | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipesim.numerics.actions import MissingTensorError
 from pipesim.numerics.arithmetic import Arithmetic
-from pipesim.numerics.checkpoint import Checkpoint
+from pipesim.numerics.checkpoint import SavedRun
 from pipesim.numerics.data import Batch, Feed, initial_weights
 from pipesim.numerics.hooks import Hooks
 from pipesim.numerics.pipelined import PipelinedRun
@@ -81,7 +81,7 @@ class SideBySide:
     def _resume(self, compares: bool) -> None:
         """The reference is never saved or loaded: it keeps its weights and its optimizer."""
         assert self._updates
-        self.run = Checkpoint.save(self.run).load(self.setup, self.run.blueprint.arithmetic)
+        self.run = SavedRun.save(self.run).load(self.setup, self.run.blueprint.arithmetic)
         self._updates.follow(self.run)
         if compares:
             findings = [*self._on_initial_weights("After the resume"), *self._updates.on_state()]
