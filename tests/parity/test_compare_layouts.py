@@ -291,7 +291,8 @@ def test_shards_of_a_key_bias_are_not_placed_by_their_rounding(compare, seed, re
             for _ in range(replicas)
         ]
 
-    assert compare(ranks(run := with_bias(0)), with_bias(1)).verdict == "pass"
+    run = with_bias(0)
+    assert compare(ranks(run), with_bias(1)).verdict == "pass"
     run["fused.bias"][1][20:] = 0
     assert compare(ranks(run), with_bias(1)).verdict == "fail"
 
