@@ -47,6 +47,7 @@ def features(costs: LayerCosts) -> Iterator[str]:
         "replicas": job.replicas > 1,
         f"ZeRO {parallel.zero}": parallel.zero and job.replicas > 1,
         "HSDP": job.zero_ranks < job.weight_replicas,
+        "experts": costs.graph.expert_weights,
         "context parallelism": parallel.context > 1,
         "tensor parallelism": parallel.tensor > 1,
         "tensor parallelism across nodes": any(each.rings["tp"].nodes > 1 for each in ranks),
