@@ -110,7 +110,7 @@ def _weight_files(scenario: Scenario, graph: Graph) -> Callable[[], list[Path]] 
         return None
     if weights == "pretrained":
         if not isinstance(source, str):
-            message = "`pretrained` needs a hub id or a folder in `model.huggingface`."
+            message = "`pretrained` needs `model.huggingface` to be a hub id or a folder."
             raise ScenarioError(f"{message} Give a safetensors path instead.", "model.weights")
         return lambda: hub.weight_files(source)
     path = Path(str(weights))

@@ -17,6 +17,7 @@ from scenario_kit import tiny_lm
 
 import pipesim
 from pipesim.model.families import FAMILIES
+from pipesim.model.importers import huggingface
 
 pytestmark = pytest.mark.torch
 
@@ -268,7 +269,7 @@ def test_only_the_language_model_is_accepted_as_the_architecture(tmp_path, famil
     for name in module.__all__:
         write_config(tmp_path, family, TINY[family] | {"architectures": [name]})
         try:
-            pipesim.estimate(tiny_lm(model={"huggingface": str(tmp_path)}))
+            huggingface.read(str(tmp_path))
             accepted.append(name)
         except pipesim.ScenarioError as error:
             assert "architectures" in error.message
