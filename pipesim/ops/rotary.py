@@ -33,23 +33,21 @@ class Rope(NamedTuple):
         if (scaling := self.scaling) is None:
             return plain
         stretch = max(1, self.seq / scaling.original_positions)
-        unscaled_share: Array | float = 0.0
+        speed: Array | float = 1 / scaling.factor
         match scaling.kind:
             case "dynamic":
                 growth = 1 + scaling.factor * (stretch - 1)
-                slowed: Array = plain / growth ** (exponents * width / max(1, width - 2))
-                return slowed
+                speed = growth ** -(exponents * width / max(1, width - 2))
             case "longrope":
-                factors = scaling.long_factors if stretch > 1 else scaling.short_factors
-                slowed = plain / np.array(factors)
-                return slowed
+                speed = 1 / np.array(scaling.long_factors if stretch > 1 else scaling.short_factors)
             case "llama3":
-                turns = scaling.original_positions * plain / (2 * math.pi)
+                turns = scaling.original_positions * plain / math.tau
                 band = (scaling.low_frequency_factor, scaling.high_frequency_factor)
-                unscaled_share = np.interp(turns, band, (0, 1))
+                speed = np.interp(turns, band, (1 / scaling.factor, 1))
             case "yarn":
-                unscaled_share = 1 - self._yarn_ramp(scaling, width)
-        return plain * (unscaled_share + (1 - unscaled_share) / scaling.factor)
+                speed = np.interp(self._yarn_ramp(scaling, width), (0, 1), (1, 1 / scaling.factor))
+        scaled: Array = plain * speed
+        return scaled
 
     def _yarn_ramp(self, scaling: RopeScaling, width: int) -> Array:
         """From 0, for pairs that turn often in the original context, to 1 (Peng et al., 2023)."""
