@@ -43,7 +43,11 @@ def _resolve(scenario: Scenario, written: WrittenSchedule | None) -> Resolved:
     if scenario.model.costs:
         if scenario.hardware.device is not None:
             devices_of(scenario.hardware)  # unused, but a mistake in it is still refused
-        return Resolved(Job(scenario, interleaves, None), placement, None)
+        job = Job(scenario, interleaves, None)
+        if job.has_short_micro_batch:
+            message = "leaves a shorter last micro-batch, for which `model.costs` has no time."
+            raise ScenarioError(f"{message} Use whole micro-batches.", "batch.global_size")
+        return Resolved(job, placement, None)
     graph = build_graph(scenario)
     kind = devices_of(scenario.hardware)[0].kind
     job = Job(_with_model_defaults(scenario, graph), interleaves, kind)

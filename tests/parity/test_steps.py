@@ -82,6 +82,7 @@ def test_a_resume_changes_nothing():
     [
         (tiny_lm(**SHORT | {"parallel__data": 4}), "batch.global_size"),
         (tiny_lm(batch__global_size=6), "batch.global_size"),
+        (unit_costs(2, 4, batch={"micro_batch_size": 4, "global_size": 14}), "batch.global_size"),
         (inference(tiny_lm(batch__rounds=2)), "batch.rounds"),
         (tiny_lm(batch__rounds=2, pipeline__schedule="pipedream"), "batch.rounds"),
         (tiny_lm(training=RESUMED), "training.resume.parallel.context"),

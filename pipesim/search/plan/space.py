@@ -223,7 +223,8 @@ class Space:
         parallel = self.scenario.parallel
         if parallel.states("zero") or data * parallel.context == 1 or self.graph is None:
             return [parallel.zero]
-        return (0, 1, 2, 3) if self.scenario.trains else (0, 3)
+        stages = (0, 1, 2, 3) if self.scenario.trains else (0, 3)
+        return stages[1:] if parallel.shard else stages  # a group's size asks for ZeRO
 
     def _sequences(self, model_degrees: Degrees) -> Sequence[bool]:
         parallel = self.scenario.parallel
