@@ -7,6 +7,7 @@ import pytest
 
 import pipesim
 from pipesim import ScenarioError
+from pipesim.parity.simulated.verification import verify
 
 pytestmark = pytest.mark.torch
 
@@ -33,8 +34,6 @@ def scenario(config, seq=32, **sections):
 def test_default_configs_have_their_parameters_and_pass_as_miniatures(kit, model_type, head):
     import transformers
 
-    from pipesim.parity.simulated.verification import verify
-
     estimate = pipesim.estimate(scenario({"model_type": model_type}))
     with kit.torch.device("meta"):
         config = transformers.AutoConfig.for_model(model_type)
@@ -50,7 +49,7 @@ def test_speech_and_convolutions_in_inference(architecture):
     model_type = architecture.lower().removesuffix("model").partition("for")[0]
     job = scenario({"model_type": model_type, "architectures": [architecture]}, 8)
     del job["training"]
-    assert pipesim.verify(job).verdict == "pass"
+    assert verify(pipesim.estimate(job).setup, shrink=True).verdict == "pass"
 
 
 def test_a_70b_model_is_quick_and_sends_one_tensor():

@@ -117,8 +117,7 @@ def _on_meta(stated: str, dtype: str | None, dropout: float | None) -> Module:
             set_dropout(each, dropout)
     with _building(), torch.device("meta"):
         kind = _architecture(config)
-        if kind.config_class is type(text := config.get_text_config()):
-            config = text
+        config = next((x for x in configs_in(config) if type(x) is kind.config_class), config)
         module = kind._from_config(config, dtype=getattr(torch, FORMATS[dtype or own].numpy_name))
         if module._can_set_experts_implementation():  # the others branch on the routing, or copy
             module.set_experts_implementation("grouped_mm")

@@ -15,7 +15,7 @@ _SIZES = {
     r"(.*_)?(key_value_heads|kv_heads?|query_groups)": _HEADS,
     r"(.*_)?(experts_per_tok(en)?|top_k|topk|moe_k|top_k_experts|selected_experts)": 2,
     r"(.*_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
-    r"(.*_)?(heads?)": _HEADS,
+    r"(?!(.*_)?(d|dim)_head$)(.*_)?heads?": _HEADS,
     r"qk_(rope|nope)_head_dim|rotary_dim": _HEAD_WIDTH // 2,
     r"(.*_)?(head_dim|head_size|d_head|d_kv|dim_head|kv_channels|headdim)": _HEAD_WIDTH,
     r"(.*_)?(intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|d_ff|dff|dim_ff|n_inner|d_inner|ff_dim"
@@ -48,6 +48,14 @@ def _narrow(config: Mapping[str, Any]) -> dict[str, Any]:
     if "mamba_d_head" in small and "mamba_expand" in small:
         inner = small.get("mamba_d_ssm") or small["mamba_expand"] * small["hidden_size"]
         small["mamba_d_head"] = inner // small["mamba_n_heads"]
+    if "attention_hidden_size" in small:  # Zamba's attention reads two streams side by side
+        width, inner = 2 * small["hidden_size"], small["mamba_expand"] * small["hidden_size"]
+        derived = {
+            "attention_hidden_size": width,
+            "attention_head_dim": width // small["num_attention_heads"],
+            "mamba_headdim": inner // small["n_mamba_heads"],
+        }
+        small |= {key: size for key, size in derived.items() if key in small}
     if {"expand", "num_heads", "head_dim"} <= small.keys():
         small["head_dim"] = small["expand"] * small["hidden_size"] // small["num_heads"]
     if "qk_rope_head_dim" in small:
