@@ -16,12 +16,14 @@ import click
 from pipesim.errors import DeadlockError, ScenarioError
 from pipesim.version import __version__
 
+_HELPERS = {"factory", "options", "outputs"}
+
 
 class _Commands(click.Group):
-    """Each module here but `options` and `outputs` defines the `command` of its name."""
+    """Each module of this package but the helpers defines the `command` of its name."""
 
     def list_commands(self, ctx: click.Context) -> "builtins.list[str]":
-        return sorted({module.name for module in iter_modules(__path__)} - {"options", "outputs"})
+        return sorted({module.name for module in iter_modules(__path__)} - _HELPERS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
