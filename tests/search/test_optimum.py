@@ -147,26 +147,29 @@ def every_estimate(scenario, left_open):
             yield estimate.step_time_s, estimate.peak_memory_bytes
 
 
-QUICK = [3, 8, 31, 47]
+TRAITS = {
+    "shared blocks": lambda model, sizes: sizes.get("distinct_blocks", 99) < sizes.get("layers", 0),
+    "unlike blocks": lambda model, sizes: sizes.get("family") == "toy",
+    "frozen weights": lambda model, sizes: model.get("frozen") == ["embed"],
+    "no transformer": lambda model, sizes: not sizes,
+}
 
 
-def seeds(quick, in_all):
-    slow = (
-        pytest.param(seed, marks=pytest.mark.slow) for seed in range(in_all) if seed not in quick
-    )
-    return [*quick, *slow]
+@pytest.fixture
+def seed(request, toy_family):
+    """A trait stands for the first seed whose model has it, whatever families there are."""
+    if request.param not in TRAITS:
+        return request.param
+    models = (random_case(random.Random(each), 0)[0]["model"] for each in range(1000))
+    has = TRAITS[request.param]
+    return next(i for i, model in enumerate(models) if has(model, model.get("transformer", {})))
 
 
-def test_the_quick_seeds_have_shared_frozen_and_unlike_blocks():
-    models = [random_case(random.Random(seed), 0)[0]["model"] for seed in QUICK]
-    sizes = [model["transformer"] for model in models if "transformer" in model]
-    assert any(each.get("distinct_blocks", 99) < each["layers"] for each in sizes)
-    assert any(each["family"] == "toy" for each in sizes)
-    assert ["embed"] in [model.get("frozen") for model in models]
-    assert len(sizes) < len(models)
+def seeds(in_all):
+    return [*TRAITS, *(pytest.param(each, marks=pytest.mark.slow) for each in range(in_all))]
 
 
-@pytest.mark.parametrize("seed", seeds(QUICK, 60))
+@pytest.mark.parametrize("seed", seeds(60), indirect=True)
 def test_the_plan_is_the_exhaustive_optimum(seed):
     scenario, left_open = random_case(random.Random(seed), 150 if seed in QUICK else 1000)
     found = np.array(list(every_estimate(scenario, left_open)))
@@ -183,7 +186,7 @@ def test_the_plan_is_the_exhaustive_optimum(seed):
         assert result.optimal
 
 
-@pytest.mark.parametrize("seed", seeds(QUICK, 120))
+@pytest.mark.parametrize("seed", seeds(120), indirect=True)
 def test_no_bound_is_above_what_the_engine_finds(seed):
     draw = random.Random(seed)
     scenario, _ = random_case(draw, 0)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipesim.model.graph import Graph
+from pipesim.model.lora import is_adapter
 from pipesim.numerics.data import Batch, Feed
 from pipesim.numerics.gradients import norm
 from pipesim.numerics.passes import Tensors, run_layer
@@ -108,6 +109,7 @@ def _probes(
         name
         for name, value in weights.items()
         if value.ndim > 1 and min(value.shape[:2]) > 1 and value.dtype.kind in "fu"
+        if not is_adapter(name)  # an adapter starts with no effect, by design
     ]
     chosen = {*tables(graph), *(name for name in matrices if len(graph.users[name]) > 1)}
     for name in [name for name in weights if name in chosen] or matrices[:1]:
