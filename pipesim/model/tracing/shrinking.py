@@ -48,7 +48,9 @@ def _narrow(config: Mapping[str, Any]) -> dict[str, Any]:
     if "mamba_d_head" in small and "mamba_expand" in small:
         inner = small.get("mamba_d_ssm") or small["mamba_expand"] * small["hidden_size"]
         small["mamba_d_head"] = inner // small["mamba_n_heads"]
-    if "attention_hidden_size" in small:  # Zamba's attention reads two streams side by side
+    if (
+        "attention_hidden_size" in small and "mamba_expand" in small
+    ):  # Zamba's attention reads two streams side by side
         width, inner = 2 * small["hidden_size"], small["mamba_expand"] * small["hidden_size"]
         derived = {
             "attention_hidden_size": width,

@@ -70,9 +70,14 @@ def mixed_samples(setup: Setup, precision: np.dtype[Any], table: ErrorTable) -> 
     except ScenarioError:  # its code is written for one batch size
         return None
     parts, loss, _ = run_module(graph, weights, batch, None, size)
+    compared = [name for name in graph.outputs if _is_by_sample(whole[name], parts[name])]
+    differs = (relative_error(parts[n], whole[n]) > table.tolerance for n in compared)
+    if precision != np.float64 and not _first_batch_norm(graph) and any(differs):
+        # Rounding differs with the batch size, and can make a router choose another expert.
+        return mixed_samples(setup, np.dtype(np.float64), table)
     table.step = 0
     nothing_else = "Against the module on each micro-batch alone, nothing differs."
-    for name in filter(lambda each: _is_by_sample(whole[each], parts[each]), graph.outputs):
+    for name in compared:
         error = relative_error(parts[name], whole[name])
         layer = _first_batch_norm(graph) or graph.producers[name]
         device = next(each.devices[0] for each in setup.partition.stages if layer in each.layers)
