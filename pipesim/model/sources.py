@@ -100,8 +100,14 @@ def _transformer(scenario: Scenario) -> Graph:
         raise ScenarioError(
             "a transformer needs a sequence length, such as seq: 1024.", "batch.seq"
         )
-    completed = FAMILIES[sizes.family].completed(sizes, seq, f"model.{model.source}")
-    return replace(transformer.build(completed, scenario, model.dtype or dtype), warnings=warnings)
+    try:
+        completed = FAMILIES[sizes.family].completed(sizes, seq, f"model.{model.source}")
+        graph = transformer.build(completed, scenario, model.dtype or dtype)
+    except ScenarioError as error:
+        if model.transformer:
+            raise
+        raise huggingface.in_config_terms(error, sizes.family) from None
+    return replace(graph, warnings=warnings)
 
 
 def _weight_files(scenario: Scenario, graph: Graph) -> Callable[[], list[Path]] | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.ops.base import Gradients, Kernel, Wanted, streaming
-from pipesim.ops.collectives import GroupOp
+from pipesim.ops.collectives import GroupOp, RegionBoundary
 from pipesim.ops.tensors import Array, Spec
 
 EXPERT_AXES = EXPERT_AXIS, TENSOR_AXIS, GROUP_AXIS = "ep", "etp", "etp_ep"
@@ -130,3 +130,23 @@ class Combine(RowExchange):
         self, operands: Sequence[Spec], output: Spec, wanted: Wanted
     ) -> list[Kernel]:
         return self._traffic(operands[0], "all_gather")
+
+
+class GatherFeatures(RegionBoundary):
+    """Each of an expert's tensor ranks has some of the rows' features, and needs them all."""
+
+    in_forward, in_backward = "all_gather", "reduce_scatter"
+
+    def output(self, *operands: Spec) -> Spec:
+        rows, width = operands[0].shape
+        return operands[0].reshaped(rows, width * self.ranks)
+
+
+class ReduceScatterFeatures(RegionBoundary):
+    """Each has a partial sum of the rows, and goes on with some features of the total."""
+
+    in_forward, in_backward = "reduce_scatter", "all_gather"
+
+    def output(self, *operands: Spec) -> Spec:
+        rows, width = operands[0].shape
+        return operands[0].reshaped(rows, width // self.ranks)

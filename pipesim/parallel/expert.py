@@ -20,6 +20,8 @@ from pipesim.ops.expert_parallel import (
     Combine,
     Dispatch,
     ExchangeCounts,
+    GatherFeatures,
+    ReduceScatterFeatures,
 )
 from pipesim.ops.experts import GroupedLinear, Permute, TokensPerExpert, Unpermute
 from pipesim.ops.routing import ExpertLoad
@@ -39,7 +41,8 @@ def check_experts(graph: Graph, mesh: Mesh) -> None:
             for axis, placement in placements.items():
                 if isinstance(placement, Shard):
                     size = body.weights[name].spec.shape[placement.dim]
-                    what = "experts" if axis == EXPERT_AXIS else "an expert's width"
+                    width = "the adapters' rank" if ".lora_" in name else "an expert's width"
+                    what = "experts" if axis == EXPERT_AXIS else width
                     require_divisor(mesh.size(axis), size, what, KEYS[axis])
 
 
@@ -103,6 +106,11 @@ def _with_exchanges(body: Body, mesh: Mesh) -> Iterator[Node]:
         scope = name.partition(".")[0]
         if isinstance(op, GroupedLinear):
             operands = tuple(arrived.get(each, each) for each in operands)
+            if name.endswith(".lora_B") and (ranks := mesh.size(TENSOR_AXIS)) > 1:
+                # A and B are both cut as the expert's matrix is, so neither has a copy to sum.
+                exchange = ReduceScatterFeatures if op.is_rowwise else GatherFeatures
+                yield Node(f"{name}.input", exchange(TENSOR_AXIS, ranks), operands[:1])
+                operands = (f"{name}.input", *operands[1:])
             op = replace(op, summed_over=TENSOR_AXIS) if op.is_rowwise else op
         elif isinstance(op, Unpermute):
             yield Node(f"{scope}.combine", Combine(*group), (operands[0], counts))

@@ -54,9 +54,9 @@ class Lora(Section):
     @classmethod
     def _from_text(cls, targets: Any) -> Any:
         """As PEFT's command lines take them."""
-        if not isinstance(targets, str):
-            return targets
-        return None if targets == "all-linear" else targets.replace(",", " ").split()
+        if isinstance(targets, str):
+            targets = targets.replace(",", " ").split()
+        return None if targets == ["all-linear"] else targets
 
 
 class Model(Section):

@@ -91,7 +91,15 @@ def test_a_quantized_release_loads_but_not_weights_in_an_unknown_format(tmp_path
         ({"model__huggingface": tiny_config("phi3", partial_rotary_factor=1)}, "2 factors"),
         ({"model__huggingface": tiny_config("bert"), "training__mtp_layers": 1}, "masked"),
         ({"model__lora": {"targets": ["qproj"]}}, "q_proj"),
-        ({"model__frozen": ["block.0-2"]}, "'block.2' matches no weight"),
+        ({"model__frozen": ["block.0-2"]}, "'block.2' matches no weight. The blocks are block.0-1"),
+        ({"model__frozen": ["model.embed_token"]}, "Did you mean 'embed_tokens'"),
+        ({"model__frozen": ["^lm_head$"]}, "regular expression"),
+        ({"model__lora": {"targets": ".*(q|v)_proj"}}, "regular expression"),
+        ({"model__huggingface": {"model_type": "qwen3", "num_hiden_layers": 2}}, "num_hidden_l"),
+        ({"model__huggingface": {"model_type": "qwen3", "layers": 2}}, "num_hidden_layers"),
+        ({"model__huggingface": tiny_config("qwen3", head_dim=7)}, "head_dim: a head has 7"),
+        ({"model__huggingface": tiny_config("deepseek_v3", n_group=7)}, "huggingface.n_group: 7"),
+        ({"model__huggingface": tiny_config("qwen3", num_key_value_heads=3)}, "value_heads: 3"),
         ({"model": tiny_lm(model__transformer__window=4)["model"]}, "does not apply to gpt2"),
     ],
 )
@@ -109,6 +117,9 @@ def test_what_cannot_be_built_is_refused_by_name(keys, message):
         ),
         (["model.layers.1-2.mlp"], [f"block.[12].ffn.{x}" for x in ("gate", "up", "down")]),
         (["model.layers.1"], ["block.1"]),
+        (["layers.1."], ["block.1"]),
+        (["language_model.model.layers.1", "model.language_model.norm"], ["block.1", "norm"]),
+        (["ffn.up"], ["up_proj"]),
         (["q_proj"], ["*.attention.q.weight"]),
         (["lm_head"], ["embed"]),
         (["embed_tokens.weight"], ["embed"]),
@@ -123,6 +134,48 @@ def test_frozen_takes_ranges_negation_and_hugging_face_names(patterns, same_as):
         for each in (patterns, same_as)
     )
     assert found == wanted
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "weight"),
+    [
+        ("mixtral", "layers.0.block_sparse_moe.gate", "block.0.ffn.router.weight"),
+        ("gpt_neox", "embed_out", "head.weight"),
+    ],
+)
+def test_frozen_takes_the_names_that_the_hub_has(family, pattern, weight):
+    assert graph_of(tiny(family, model__frozen=[pattern])).frozen == {weight}
+
+
+def test_kimi_k2_is_a_deepseek_v3():
+    config = tiny_config("deepseek_v3") | {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "a"}}
+    for each in (config, {"model_type": "kimi_k25", "text_config": config}):
+        assert graph_of(released(each)).parameters == graph_of(tiny("deepseek_v3")).parameters
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "adapters"),
+    [
+        ("mixtral", ["w1", "w2"], "gate.A gate.B down.A down.B"),
+        ("qwen3_moe", ["gate_proj", "up_proj"], "gate.A gate.B up.A up.B"),
+        ("gpt_oss", ["gate_up_proj"], "gate.A gate.B up.B"),
+        ("llama4_text", ["down_proj"], ""),
+        ("llama4_text", ["experts.down_proj"], "down.A down.B"),
+        ("qwen2_moe", ["all-linear"], ""),
+    ],
+)
+def test_routed_experts_take_adapters_where_they_are_named(family, targets, adapters):
+    graph = graph_of(tiny(family, model__lora={"targets": targets}))
+    trained = {name.partition("experts.")[2] for name in graph.expert_weights - graph.frozen}
+    assert trained == {f"{each.replace('.', '.lora_')}.weight" for each in adapters.split()}
+
+
+def test_the_experts_adapters_run_sharded():
+    lora = {"rank": 2, "alpha": 4, "targets": ["gate_up_proj", "down_proj"]}
+    degrees = {"tensor": 2, "data": 2, "expert": 2, "expert_tensor": 2}
+    parity = pipesim.verify(tiny("gpt_oss", model__lora=lora, parallel=degrees))
+    assert parity.verdict == "pass"
+    assert parity.weights["block.1.ffn.experts.down.lora_B.weight"].any()
 
 
 def test_lora_starts_as_the_base_model_and_trains_only_its_adapters(tmp_path):

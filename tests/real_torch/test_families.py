@@ -129,6 +129,41 @@ def test_lora_trains_as_a_plain_one_does(tmp_path, family, targets):
     check(with_keys(scenario, parallel__tensor=2), *wanted)
 
 
+@pytest.mark.parametrize(("family", "target"), [("mixtral", "w2"), ("deepseek_v3", "down_proj")])
+def test_each_expert_trains_adapters_of_its_own(tmp_path, family, target):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    class Adapted(torch.nn.Module):
+        def __init__(self, experts, out_width, in_width):
+            super().__init__()
+            self.A = torch.nn.Parameter(torch.randn(experts, 2, in_width))
+            self.B = torch.nn.Parameter(torch.randn(experts, out_width, 2) / 4)
+
+        def forward(self, weight):
+            return weight + 3 * self.B @ self.A
+
+    model = random_model(family)
+    model.save_pretrained(tmp_path)
+    adapters = with_adapters(model, [target], rank=2, scale=3)
+    for path, module in list(model.named_modules()):
+        if path.endswith(".experts"):
+            adapted = Adapted(*module.down_proj.shape)
+            torch.nn.utils.parametrize.register_parametrization(module, "down_proj", adapted)
+            adapters |= {
+                f"base_model.model.{path}.{expert}.{target}.lora_{x}.weight": own.detach().clone()
+                for x, stacked in adapted.named_parameters()
+                for expert, own in enumerate(stacked)
+            }
+    file = tmp_path / "model.safetensors"
+    save_file(load_file(file) | adapters, file)
+    wanted = model.num_parameters(), losses_in_torch(model)
+    lora = {"rank": 2, "alpha": 6, "targets": [target]}
+    scenario = with_keys(unsharded(tmp_path), model__lora=lora)
+    check(scenario, *wanted)
+    check(with_keys(on_every_axis(scenario, family), parallel__expert_tensor=2), *wanted)
+
+
 @pytest.mark.parametrize("as_on_the_hub", [True, False])
 def test_a_multimodal_checkpoint_gives_its_text_model(tmp_path, as_on_the_hub):
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration

@@ -12,7 +12,10 @@ pytestmark = pytest.mark.torch
 
 
 def tangled(kit):
-    sections = {"parallel": {"pipeline": 2, "data": 2, "zero": 3}, "pipeline": {"schedule": "zb-h1"}}
+    sections = {
+        "parallel": {"pipeline": 2, "data": 2, "zero": 3},
+        "pipeline": {"schedule": "zb-h1"},
+    }
     return kit.Tangled(), kit.TOKENS, kit.token_rows("tokens", "target", rows=48), sections
 
 

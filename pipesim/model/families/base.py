@@ -1,6 +1,6 @@
 """All that is particular to one family: its blocks, defaults, config keys and module names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -40,12 +40,15 @@ class Module(NamedTuple):
     def parameter(self, weight: str) -> str:
         """The name within this module of a weight that has this name within the layer."""
         part, _, kind = weight.rpartition(".")
-        if part.startswith(EXPERTS):  # all of a layer's experts are two parameters
-            fused = "down_proj" if part.endswith("down") else "gate_up_proj"
-            return f"{self.children[EXPERTS[:-1]]}.{fused}{'_bias' * (kind == 'bias')}"
         if part.endswith((".lora_A", ".lora_B")):
             part, _, adapter = part.rpartition(".")
             kind = f"{adapter}.{kind}"
+        if part.startswith(EXPERTS):
+            experts, own = self.children[EXPERTS[:-1]], part.removeprefix(EXPERTS)
+            if kind.startswith("lora_"):
+                return f"{experts}.{own}_proj.{kind}"
+            fused = "down_proj" if own == "down" else "gate_up_proj"  # one for all the experts
+            return f"{experts}.{fused}{'_bias' * (kind == 'bias')}"
         child = self.children.get(part, part)
         return f"{child}.{kind}" if child else kind
 
@@ -135,6 +138,21 @@ class Family:
             layer = f"block.{index}"
         return f"{self.module_path(layer)}.{self.modules[kind].parameter(inside)}"
 
+    def expert_name(self, part: str) -> str:
+        """Of one expert's `gate`, `up` or `down`, where each expert is stored apart."""
+        return self.expert_names.get(part, f"{part}_proj")
+
+    def spellings(self, name: str) -> Iterator[str]:
+        """What checkpoints call a parameter of the language model."""
+        older = [name.replace(now, then) for now, then in self.older_names.items() if now in name]
+        base_model = self.modules["embed"].path.partition(".")[0] + "."
+        for each in (name, *older):
+            yield each
+            yield each.removeprefix(base_model)  # saved without its head
+            yield f"language_model.{each}"  # within a multimodal model, as the hub has it
+            yield f"model.language_model.{each.removeprefix(base_model)}"  # as transformers does
+            yield f"base_model.model.{each}"  # saved by PEFT
+
     def is_fused_by_head(self, weight: str) -> bool:
         name = self.parameter_name(weight)
         return any(f".{path}." in name for path in self.modules["block"].fused_by_head)
@@ -210,6 +228,9 @@ def _check_attention(sizes: Sizes, key: str) -> None:
     width = sizes.head_width if sizes.rope_width is None else sizes.rope_width
     message = f"is more than a head's {sizes.head_width} values. Lower it."
     require(width <= sizes.head_width, "rope_width", message)
+    if sizes.rope_theta and width == sizes.head_width:
+        message = f"a head has {width} values, but they are rotated in pairs. Make it even."
+        require(width % 2 == 0, "head_width", message)
     if sizes.kv_lora_rank:
         message = f"must be even, and leave part of a head's {sizes.head_width} values unrotated."
         require(0 < width < sizes.head_width and width % 2 == 0, "rope_width", message)

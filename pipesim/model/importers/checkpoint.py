@@ -1,6 +1,6 @@
 """Weights from safetensors files, under our names or under Hugging Face's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -50,14 +50,16 @@ class Checkpoint:
                     value = value.mT
                 return self._own_rows(family, name, value)
             if EXPERTS in name and name.endswith(".weight"):
-                return self._stacked(family, name, theirs.rpartition(".")[0])
+                return self._stacked(family, name, theirs)
         return None
 
-    def _stacked(self, family: Family, name: str, module: str) -> Array | None:
+    def _stacked(self, family: Family, name: str, theirs: str) -> Array | None:
         """From a checkpoint that has each expert's matrices apart."""
-        part, (count, *shape) = name.split(".")[-2], self._graph.weights[name].spec.shape
-        layer, matrices = family.expert_names.get(part, f"{part}_proj"), []
-        for stored_name in (f"{module}.{expert}.{layer}.weight" for expert in range(count)):
+        part, _, kind = name.partition(EXPERTS)[2].partition(".")
+        count, *shape = self._graph.weights[name].spec.shape
+        module, own = theirs.partition(".experts.")[0], family.expert_name(part)
+        matrices = []
+        for stored_name in (f"{module}.experts.{each}.{own}.{kind}" for each in range(count)):
             if (matrix := self._find(family, stored_name)) is None:
                 return None
             _require_shape(stored_name, matrix, tuple(shape))
@@ -65,7 +67,7 @@ class Checkpoint:
         return np.stack(matrices)
 
     def _find(self, family: Family, name: str) -> Array | None:
-        found = (self._tensors.read(each) for each in _spellings(family, name))
+        found = (self._tensors.read(each) for each in family.spellings(name))
         return next((value for value in found if value is not None), None)
 
     def _own_rows(self, family: Family, name: str, value: Array) -> Array:
@@ -93,18 +95,6 @@ class Checkpoint:
         for name in self._graph.weights:
             parts.setdefault(self._graph.other_names(name)[0], []).append(name)
         return parts
-
-
-def _spellings(family: Family, name: str) -> Iterator[str]:
-    """What checkpoints call a parameter of the language model."""
-    older = [name.replace(now, then) for now, then in family.older_names.items() if now in name]
-    base_model = family.modules["embed"].path.partition(".")[0] + "."
-    for each in (name, *older):
-        yield each
-        yield each.removeprefix(base_model)  # saved without its head
-        yield f"language_model.{each}"  # within a multimodal model, as the hub has it
-        yield f"model.language_model.{each.removeprefix(base_model)}"  # and as transformers does
-        yield f"base_model.model.{each}"  # saved by PEFT
 
 
 def _require_shape(name: str, value: Array, wanted: tuple[int, ...]) -> None:

@@ -1,6 +1,7 @@
 """A Hugging Face config.json as transformer sizes, by its family's table of keys."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -36,6 +37,17 @@ _TEXT_MODELS = {
     "llava": "llama",
 }
 """What a multimodal config's `text_config` is, unless it says."""
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
+_DERIVED_FROM = {
+    "rope_width": "partial_rotary_factor",
+    "expert_groups": "n_group",
+    "groups_per_token": "topk_group",
+    "rope_scaling.short_factors": "rope_scaling.short_factor",
+    "rope_scaling.long_factors": "rope_scaling.long_factor",
+}
+"""For sizes that a family works out itself."""
+_NEAR_MISS = 0.9
+"""How like a key its misspelling is. `moe_intermediate_size` is 0.89 like `intermediate_size`."""
 
 
 class Described(NamedTuple):
@@ -68,13 +80,15 @@ def read(source: str | Config) -> Described:
     path = hub.config_file(source) if isinstance(source, str) else None
     whole = hub.read_json(path) if path else cast("Config", source)
     stated = _text_config(whole)
-    model_type = str(stated.get("model_type"))
+    model_type = _family_name(stated)
     if model_type not in FAMILIES:
         raise unsupported("model_type", model_type, ", ".join(FAMILIES))
     kind = FAMILIES[model_type].config
     config = {key.name: key.default for key in kind.keys.values()} | stated
     config |= {name: stated[alias] for alias, name in kind.aliases.items() if alias in stated}
     _check_supported(config, kind)
+    if path is None:
+        _check_spelling(stated, kind)
     try:
         sizes = validate(Transformer, _sizes(config, model_type), Path())
     except ScenarioError as error:
@@ -112,16 +126,44 @@ def read(source: str | Config) -> Described:
 def has_family(config: Config) -> bool:
     """Whether it is a family's language model. Any other architecture is traced."""
     stated = _text_config(config)
-    if (family := FAMILIES.get(str(stated.get("model_type")))) is None:
+    if (family := FAMILIES.get(_family_name(stated))) is None:
         return False
     names = stated.get("architectures")
     return not isinstance(names, list) or all(str(x).endswith(family.config.head) for x in names)
 
 
+def in_config_terms(error: ScenarioError, family: str) -> ScenarioError:
+    """An error about one of the sizes, under the key that a config has for it."""
+    source, _, size = error.key.removeprefix("model.").partition(".")
+    if source not in ("transformer", "huggingface"):
+        return error
+    keys = FAMILIES[family].config.keys
+    name = keys[size].name if size in keys else _DERIVED_FROM.get(size, size)
+    return ScenarioError(error.message, f"{hub.KEY}.{name}".rstrip("."))
+
+
+def _family_name(config: Config) -> str:
+    model_type = str(config.get("model_type") or "")
+    return _SAME_ARCHITECTURE.get(model_type, model_type)
+
+
+def _check_spelling(stated: Config, kind: ConfigClass) -> None:
+    """In a config that was typed, a slip would leave a size at its default unseen."""
+    known = {key.name for key in kind.keys.values()} | set(kind.aliases)
+    left_out = sorted(known - stated.keys())
+    for name in sorted(map(str, stated.keys() - known)):
+        meant = get_close_matches(name[:100], left_out, n=1, cutoff=_NEAR_MISS)
+        if "_" not in name and name in kind.keys and kind.keys[name].name in left_out:
+            meant = [kind.keys[name].name]  # as `model.transformer` calls it
+        if meant:
+            message = f"transformers would ignore this key. Did you mean {meant[0]!r}?"
+            raise ScenarioError(message, f"{hub.KEY}.{name}")
+
+
 def _text_config(config: Config) -> Config:
     """A multimodal model's language model, or else the config itself."""
     model_type, text = str(config.get("model_type")), mapping(config, "text_config")
-    text_type = str(text.get("model_type") or _TEXT_MODELS.get(model_type))
+    text_type = _family_name(text) or str(_TEXT_MODELS.get(model_type))
     is_implied = text_type.startswith(model_type)
     if model_type in FAMILIES or text_type not in FAMILIES or not (text or is_implied):
         return config
