@@ -37,6 +37,7 @@ and a hub model's own code are all refused.
 |---|---|
 | A scenario or device file | {format_bytes(limits.FILE_BYTES)} |
 | A schedule file | {format_bytes(limits.SCHEDULE_FILE_BYTES)} |
+| Traces | {limits.TRACE_FILES:,} files, each of {limits.TRACE_EVENTS:,} events |
 | Nesting | {limits.NESTING_DEPTH} levels |
 | Values, with aliases expanded | {limits.EXPANDED_NODES:,} |
 | Layers or blocks | {limits.LAYERS:,} |

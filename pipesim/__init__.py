@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from pipesim.api import estimate, load, run, schema, verify
     from pipesim.calibration.api import calibrate
     from pipesim.exporting.api import export
+    from pipesim.importing.api import import_job
     from pipesim.parity.real.api import check, compare
     from pipesim.recording.api import record
     from pipesim.scenario import Scenario
@@ -25,6 +26,7 @@ _HOMES = {
     "compare": "pipesim.parity.real.api",
     "estimate": "pipesim.api",
     "export": "pipesim.exporting.api",
+    "import_job": "pipesim.importing.api",
     "init": "pipesim.starter",
     "plan": "pipesim.search.api",
     "sweep": "pipesim.search.api",
@@ -44,6 +46,7 @@ __all__ = [
     "compare",
     "estimate",
     "export",
+    "import_job",
     "init",
     "load",
     "plan",

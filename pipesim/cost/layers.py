@@ -23,6 +23,7 @@ from pipesim.ops.matmul import Linear
 from pipesim.ops.routing import BalancingLoss
 from pipesim.ops.tensors import Spec
 from pipesim.parallel.shard import shard
+from pipesim.partition.split import layer_factors
 
 
 class LayerCost(NamedTuple):
@@ -41,6 +42,26 @@ class LayerCost(NamedTuple):
     ops: tuple[OpCost, ...]
     dispatch_s: Passes
     """The experts' traffic. The times above leave it out, since a schedule may hide it."""
+
+    def stretched(self, forward: float, backward: float) -> "LayerCost":
+        def times(passes_s: Passes) -> Passes:
+            return passes_s[0] * forward, passes_s[1] * backward, passes_s[2] * backward
+
+        return self._replace(
+            forward_s=self.forward_s * forward,
+            input_grad_s=self.input_grad_s * backward,
+            weight_grad_s=self.weight_grad_s * backward,
+            host_s=times(self.host_s),
+            ops=tuple(
+                op._replace(
+                    times_s=times(op.times_s),
+                    host_s=times(op.host_s),
+                    dispatch_s=times(op.dispatch_s),
+                )
+                for op in self.ops
+            ),
+            dispatch_s=times(self.dispatch_s),
+        )
 
 
 @dataclass
@@ -92,11 +113,25 @@ class LayerCosts:
         return max(self.profile.vocab_multiple, 8 if self.cluster.mesh.size("tp") > 1 else 1)
 
     def of(self, layer: Layer, pp_rank: int) -> LayerCost:
+        cost = self._predicted(layer, pp_rank)
+        factors = self.factors.get(layer.name) if self.factors else None
+        return cost.stretched(*factors) if factors else cost
+
+    @cached_property
+    def factors(self) -> dict[str, tuple[float, float]]:
+        """How many times longer than predicted layers take, forward and backward."""
+        own = layer_factors(self.job.variation)
+        slow = (layer for layer in self.graph.layers if layer.name in own)
+        return own | {
+            loss.name: own[each.name] for each in slow for loss in self.graph.losses_on(each)
+        }
+
+    def _predicted(self, layer: Layer, pp_rank: int) -> LayerCost:
         timer = self.ranks[pp_rank]
         if (cost := self._by_name.get((layer.name, timer))) is None:
             own = self._layers[layer.name]
             losses = self.graph.losses_on(layer)
-            non_matmul_s = sum(sum(self.of(loss, pp_rank)[:3]) for loss in losses)
+            non_matmul_s = sum(sum(self._predicted(loss, pp_rank)[:3]) for loss in losses)
             shares_inputs = not self._read_once.issuperset(own.inputs)
             key = (self.shard.likeness(own), shares_inputs, non_matmul_s, timer)
             if (cost := self._by_body.get(key)) is None:
@@ -114,9 +149,9 @@ class LayerCosts:
 
     def total_s(self, pp_rank: int) -> list[float]:
         """For each layer, the time of all its passes. A loss counts with the layer it reads."""
-        totals = {layer.name: self._alone_s(layer, pp_rank) for layer in self.graph.layers}
+        totals = {layer.name: sum(self.alone_s(layer, pp_rank)) for layer in self.graph.layers}
         for loss in self.graph.losses:
-            totals[self.graph.producers[loss.inputs[0]].name] += self._alone_s(loss, pp_rank)
+            totals[self.graph.producers[loss.inputs[0]].name] += sum(self.alone_s(loss, pp_rank))
         return list(totals.values())
 
     @cached_property
@@ -147,10 +182,12 @@ class LayerCosts:
                 raise ScenarioError(message, "runtime.cross_entropy")
             yield from (head.name, loss.name)
 
-    def _alone_s(self, layer: Layer, pp_rank: int) -> float:
+    def alone_s(self, layer: Layer, pp_rank: int) -> tuple[float, float]:
+        """Its forward and its backward, with no other layer to hide the host's time."""
         cost = self.of(layer, pp_rank)
+        forward_s = max(cost.forward_s, cost.host_s[0])
         backward_s = max(cost.input_grad_s + cost.weight_grad_s, sum(cost.host_s[1:]))
-        return max(cost.forward_s, cost.host_s[0]) + backward_s + sum(cost.dispatch_s)
+        return forward_s + cost.dispatch_s[0], backward_s + sum(cost.dispatch_s[1:])
 
     def _ranks(self) -> list[RankTimer]:
         cluster, known = self.cluster, dict[object, RankTimer]()

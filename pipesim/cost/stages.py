@@ -66,6 +66,8 @@ class StageCosts:
         layers, state, device = self.layers, self.layers.state, phase.devices[0]
         held = state.of(phase.weights or self.partition.weights_on[device])
         match phase.kind:
+            case "load":
+                return self.job.variation.stall
             case "update":
                 return optimizer_step.update_s(layers, device, held)
             case "gather_weights":

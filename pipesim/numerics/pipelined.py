@@ -177,6 +177,8 @@ class PipelinedRun:
                 if lane != phase.devices[0]:
                     for device, owned in zip(self.devices[lane], parts[0], strict=True):
                         device.weights |= {name: value.copy() for name, value in owned.items()}
+            case "load":  # it only takes time
+                pass
             case "reduce_tie":
                 self._reduce_tie(lane, phase, parts)
             case "reduce_data":

@@ -140,6 +140,15 @@ def by_names(graph: Graph, stages: Sequence[layout.StageEntry]) -> Groups:
     return [tuple(group) for group in groups]
 
 
+def layer_factors(variation: layout.Variation) -> dict[str, tuple[float, float]]:
+    """`slow_layers`, with its ranges written out."""
+    return {
+        name: factors
+        for entry, factors in variation.slow_layers.items()
+        for name in _expand(entry, "variation.slow_layers")
+    }
+
+
 def _expand(entry: str, key: str) -> list[str]:
     if not (match := re.fullmatch(r"(.*?)(\d{1,9})\.\.(\d{1,9})", entry)):
         return [entry]

@@ -41,7 +41,9 @@ class Transfer(NamedTuple):
     """How long the sender cannot compute, where transfers do not run beside compute."""
 
 
-PhaseKind = Literal["broadcast", "reduce_data", "reduce_tie", "norm", "update", "gather_weights"]
+PhaseKind = Literal[
+    "broadcast", "load", "reduce_data", "reduce_tie", "norm", "update", "gather_weights"
+]
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,7 @@ def lower(
     blocking: bool = False,
     pairs_passes: bool = False,
 ) -> Program:
-    """Each device runs its row and then its phases."""
+    """Each device loads its batch, runs its row and then its other phases."""
     lanes = _Lanes(schedule, phases)
     tasks = lanes.tasks
     duration_s = _action_times(tasks, partition, costs.stage_times)
@@ -86,7 +86,9 @@ class _Lanes:
             self._add(row_starts[device], device, Kind.MARK)
             end = row_starts[device + 1]
             for phase in own_phases:
-                if len(phase.devices) == 1:
+                if phase.kind == "load":
+                    self._add(row_starts[device], device, Kind.PHASE, phase)
+                elif len(phase.devices) == 1:
                     self._add(end, device, Kind.PHASE, phase)
                 else:
                     entry = self._add(end, device, Kind.ENTER, phase)

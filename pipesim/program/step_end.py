@@ -19,6 +19,17 @@ def opening_phases(job: Job, partition: Partition) -> PhasesByDevice:
     return _by_device(partition, phases)
 
 
+def step_phases(job: Job, partition: Partition, schedule: Schedule) -> PhasesByDevice:
+    """Loading, which comes before the schedule, and then those that follow it."""
+    costs = job.model.costs
+    measured: list[PhaseKind] = ["load"] if job.variation.stall or (costs and costs.load) else []
+    measured += ["update"] if costs and costs.update else []
+    return [
+        [Phase(kind, (device,)) for kind in measured] + closing
+        for device, closing in enumerate(closing_phases(job, partition, schedule))
+    ]
+
+
 def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> PhasesByDevice:
     training, runtime, graph = job.training, job.runtime, partition.graph
     if graph is None or training is None or schedule.has(Kind.UPDATE):

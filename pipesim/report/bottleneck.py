@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pipesim.cost.profiled import ProfiledCosts
 from pipesim.frameworks.base import Ties
+from pipesim.ops.tensors import Array
 from pipesim.report.palette import Activity
 from pipesim.report.spans import Spans
 from pipesim.report.text import one_line
@@ -29,19 +31,36 @@ def bottleneck(spans: Spans) -> str:
     on_path_s = np.bincount(spans.activity[path], duration_s[path], len(Activity))
     is_pass = spans.activity < Activity.OPTIMIZER
     passes_s = np.bincount(spans.device[is_pass], duration_s[is_pass], spans.devices)
+    fetches_s = _fetches_s(spans)
+    passes_s = passes_s - np.bincount(spans.device, fetches_s, spans.devices)
+    fetching_s = fetches_s[path].sum()
     losses: list[tuple[float, Callable[[Estimate, str], str]]] = [
-        (on_path_s[: Activity.OPTIMIZER].sum() - passes_s.max(), _bubble),
+        (on_path_s[: Activity.OPTIMIZER].sum() - fetching_s - passes_s.max(), _bubble),
         (passes_s.max() - passes_s.mean(), partial(_imbalance, int(passes_s.argmax()))),
         (estimate.step_time_s - on_path_s.sum(), _transfers),
         (on_path_s[Activity.OPTIMIZER], _optimizer),
         (on_path_s[Activity.TIE_REDUCTION], _tie_reduction),
-        (on_path_s[Activity.GRADIENT_REDUCTION :].sum(), _gradient_reduction),
+        (on_path_s[Activity.GRADIENT_REDUCTION : Activity.LOADING].sum(), _gradient_reduction),
+        (on_path_s[Activity.LOADING] + fetching_s, _loading),
     ]
     lost_s, describe = max(losses, key=lambda loss: loss[0])
     if lost_s <= _NEGLIGIBLE_SHARE * estimate.step_time_s:
         return _compute(estimate)
     share = lost_s / estimate.step_time_s
     return describe(estimate, f"{format_seconds(lost_s)}, {share:.0%} of the step")
+
+
+def _fetches_s(spans: Spans) -> Array:
+    """The part of each span that loads a micro-batch."""
+    costs = spans.estimate.setup.layout.costs
+    if not isinstance(costs, ProfiledCosts):
+        return np.zeros(len(spans))
+    return np.where(spans.activity == Activity.FORWARD, np.take(costs.load_each_s, spans.stage), 0)
+
+
+def _loading(estimate: Estimate, cost: str) -> str:
+    advice = "Try more workers, or prefetching."
+    return f"The pipeline waits for the data loader, or other work on the host: {cost}. {advice}"
 
 
 def _allows(estimate: Estimate, **changes: Any) -> bool:
@@ -77,7 +96,19 @@ def _bubble(estimate: Estimate, cost: str) -> str:
 
 def _imbalance(device: int, estimate: Estimate, cost: str) -> str:
     job = estimate.job
-    if job.model.costs or job.pipeline.stages:
+    costs = job.model.costs
+    slowdown = job.variation.slow_devices.get(device, 1.0)
+    if costs and (slowdown := slowdown * costs.slow_devices.get(device, 1.0)) > 1:
+        return (
+            f"Device {device} is a slow rank: the same operators take {slowdown:.2g} times as long "
+            f"there, and the others wait for it: {cost}. Try replacing it, or moving work off it."
+        )
+    if costs:
+        own = estimate.setup.partition.stages_on[device]
+        times_s = [s.forward_s + s.input_grad_s + s.weight_grad_s for s in estimate.stages]
+        heaviest = max(own, key=times_s.__getitem__)
+        advice = f"Try moving work off device {device}'s heavy stage {heaviest}."
+    elif job.pipeline.stages:
         advice = f"Try moving work off device {device}."
     elif job.pipeline.split == "balanced":
         advice = "No split of whole blocks is more even, so try fewer stages."

@@ -21,6 +21,7 @@ class Activity(IntEnum):
     TIE_REDUCTION = 5
     GRADIENT_REDUCTION = 6
     WEIGHT_GATHERING = 7
+    LOADING = 8
 
     @property
     def label(self) -> str:
@@ -42,6 +43,7 @@ LOOKS = {
     Activity.TIE_REDUCTION: Look("T", PURPLE, "magenta"),
     Activity.GRADIENT_REDUCTION: Look("R", BLUE, "blue"),
     Activity.WEIGHT_GATHERING: Look("G", VERMILION, "red"),
+    Activity.LOADING: Look("L", GREY, "default"),
 }
 
 _MEMORY_COLOURS = {

@@ -22,6 +22,7 @@ _BY_KIND = {
     Kind.UNSHARD: Activity.WEIGHT_GATHERING,
 }
 _BY_PHASE = {
+    "load": Activity.LOADING,
     "update": Activity.OPTIMIZER,
     "reduce_tie": Activity.TIE_REDUCTION,
     "gather_weights": Activity.WEIGHT_GATHERING,

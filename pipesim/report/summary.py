@@ -12,6 +12,7 @@ from pipesim.report.text import abbreviated, count, listing, one_line, quantity,
 from pipesim.results import Result
 from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.schedule.catalogue import WRITTEN, entry_for
+from pipesim.search.other_schedules import other_schedules
 from pipesim.simulation.estimate import DeviceEstimate, Estimate
 
 if TYPE_CHECKING:
@@ -169,6 +170,9 @@ def advice(estimate: Estimate) -> Iterator[Fact]:
     if estimate.overflow:
         yield Fact("Overflow", estimate.overflow.message)
     yield Fact("Bottleneck", bottleneck(Spans.of(estimate)))
+    if others := other_schedules(estimate):
+        times = (f"{name} {format_seconds(time_s)}" for name, time_s in others.items())
+        yield Fact("Instead", ", ".join(times))
 
 
 def _budget(estimate: Estimate) -> Iterator[Fact]:

@@ -12,6 +12,7 @@ from pipesim.scenario.fields import (
     LocalPath,
     Positive,
     Registered,
+    Seconds,
     Section,
     Share,
     Whole,
@@ -176,6 +177,14 @@ class Variation(Section):
 
     slow_devices: dict[Rank, Positive] = Field(
         {}, description="How many times longer each pipeline rank computes, such as `{2: 1.3}`."
+    )
+    slow_layers: dict[str, tuple[Positive, Positive]] = Field(
+        {},
+        description="How many times longer layers take than predicted, forward and backward, "
+        "such as `{block.0..7: [1.2, 1.1]}`. A loss goes with the layer that it reads.",
+    )
+    stall: Seconds = Field(
+        0.0, description="How long all devices wait before each step, as for the data loader."
     )
     jitter: Share = Field(0.0, description="Relative deviation of each action's time; seeded.")
     trials: Count = Field(20, le=10_000, description="Steps simulated for the spread of times.")

@@ -13,6 +13,7 @@ from pipesim.scenario.fields import (
     Seconds,
     Section,
     Share,
+    Whole,
     local_path,
 )
 from pipesim.scenario.layers import InputEntry, LayerEntry
@@ -30,6 +31,21 @@ class ProfiledTimes(Section):
     input_grad: Seconds | list[Seconds] | None = Field(None, description="The input gradient.")
     weight_grad: Seconds | list[Seconds] | None = Field(None, description="The weight gradient.")
     transfer: Seconds = Field(0.0, description="Delay on each hop between devices; never queues.")
+    send: Seconds = Field(0.0, description="How long a device stalls after a pass that sends.")
+    load: Seconds | list[Seconds] | None = Field(
+        None, description="Once a step, before the device's first pass: loading the batch."
+    )
+    load_each: Seconds | list[Seconds] | None = Field(
+        None, description="Before each forward pass: loading its micro-batch."
+    )
+    update: Seconds | list[Seconds] | None = Field(
+        None, description="Once a step, after the device's last pass: reductions and the optimizer."
+    )
+    slow_devices: dict[Whole, Positive] = Field(
+        {},
+        description="How many times slower each pipeline rank was than its peers. The times "
+        "include that, so it only tells a slow rank from a heavy stage.",
+    )
 
 
 class Lora(Section):

@@ -76,7 +76,9 @@ def idle_account(program: Program, timeline: Timeline, device: int) -> Idle:
         if len(phase.devices) > 1 and message >= 0:
             spent_s = min(gap_s[task - span.start], workload.duration_s[workload.sender[message]])
             gap_s[task - span.start] -= spent_s
-        if phase.kind != "update":
+        if phase.kind == "load":
+            gap_s[task - span.start] += spent_s
+        elif phase.kind != "update":
             reductions_s[phase.kind if phase.kind in reductions_s else "other"] += float(spent_s)
 
     forwards = np.flatnonzero(kind == Kind.F)

@@ -22,7 +22,7 @@ from pipesim.partition.stages import Partition, Placement, TiedWeight, chain, cu
 from pipesim.program.costs import Costs, Phase
 from pipesim.program.lowering import lower
 from pipesim.program.program import Program
-from pipesim.program.step_end import closing_phases
+from pipesim.program.step_end import step_phases
 from pipesim.scenario import Scenario
 from pipesim.schedule.actions import Schedule
 from pipesim.schedule.csv_format import WrittenSchedule
@@ -68,7 +68,7 @@ class Layout:
         return [*self.doubts, *self.refusals, *self.job.framework.defects(self.job)]
 
     def program_for(self, schedule: Schedule) -> Program:
-        phases = closing_phases(self.job, self.partition, schedule)
+        phases = step_phases(self.job, self.partition, schedule)
         blocking = self.job.runtime.sends == "blocking"
         schedule = schedule.repeated(self.job.batch.rounds, self.job.micro_batches)
         return lower(
@@ -201,7 +201,7 @@ def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layou
     if graph is None:
         assert job.model.costs
         partition = chain(placement, job.trains)
-        return Layout(job, partition, ProfiledCosts(job.model.costs, len(placement)), warnings)
+        return Layout(job, partition, ProfiledCosts(job.model.costs, partition), warnings)
     layer_costs = cost_layers(job, graph)
     partition = cut(graph, _groups(layer_costs, placement), placement)
     warnings += (*graph.warnings, *_doubts(layer_costs))
@@ -222,6 +222,8 @@ def _doubts(costs: LayerCosts) -> Iterator[str]:
         )
     for name in dict.fromkeys(each.name for each in cluster.devices if dtype not in each.flops):
         yield f"{name} lists no rate for {dtype}, so that of its nearest format is assumed."
+    for name in sorted(costs.factors.keys() - {each.name for each in costs.graph.all_layers})[:1]:
+        yield f"`variation.slow_layers` names {name!r}, which is no layer of this model."
     if job.training and job.training.recompute == "selective":
         bodies = {layer.body for layer in costs.graph.layers}
         if not any(isinstance(node.op, Attention) for body in bodies for node in body.nodes):

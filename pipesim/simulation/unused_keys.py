@@ -73,7 +73,8 @@ def _of_a_step(scenario: Scenario) -> Iterator[_Unused]:
 def _with_costs(scenario: Scenario) -> Iterator[_Unused]:
     for name in ("link", "network", "devices_per_node"):
         yield f"hardware.{name}", "has no effect, since `model.costs.transfer` times every hop."
-    keys = ["pipeline.stages", "batch.data", "batch.padding"]
+    yield "variation.stall", "is `model.costs.load` where there are only times."
+    keys = ["variation.slow_layers", "pipeline.stages", "batch.data", "batch.padding"]
     keys += ["parallel.tensor", "parallel.sequence", "parallel.zero", "parallel.context"]
     keys += ["parallel.shard", "parallel.expert", "parallel.expert_tensor"]
     keys += [f"runtime.{name}" for name in Runtime.model_fields]

@@ -18,6 +18,7 @@ from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
+from pipesim.partition.split import layer_factors
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
 from pipesim.search.plan import splits
@@ -58,7 +59,8 @@ class SearchNode(NamedTuple):
 class Explorer:
     def __init__(self, scenario: Scenario):
         self.space, self._token = Space(scenario), uuid4()
-        self._outline = Outline(self.space.graph) if self.space.graph else None
+        factors = layer_factors(scenario.variation)
+        self._outline = Outline(self.space.graph, factors) if self.space.graph else None
         self._graph = cache(self._build_graph)
         self._table = lru_cache(512)(self._build_table)
         self._analysis = lru_cache(1024)(self._build_analysis)

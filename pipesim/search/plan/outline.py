@@ -3,7 +3,7 @@
 A unit is what a split counts: a block or, in a model without blocks, a layer.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +17,8 @@ _HASH_BASE = 0x9E3779B97F4A7C15
 
 
 class Outline:
-    def __init__(self, graph: Graph):
+    def __init__(self, graph: Graph, factors: Mapping[str, Hashable]):
+        """`factors` are those of `variation.slow_layers`, by layer."""
         layers, positions = graph.layers, unit_positions(graph)
         self.units, self.layers = len(positions), len(layers)
         self.starts = np.array([*positions, positions[-1] + 1])
@@ -43,7 +44,9 @@ class Outline:
         self.shared = shared
         """For each layer, its weights that have other uses too."""
         self.units_share_weights = any(shared[positions[0] : positions[-1] + 1])
-        self.cost_class = _first_equal(_cost_key(graph, i, skips) for i in range(len(layers)))
+        self.cost_class = _first_equal(
+            (_cost_key(graph, i, skips), factors.get(each.name)) for i, each in enumerate(layers)
+        )
         """For each layer, the first that costs the same."""
         kind = _first_equal(zip(self.cost_class.tolist(), shared, strict=True))
         self.kinds: list[int] = kind.tolist()

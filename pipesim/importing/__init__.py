@@ -1,0 +1,1 @@
+"""`import`: the scenario of a job that exists already."""

@@ -1,0 +1,73 @@
+"""A Chrome trace, read a piece at a time, since a whole one may not fit in memory."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from pydantic_core import from_json
+
+from pipesim import limits
+from pipesim.errors import ScenarioError
+
+_PIECE_CHARACTERS = 2**18
+_GZIP_MAGIC = b"\x1f\x8b"
+_EVENTS_START = re.compile(r'"traceEvents"\s*:\s*\[')
+_LAST_EVENT_END = re.compile(r'.*\}(?=\s*,\s*\{\s*")', re.DOTALL)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open("rb") as file:
+            is_packed = file.peek(2).startswith(_GZIP_MAGIC)
+            content: Any = gzip.GzipFile(fileobj=file) if is_packed else file
+            encoding = json.detect_encoding(content.peek(4)[:4])
+            # The profiler copies operators' names byte for byte, valid or not.
+            yield io.TextIOWrapper(content, encoding, errors="replace", newline="")
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ScenarioError(f"cannot read {path}: {reason}.") from None
+
+
+def is_trace(path: Path) -> bool:
+    with _opened(path) as text:
+        return bool(_EVENTS_START.search(text.read(limits.FILE_BYTES)))
+
+
+def event_batches(path: Path, header: dict[str, Any]) -> Iterator[list[Any]]:
+    """Once they are all read, `header` has the trace's other keys."""
+    with _opened(path) as text:
+        pending = text.read(limits.FILE_BYTES)
+        start = _EVENTS_START.search(pending)
+        assert start
+        head, pending = pending[: start.end()], pending[start.end() :]
+        # What is left over doubles the next piece, so a fault costs few attempts.
+        while piece := text.read(max(_PIECE_CHARACTERS, len(pending))):
+            events, pending = _whole_events(pending + piece)
+            yield events
+            if len(pending) > limits.TRACE_EVENT_BYTES:
+                limit = f"{limits.TRACE_EVENT_BYTES:,} bytes"
+                message = f"this is not valid JSON, or has an event past the limit of {limit}."
+                raise ScenarioError(message, file=str(path))
+    try:
+        header |= from_json(head + pending)
+        yield header.pop("traceEvents")
+    except (ValueError, TypeError, KeyError):
+        message = "this is not a whole trace in valid JSON. Was it cut short? Export it again."
+        raise ScenarioError(message, file=str(path)) from None
+
+
+def _whole_events(text: str) -> tuple[list[Any], str]:
+    """Those at the start of the text, and the rest of it."""
+    if not (last := _LAST_EVENT_END.match(text)):
+        return [], text
+    try:
+        return from_json(f"[{last[0]}]"), text[last.end() :].partition(",")[2]
+    except ValueError:  # that brace was inside an event
+        return [], text

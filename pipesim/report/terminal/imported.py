@@ -1,0 +1,33 @@
+"""What `import` found."""
+
+from rich.console import Console
+
+from pipesim.api import estimate
+from pipesim.importing.api import ImportedJob
+from pipesim.report import summary
+from pipesim.report.summary import Fact
+from pipesim.report.terminal import show_facts, table
+from pipesim.scenario.units import format_seconds
+
+
+def show_imported(console: Console, imported: ImportedJob) -> None:
+    replayed, measured_s = estimate(imported.scenario), imported.measured_step_time_s
+    times_s = {"replayed": replayed.step_time_s, "predicted": imported.predicted_step_time_s}
+    others = [
+        f"{how} {format_seconds(time_s)} ({time_s / measured_s - 1:+.1%})"
+        for how, time_s in times_s.items()
+        if time_s and measured_s
+    ]
+    step = Fact("Step time", f"measured {format_seconds(measured_s)}", ", ".join(others))
+    show_facts(console, [step, Fact("Layout", summary.layout(replayed)), *summary.advice(replayed)])
+    headings = ["Stage", "Rank", "Forward", "Backward"]
+    if imported.predicted_step_time_s is not None:
+        headings += ["Predicted forward", "Predicted backward"]
+    rows = []
+    for index, stage in enumerate(imported.stages):
+        passes_s = (stage.measured_forward_s, stage.measured_backward_s)
+        predicted_s = (stage.predicted_forward_s, stage.predicted_backward_s)
+        cells = (format_seconds(each) for each in (*passes_s, *predicted_s) if each is not None)
+        rows.append([index, imported.ranks[stage.device], *cells])
+    console.print("", table(headings, rows), "")
+    show_facts(console, summary.notes(imported))

@@ -1,0 +1,62 @@
+"""Kernels on streams, a host that runs ahead, replicas, and clocks that differ."""
+
+import pytest
+from gpu_traces import planted, write_traces
+
+import pipesim
+from pipesim.report.summary import advice
+
+FORWARD_S = [0.010, 0.011, 0.010, 0.012]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "devices", "micro_batches", "annotated"),
+    [
+        ("1f1b", 4, 8, False),
+        ("gpipe", 4, 4, False),
+        ("interleaved-1f1b", 2, 6, False),
+        ("interleaved-1f1b", 2, 2, False),
+        ("zb-v", 2, 4, True),
+    ],
+)
+def test_the_planted_step_is_found(tmp_path, schedule, devices, micro_batches, annotated):
+    job = planted(schedule, FORWARD_S, devices, micro_batches)
+    step_s = write_traces(tmp_path, [job], annotated, skew_s=-7.3)
+    imported = pipesim.import_job(tmp_path)
+    costs = imported.scenario["model"]["costs"]
+    assert imported.scenario["pipeline"] == job["pipeline"]
+    assert imported.scenario["batch"] == job["batch"]
+    for key, value in job["model"]["costs"].items():
+        assert costs[key] == pytest.approx(value, rel=1e-3), key
+    assert imported.replayed_step_time_s == pytest.approx(step_s, rel=1e-3)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+def test_the_replica_with_the_slow_rank_is_replayed(tmp_path, schedule):
+    healthy = planted(schedule, [0.01] * 3, 3, 6)
+    slow = healthy | {"variation": {"slow_devices": {1: 2}}}
+    step_s = write_traces(tmp_path, [healthy, slow], skew_s=0.25)
+    imported = pipesim.import_job(tmp_path)
+    assert imported.ranks == [1, 3, 5]
+    assert imported.scenario["model"]["costs"]["slow_devices"] == {1: 2}
+    assert imported.replayed_step_time_s == pytest.approx(step_s, rel=1e-3)
+
+
+def test_a_slow_data_loader_is_the_bottleneck(tmp_path):
+    step_s = write_traces(tmp_path, [planted("1f1b", FORWARD_S, 4)], stall_s=0.2)
+    estimate = pipesim.estimate(pipesim.import_job(tmp_path).scenario)
+    assert estimate.step_time_s == pytest.approx(step_s, rel=1e-3)
+    assert "data loader" in next(advice(estimate)).value
+    for device in estimate.devices:
+        assert device.busy_s + sum(vars(device.idle).values()) == pytest.approx(
+            estimate.step_time_s
+        )
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+@pytest.mark.parametrize("missing", range(4))
+def test_a_missing_rank_is_refused(tmp_path, schedule, missing):
+    write_traces(tmp_path, [planted(schedule, FORWARD_S, 4, 4)])
+    (tmp_path / f"rank-{missing}.json").unlink()
+    with pytest.raises(pipesim.ScenarioError, match="every rank"):
+        pipesim.import_job(tmp_path)
