@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from itertools import product
+from itertools import groupby, product
 from math import gcd
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -97,6 +97,14 @@ class _Degrees(NamedTuple):
     def devices(self) -> int:
         return self.pipeline * self.tensor * self.data
 
+    @property
+    def micro_batches(self) -> int:
+        return 4 * self.pipeline
+
+    @property
+    def rung(self) -> tuple[int, bool]:
+        return self.devices, self.recompute != "none"
+
 
 def init(
     model: str | os.PathLike[str], path: str | Path | None = None, *, device: str | None = None
@@ -160,9 +168,12 @@ def _for_transformer(model: str, folder: Path, device_name: str) -> str:
     }
     here = {"source": _quoted(source), "device": _quoted(device_name)}
     there = {"source": _quoted(source, folder), "device": _quoted(device_name, folder)}
-    for degrees in _ladder(sizes, device):
-        if _fits(_filled(degrees, fixed | here), degrees):
-            return _filled(degrees, fixed | there)
+    for _, equals in groupby(_ladder(sizes, device), key=lambda each: each.rung):
+        rates = ((_samples_per_s(_filled(each, fixed | here), each), each) for each in equals)
+        fitting = (each for each in rates if each[0])
+        # How experts are spread can change the speed severalfold, so those layouts are compared.
+        if best := max(fitting, default=None) if sizes.experts else next(fitting, None):
+            return _filled(best[1], fixed | there)
     message = f"found no layout of {model} that fits on {device.name}."
     raise ScenarioError(f"{message} Choose a device with more memory.", "--device")
 
@@ -183,35 +194,42 @@ def _sizes(source: str) -> Transformer:
 
 
 def _ladder(sizes: Transformer, device: Device) -> list[_Degrees]:
-    """Replicas, which shard the optimizer's state, come only after the widest tensor group."""
-    pipelines = sorted({min(2**power, sizes.layers) for power in range(2, 8)})
+    """Replicas, which shard the optimizer's state, come only after the widest tensor group.
+
+    Experts are spread over replicas instead, which needs neither that nor a deep pipeline.
+    """
+    depths = (4, 8, 16) if sizes.experts else (4, 8, 16, 32, 64, 128)
+    pipelines = sorted({min(depth, sizes.layers) for depth in depths})
     heads = sizes.kv_heads or sizes.heads
     tensors = [
         each for each in (1, 2, 4, 8) if each <= device.devices_per_node and not heads % each
     ]
     groups = [(each, 1) for each in tensors] + [(tensors[-1], 4**power) for power in range(1, 5)]
+    if sizes.experts:
+        groups += [(1, 2**power) for power in range(1, 9) if (1, 2**power) not in groups]
     options = product(pipelines, groups, ("none", "full"))
     ladder = (
         _Degrees(depth, tensor, data, mode, gcd(sizes.experts or 1, tensor * data))
         for depth, (tensor, data), mode in options
     )
-    return sorted(ladder, key=lambda each: (each.devices, each.recompute != "none"))
+    return sorted(ladder, key=lambda each: each.rung)
 
 
-def _fits(text: str, degrees: _Degrees) -> bool:
-    """A model may refuse a tensor degree. Any other refusal is for the user to see."""
+def _samples_per_s(text: str, degrees: _Degrees) -> float:
+    """0 if it does not fit. A model may refuse a tensor degree; other refusals are the user's."""
     try:
-        return bool(fit(prepare(api.load(Document("starter", text.encode()).parse()))))
+        figures = fit(prepare(api.load(Document("starter", text.encode()).parse())))
     except ScenarioError:
         if degrees.tensor == 1:
             raise
-        return False
+        return 0
+    return degrees.data * degrees.micro_batches / figures[1] if figures else 0
 
 
 def _filled(degrees: _Degrees, values: dict[str, Any]) -> str:
     derived = {
         "devices": degrees.devices,
-        "micro_batches": 4 * degrees.pipeline,
+        "micro_batches": degrees.micro_batches,
         "sequence": str(degrees.tensor > 1).lower(),
         "zero": int(degrees.data > 1),
     }

@@ -52,6 +52,14 @@ def test_a_large_model_gets_degrees_that_fit():
     assert 16 <= estimate.scenario.parallel.pipeline * estimate.scenario.parallel.tensor <= 32
 
 
+def test_experts_are_spread_over_replicas_and_not_over_a_wide_tensor_group():
+    starter = pipesim.init(model_folder("mixtral", {"model_type": "mixtral"}))
+    degrees = starter.scenario.parallel
+    assert degrees.tensor == 1
+    assert degrees.expert == degrees.data > 1
+    assert pipesim.estimate(starter.path).fits
+
+
 def test_a_copy_of_an_example_means_the_same():
     for name in bundled_scenarios():
         assert pipesim.init(name).scenario.stated() == pipesim.load(name).stated()
