@@ -70,17 +70,21 @@ class _Names:
 
     @cached_property
     def _theirs(self) -> dict[str, list[str]]:
-        return self._by_name(self._graph.other_names)
+        return self._by_name(self._in_transformers)
 
     @cached_property
     def _others(self) -> dict[str, list[str]]:
         """Our own, and those of checkpoints."""
-        graph = self._graph
-        if not (family := graph.family):
+        if not (family := self._graph.family):
             return {}
         return self._by_name(
-            lambda name: [name, *chain(*map(family.spellings, graph.other_names(name)))]
+            lambda name: [name, *chain(*map(family.spellings, self._in_transformers(name)))]
         )
+
+    def _in_transformers(self, weight: str) -> list[str]:
+        family = self._graph.family
+        apart = family.name_in_each_expert(weight) if family else None
+        return self._graph.other_names(weight) + ([apart] if apart else [])
 
     def _by_name(self, names_of: Callable[[str], list[str]]) -> dict[str, list[str]]:
         """With a dot at each end, so that every part lies between two."""

@@ -79,9 +79,8 @@ def _linear_modules(graph: Graph, layer: Layer) -> Iterator[_Module]:
             ours = f"{_owner(graph, names[node.operands[1]])}.weight"
             name = (family.parameter_name(ours) if family else ours).removesuffix(".weight")
             fused[name] = (*fused.get(name, ()), node)
-            if family and _is_routed(node) and not family.transposes_experts:
-                own = family.expert_name(node.name.rpartition(".")[2])
-                apart.append(_Module(f"{name.rpartition('.')[0]}.{own}", layer.name, (node,)))
+            if family and (own := family.name_in_each_expert(ours)):
+                apart.append(_Module(own.removesuffix(".weight"), layer.name, (node,)))
     for name, nodes in fused.items():
         yield _Module(name, layer.name, nodes, is_parameter=_is_routed(nodes[0]))
     yield from apart

@@ -140,6 +140,7 @@ def test_frozen_takes_ranges_negation_and_hugging_face_names(patterns, same_as):
     ("family", "pattern", "weight"),
     [
         ("mixtral", "layers.0.block_sparse_moe.gate", "block.0.ffn.router.weight"),
+        ("mixtral", "layers.1.*.experts.*.w3", "block.1.ffn.experts.up.weight"),
         ("gpt_neox", "embed_out", "head.weight"),
     ],
 )
@@ -157,7 +158,7 @@ def test_kimi_k2_is_a_deepseek_v3():
     ("family", "targets", "adapters"),
     [
         ("mixtral", ["w1", "w2"], "gate.A gate.B down.A down.B"),
-        ("qwen3_moe", ["gate_proj", "up_proj"], "gate.A gate.B up.A up.B"),
+        ("qwen3_moe", ["gate_proj", "experts.*.up_proj"], "gate.A gate.B up.A up.B"),
         ("gpt_oss", ["gate_up_proj"], "gate.A gate.B up.B"),
         ("llama4_text", ["down_proj"], ""),
         ("llama4_text", ["experts.down_proj"], "down.A down.B"),

@@ -142,6 +142,14 @@ class Family:
         """Of one expert's `gate`, `up` or `down`, where each expert is stored apart."""
         return self.expert_names.get(part, f"{part}_proj")
 
+    def name_in_each_expert(self, weight: str) -> str | None:
+        """The hub's name, with `*` for the expert's number, if it has that weight of each apart."""
+        if self.transposes_experts or EXPERTS not in weight or not weight.startswith("block."):
+            return None
+        part, _, kind = weight.partition(EXPERTS)[2].partition(".")
+        block = self.parameter_name(weight).partition(".experts.")[0]
+        return f"{block}.experts.*.{self.expert_name(part)}.{kind}"
+
     def spellings(self, name: str) -> Iterator[str]:
         """What checkpoints call a parameter of the language model."""
         older = [name.replace(now, then) for now, then in self.older_names.items() if now in name]
