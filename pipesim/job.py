@@ -231,6 +231,8 @@ def count_micro_batches(scenario: Scenario, replicas: int, in_rows: int | None =
         sizes = [most]
         if least < batch.global_size < most:
             sizes = [batch.global_size // replicas * replicas + n for n in (0, replicas)]
+        elif count > 1 and not batch.batches_per_step:
+            sizes = [most - batch.rounds * each, least]
         raise ScenarioError(
             f"is {batch.global_size}, but {count} micro-batches of {batch.micro_batch_size} on "
             f"{replicas} replicas{rounds} make {most}. Only the last can be shorter, and alike on "

@@ -22,6 +22,7 @@ from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.matmul import Linear
 from pipesim.ops.routing import BalancingLoss
 from pipesim.ops.tensors import Spec
+from pipesim.parallel.context import check_exchange
 from pipesim.parallel.shard import shard
 from pipesim.partition.split import layer_factors
 
@@ -89,6 +90,7 @@ class LayerCosts:
         self._memo = memo or Memo()
         self.shard = shard(graph, cluster.mesh, self.vocab_multiple).local
         """The graph as one rank of the mesh runs it."""
+        check_exchange(self.shard, job.runtime.context_exchange)
         self.state = ModelState(job, self.shard, self.profile)
         self.ranks = self._ranks()
         self._recompute = job.training.recompute if job.training else "none"

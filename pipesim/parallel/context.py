@@ -9,7 +9,7 @@ from dataclasses import replace
 from math import lcm
 
 from pipesim.errors import ScenarioError
-from pipesim.model.divisors import divisors, nearest
+from pipesim.model.divisors import IndivisibleError, divisors, require_divisor
 from pipesim.model.graph import Body, Graph, Layer
 from pipesim.ops.attention import Attention
 from pipesim.ops.collectives import SEQUENCE_DIM
@@ -42,13 +42,23 @@ def check_context(graph: Graph, mesh: Mesh) -> None:
         parts = lcm(parts, mesh.size("tp"))
         reason += f", and shares them among {mesh.size('tp')} tensor ranks"
     if seq % (step := parts * ranks):
-        degrees = nearest(ranks, [1] if seq % parts else divisors(seq // parts))
         lengths = [str(each) for each in (seq // step * step, -(-seq // step) * step) if each]
-        raise ScenarioError(
+        raise IndivisibleError.of(
             f"{ranks} ranks cannot share batch.seq = {seq}. {reason}. The nearest degrees that "
-            f"work: {degrees}. The nearest lengths: {', '.join(lengths)}.",
+            f"work: {{}}. The nearest lengths: {', '.join(lengths)}.",
+            ranks,
+            [1] if seq % parts else divisors(seq // parts),
             KEY,
         )
+
+
+def check_exchange(local: Graph, exchange: str) -> None:
+    """`local` is one rank's graph."""
+    name = "the heads of a tensor rank, which `context_exchange: all-to-all` shares"
+    for body in local.bodies if exchange == "all-to-all" else ():
+        for node in body.nodes:
+            if isinstance(node.op, RingAttention):
+                require_divisor(node.op.ranks, node.op.core.heads, name, KEY)
 
 
 def shard_context(local: Graph, whole: Graph, mesh: Mesh) -> Graph:

@@ -125,6 +125,10 @@ def layout(estimate: Estimate) -> str:
     batches = f"{job.batch.rounds:,} rounds of " * (job.batch.rounds > 1) + batches
     batches += f" (the last of {job.last_micro_batch_size:,})" * job.has_short_micro_batch
     if others := [f" x {name} {degree:,}" for name, degree in degrees.items() if degree > 1]:
+        groups = {key: getattr(job.parallel, key) for key in ("expert", "expert_tensor")}
+        others += [f", {name} {degree:,}" for name, degree in groups.items() if degree > 1]
+        if job.parallel.zero and (shard := job.parallel.shard):
+            others.append(f", shard {shard:,}")
         hardware += f" (pipeline {job.pipeline_ranks}{''.join(others)})"
     work = "training" if job.trains else "inference"
     stages = count(len(estimate.stages), "stage")

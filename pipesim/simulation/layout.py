@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pipesim.cost.breakdown import OpEstimate, by_op, model_flops
 from pipesim.cost.layers import LayerCosts, Memo
@@ -14,6 +15,7 @@ from pipesim.frameworks import FRAMEWORKS
 from pipesim.frameworks.base import Framework, Refusal
 from pipesim.hardware.cluster import Cluster
 from pipesim.job import Job
+from pipesim.model.divisors import IndivisibleError
 from pipesim.model.graph import Graph
 from pipesim.ops.attention import Attention
 from pipesim.partition import split
@@ -202,10 +204,20 @@ def lay_out(scenario: Scenario, written: WrittenSchedule | None = None) -> Layou
         assert job.model.costs
         partition = chain(placement, job.trains)
         return Layout(job, partition, ProfiledCosts(job.model.costs, partition), warnings)
-    layer_costs = cost_layers(job, graph)
+    try:
+        layer_costs = cost_layers(job, graph)
+    except IndivisibleError as error:
+        raise error.among_working(partial(_try_degree, scenario, written, error.key)) from None
     partition = cut(graph, _groups(layer_costs, placement), placement)
     warnings += (*graph.warnings, *_doubts(layer_costs))
     return ModelLayout(job, partition, StageCosts(layer_costs, partition), warnings)
+
+
+def _try_degree(scenario: Scenario, written: WrittenSchedule | None, key: str, degree: int) -> None:
+    other = scenario.updated(parallel={key.removeprefix("parallel."): degree})
+    job, _, graph = resolve(other, written)
+    assert graph
+    cost_layers(job, graph)
 
 
 def cost_layers(job: Job, graph: Graph, memo: Memo | None = None) -> LayerCosts:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from scenario_kit import tiny_lm
 
 import pipesim
 
@@ -62,3 +63,8 @@ def test_the_bundled_scenario_passes_on_three_different_micro_batches():
     assert result.parity.verdict == "pass"
     micro_batches = np.split(result.parity.outputs["project"], 3)
     assert len({each.tobytes() for each in micro_batches}) == 3
+
+
+def test_adapters_on_shared_blocks_pass_though_they_start_with_no_effect():
+    scenario = tiny_lm(model__transformer__distinct_blocks=2, model__lora={"rank": 2})
+    assert pipesim.verify(scenario).verdict == "pass"

@@ -59,7 +59,7 @@ def test_rows_reach_their_experts_in_order_and_come_back():
 @pytest.mark.parametrize(
     ("scenario", "message"),
     [
-        (tiny_moe(parallel={"data": 3, "expert": 3}), "experts = 4. The nearest that do: 1, 2, 4"),
+        (tiny_moe(parallel={"data": 3, "expert": 3}), r"experts = 4. The nearest that do: 1\."),
         (tiny_moe(parallel={"data": 2, "expert": 4}), "data = 2. The nearest that do: 1, 2"),
         (tiny_moe(parallel={"data": 5, "expert_tensor": 5}), "an expert's width = 12"),
         (tiny_moe(model__transformer__experts_per_token=5), "4 experts to choose from"),

@@ -89,7 +89,7 @@ def test_a_resume_changes_nothing():
         (tiny_lm(training=RESUMED | {"steps": 1}), "training"),
         (
             tiny_lm(training__resume={"step": 1, "parallel": {"data": 3}}),
-            "training.resume.parallel",
+            "training.resume.parallel.data",
         ),
     ],
 )

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pipesim.cost.kernel_rules.work import Site, Work, in_fp32, memory_bound
-from pipesim.model.divisors import require_divisor
 from pipesim.ops.base import Kernel, streaming
 from pipesim.ops.ring_attention import RingAttention
 from pipesim.ops.tensors import Spec
@@ -74,8 +73,6 @@ class _Ring:
     def by_heads(self, plain: Callable[[Site], Work]) -> Work:
         """Ulysses (Jacobs et al., 2023): each rank gets all tokens for a share of the heads."""
         core, ranks, site = self._core, self._ranks, self._site
-        name = "the heads of a tensor rank, which `context_exchange: all-to-all` shares"
-        require_divisor(ranks, core.heads, name, "parallel.context")
         heads, kv_heads = local_heads(core.heads, ranks), local_heads(core.kv_heads, ranks)
         qkv = [*map(self._op.whole, self._qkv(heads, kv_heads))]
         work = plain(self._with(heads, kv_heads, *qkv))

@@ -5,6 +5,7 @@ from math import inf
 
 from pipesim.errors import ScenarioError
 from pipesim.frameworks import exportable
+from pipesim.model.divisors import IndivisibleError
 from pipesim.parity.result import Parity
 from pipesim.partition.split import by_counts
 from pipesim.progress import Progress, silent
@@ -22,7 +23,16 @@ from pipesim.search.results import Plan, Plans, Shortfall
 from pipesim.search.workers import Workers
 
 # Of the reasons why choices were left out, those on these keys explain the most.
-_TELLING_KEYS = ("runtime.framework", "batch.global_size", "parallel.tensor", "parallel.sequence")
+_TELLING_KEYS = (
+    "runtime.framework",
+    "batch.global_size",
+    "parallel.tensor",
+    "parallel.sequence",
+    "parallel.context",
+    "parallel.shard",
+    "parallel.expert_tensor",
+    "parallel.expert",
+)
 
 
 def plan(scenario: Scenario, top: int, workers: Workers, progress: Progress) -> Plans:
@@ -87,6 +97,16 @@ def _check(space: Space, top: int) -> None:
         raise ScenarioError(message, "variation.jitter")
     if space.graph and isinstance(split, list):
         by_counts(space.graph, split)
+    try:
+        _require_layouts(space)
+    except IndivisibleError as error:
+        name = error.key.removeprefix("parallel.")
+        raise error.among_working(
+            lambda n: _require_layouts(Space(scenario.updated(parallel={name: n}), space.graph))
+        ) from None
+
+
+def _require_layouts(space: Space) -> None:
     if not any(map(space.choices, space.configs)):
         raise _why_empty(space)
 

@@ -13,9 +13,10 @@ from pipesim.frameworks import FRAMEWORKS
 from pipesim.frameworks.base import Framework, Refusal, Ties
 from pipesim.hardware.cluster import devices_of
 from pipesim.job import Job
-from pipesim.model.divisors import divisors
+from pipesim.model.divisors import divisors, require_divisor
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
+from pipesim.parallel.context import check_exchange
 from pipesim.parallel.expert import check_experts
 from pipesim.parallel.mesh import Mesh
 from pipesim.parallel.shard import shard
@@ -160,11 +161,15 @@ class Space:
             for replica in product(pipelines, *options)
             if count % prod(replica) == 0
             and parallel.data in (None, count // prod(replica))
+            and self._possible(replica[0])
             and self._has_groups(replica, count // prod(replica))
             and self._can_shard(replica[1:])
-            and self._possible(replica[0])
         ]
         if not degrees:
+            try:
+                require_divisor(parallel.context, count, "hardware.count", "parallel.context")
+            except ScenarioError as error:
+                self.objections.append(error)
             message = f"no {' x '.join(DEGREE_KEYS)} that the other keys allow makes {count}."
             self.objections.append(ScenarioError(message, "hardware.count"))
         if self.scenario.batch.global_size is None:  # more replicas would make a larger step
@@ -191,11 +196,12 @@ class Space:
             self._shardable[key] = True
             try:
                 if self.graph and self.graph.is_shardable:
-                    shard(self.graph, Mesh(sequence_parallel=sequence, **sizes))
+                    local = shard(self.graph, Mesh(sequence_parallel=sequence, **sizes)).local
+                    check_exchange(local, self.scenario.runtime.context_exchange)
             except ScenarioError as error:
                 self._shardable[key] = False
-                asked = ["sequence"] if sequence else [axis.key for axis in MODEL_AXES]
-                if any(map(self.scenario.parallel.states, asked)):
+                asked = "sequence" if sequence else error.key.removeprefix("parallel.")
+                if self.scenario.parallel.states(asked):
                     self.objections.append(error)
         return self._shardable[key]
 
@@ -215,7 +221,13 @@ class Space:
             if not (rest or share % size) and count in (None, share // size)
         ]
         if not batches:
-            message = f"does not divide into the stated micro-batches on {data} replicas."
+            rounds = f", in {batch.rounds} rounds" * (batch.rounds > 1)
+            unit = data * batch.rounds * (count or 1) * (batch.micro_batch_size if is_fixed else 1)
+            fitting = unit if count and is_fixed else -(-batch.global_size // unit) * unit
+            message = (
+                f"does not divide into whole micro-batches on {data} replicas{rounds}, "
+                f"as {fitting} would."
+            )
             self.objections.append(ScenarioError(message, "batch.global_size"))
         return batches
 
