@@ -170,8 +170,9 @@ def seeds(in_all):
 
 
 @pytest.mark.parametrize("seed", seeds(60), indirect=True)
-def test_the_plan_is_the_exhaustive_optimum(seed):
-    scenario, left_open = random_case(random.Random(seed), 150 if seed in QUICK else 1000)
+def test_the_plan_is_the_exhaustive_optimum(seed, request):
+    most = 1000 if request.node.get_closest_marker("slow") else 150
+    scenario, left_open = random_case(random.Random(seed), most)
     found = np.array(list(every_estimate(scenario, left_open)))
     if not len(found):
         with pytest.raises(ScenarioError):
