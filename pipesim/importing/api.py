@@ -26,6 +26,7 @@ from pipesim.simulation.estimate import Estimate
 
 File = str | os.PathLike[str]
 
+_DEVICE = "h100-sxm"
 _TRUSTED_ERROR = 0.05
 _SCENARIO_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -82,7 +83,7 @@ def import_job(
             result.warnings.append("Traces need no device or count of devices, so none is used.")
         return result
     with scenarios[0].locating_errors():
-        hardware = {"count": devices, "device": device}
+        hardware = {"count": devices, "device": device or scenarios[0].hardware.device or _DEVICE}
         stated = {key: value for key, value in hardware.items() if value is not None}
         predicted = as_traced(scenarios[0].updated(hardware=stated), replayed)
         estimate = fitted(predicted, replayed)

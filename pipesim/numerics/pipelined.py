@@ -166,7 +166,8 @@ class PipelinedRun:
 
     def _do_phase(self, lane: int, kind: Kind, phase: Phase, arrived: list[Any]) -> Any:
         """A shared phase hands each device every device's part, in the order of their ranks."""
-        if self.ranks and phase.kind != "broadcast" and not self.ranks[lane].has_ended_passes:
+        follows_passes = phase.kind not in ("broadcast", "load")
+        if self.ranks and follows_passes and not self.ranks[lane].has_ended_passes:
             self.ranks[lane].end_passes(self.setup.partition.weights_on[lane])
         if kind is Kind.ENTER:
             return self._part_in(phase, lane)

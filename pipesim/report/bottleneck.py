@@ -98,7 +98,8 @@ def _imbalance(device: int, estimate: Estimate, cost: str) -> str:
     job = estimate.job
     costs = job.model.costs
     slowdown = job.variation.slow_devices.get(device, 1.0)
-    if costs and (slowdown := slowdown * costs.slow_devices.get(device, 1.0)) > 1:
+    slowdown *= costs.slow_devices.get(device, 1.0) if costs else 1.0
+    if slowdown > 1:
         return (
             f"Device {device} is a slow rank: the same operators take {slowdown:.2g} times as long "
             f"there, and the others wait for it: {cost}. Try replacing it, or moving work off it."

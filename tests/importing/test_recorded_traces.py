@@ -43,7 +43,7 @@ def test_the_step_is_replayed_and_explained(name):
 def job_file(folder, case, **keys):
     job = tiny_lm() | {"batch": {"seq": 8}, "parallel": {}, "pipeline": {}} | keys
     job["model"]["transformer"]["layers"] = sum(case["blocks"])
-    job["hardware"] = {"device": "h100-sxm"}
+    job["hardware"] = {}
     (folder / "job.json").write_text(json.dumps(job))
     return folder / "job.json"
 
@@ -56,6 +56,8 @@ def test_a_job_is_planned_with_the_measured_times(tmp_path, name):
     result.save(tmp_path / "fitted.yaml")
     fitted = pipesim.load(tmp_path / "fitted.yaml")
     assert pipesim.estimate(fitted).step_time_s == pytest.approx(case["step_time_s"], rel=0.02)
+    says_slow = "slow rank" in next(advice(pipesim.estimate(fitted))).value
+    assert says_slow == (case["cause"] == "slow rank")
     measured_s = case["other_split"]["step_time_s"]
     resplit = pipesim.load(fitted, {"pipeline.split": case["other_split"]["blocks"]})
     resplit_s = pipesim.estimate(resplit).step_time_s

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,13 +38,14 @@ def measured_costs(steps: list[list[TracedStep]], reading: Reading) -> dict[str,
     transfer_s, offsets_s = _clocks(handovers, len(reading.rows))
     by_step = [_passes_s(step, reading) | _outside_s(step, reading, offsets_s) for step in steps]
     costs = {key: np.median([each[key] for each in by_step], axis=0).tolist() for key in by_step[0]}
-    stalls_s = [
-        each.gap_s
-        for each in handovers
-        if each.follows_send
-        and each.lag_s - offsets_s[each.target] + offsets_s[each.source] >= each.gap_s + transfer_s
-    ]
-    return costs | {"transfer": transfer_s, "send": _median(stalls_s)}
+    # Other devices may wait for the busiest to take their tensors, which is no cost of sending.
+    busiest = int(np.argmax([sum(each.duration_s for each in own.passes) for own in steps[0]]))
+    stalls_s = defaultdict(list)
+    for each in handovers:
+        lag_s = each.lag_s - offsets_s[each.target] + offsets_s[each.source]
+        if each.target == busiest and each.follows_send and lag_s >= each.gap_s + transfer_s:
+            stalls_s[each.step].append(each.gap_s)
+    return costs | {"transfer": transfer_s, "send": _median(map(fmean, stalls_s.values()))}
 
 
 def _median(values: Iterable[float]) -> float:
