@@ -1,5 +1,7 @@
 """Kernels on streams, a host that runs ahead, replicas, and clocks that differ."""
 
+import json
+
 import pytest
 from gpu_traces import planted, write_traces
 
@@ -60,3 +62,14 @@ def test_a_missing_rank_is_refused(tmp_path, schedule, missing):
     (tmp_path / f"rank-{missing}.json").unlink()
     with pytest.raises(pipesim.ScenarioError, match="every rank"):
         pipesim.import_job(tmp_path)
+
+
+def test_an_annotated_pass_without_work_takes_no_time(tmp_path):
+    write_traces(tmp_path, [planted("zb-v", FORWARD_S, 2, 4)], annotated=True)
+    trace = json.loads((tmp_path / "rank-1.json").read_text())
+    firsts = [each for each in trace["traceEvents"] if each["name"] == "PP:1F0"]
+    for each in firsts:
+        each["dur"] = 0
+    (tmp_path / "rank-1.json").write_text(json.dumps(trace))
+    forward_s = pipesim.import_job(tmp_path).stages[1].measured_forward_s
+    assert forward_s == pytest.approx(FORWARD_S[1] * 3 / 4, rel=1e-3)

@@ -138,7 +138,7 @@ def _step(
     labelled = list(_annotated(runs, actions, trace.names)) or _unannotated(runs)
     if not any(kind is Kind.F for _, kind, _, _ in labelled):
         return None
-    passes, posts, free_s = [], 0, -np.inf
+    passes, posts, free_s = [], 0, float(work.start_s.min())
     for run, kind, stage, batch in labelled:
         begun_s = max(run.start_s, free_s)  # streams overlap, and an empty pass has no time
         free_s = max(run.end_s, begun_s)
@@ -214,8 +214,7 @@ def _annotated(runs: list[_Run], actions: Events, names: list[str]) -> Iterator[
                 run = backward[0]._replace(end_s=backward[-1].end_s)
             else:
                 run = max(others, key=lambda each: each.duration_s, default=empty)
-            if low or run is not empty:
-                yield run, kind, stage, batch
+            yield run, kind, stage, batch
 
 
 def _unannotated(runs: list[_Run]) -> list[_Labelled]:
