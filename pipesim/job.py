@@ -76,10 +76,13 @@ class Job:
         return self.weight_replicas * parallel.tensor // (parallel.expert * parallel.expert_tensor)
 
     @property
+    def spreads_experts(self) -> bool:
+        return self.parallel.expert * self.parallel.expert_tensor > 1
+
+    @property
     def hides_dispatch(self) -> bool:
         """Whether passes run in pairs, to hide the experts' traffic."""
-        spreads = self.parallel.expert * self.parallel.expert_tensor > 1
-        return spreads and self.runtime.overlaps("expert")
+        return self.spreads_experts and self.runtime.overlaps("expert")
 
     @cached_property
     def micro_batches(self) -> int:

@@ -35,6 +35,7 @@ class Plan:
     tensor: int
     context: int
     data: int
+    expert: int
     zero: int
     sequence: bool
     micro_batch_size: int

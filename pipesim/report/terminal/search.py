@@ -35,6 +35,7 @@ _PLAN_ROWS: dict[str, Callable[[Plan], object]] = {
     "headroom": lambda plan: plan.headroom_bytes and format_bytes(plan.headroom_bytes),
     "PP x TP x DP": lambda plan: f"{plan.pipeline} x {plan.tensor} x {plan.data}",
     "context": lambda plan: plan.context if plan.context > 1 else None,
+    "expert": lambda plan: plan.expert if plan.expert > 1 else None,
     "micro-batches": lambda plan: f"{plan.batches_per_step} of {plan.micro_batch_size}",
     "schedule": lambda plan: plan.schedule,
     "chunks": lambda plan: plan.chunks,

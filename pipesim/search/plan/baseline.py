@@ -16,7 +16,7 @@ from pipesim.search.results import Gain, Plan
 from pipesim.search.workers import Workers
 
 _CONFIG_WORDS = {
-    **{key: key for key in DEGREE_KEYS},
+    **{key: key for key in (*DEGREE_KEYS, "expert")},
     "micro_batch_size": "micro-batch size",
     "zero": "ZeRO",
     "sequence": "sequence parallelism",

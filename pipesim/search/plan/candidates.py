@@ -20,6 +20,7 @@ class ParallelConfig(NamedTuple):
     zero: int
     sequence: bool
     recompute: str
+    expert: int
 
     @property
     def pipeline(self) -> int:
@@ -37,7 +38,7 @@ class ParallelConfig(NamedTuple):
     def parallel(self) -> dict[str, Any]:
         """As the keys of that section."""
         degrees = dict(zip(DEGREE_KEYS, self.degrees, strict=True))
-        return degrees | {"zero": self.zero, "sequence": self.sequence}
+        return degrees | {"expert": self.expert, "zero": self.zero, "sequence": self.sequence}
 
 
 class ScheduleChoice(NamedTuple):

@@ -12,7 +12,7 @@ from pipesim.cost import optimizer_step
 from pipesim.cost.layers import LayerCost, LayerCosts
 from pipesim.cost.memory import held_state
 from pipesim.cost.state import ModelState, ParameterState
-from pipesim.cost.timing import Passes, summed
+from pipesim.cost.timing import Passes
 from pipesim.cost.totals import StageTotal, stage_total
 from pipesim.cost.transfers import transfer
 from pipesim.job import Job
@@ -21,7 +21,7 @@ from pipesim.ops.tensors import Array
 from pipesim.partition.split import balanced_counts
 from pipesim.program.costs import Route
 from pipesim.schedule.actions import Kind
-from pipesim.schedule.catalogue import SCHEDULES
+from pipesim.schedule.catalogue import SCHEDULES, Entry
 from pipesim.search.plan.outline import Outline
 
 # The columns of what adds up over layers. The times are in the order of `Kind`.
@@ -81,8 +81,10 @@ class RoundTrip(NamedTuple):
 class CostTable:
     """Every figure is at most what the cost model would give, and most are exactly that."""
 
-    def __init__(self, costs: LayerCosts, outline: Outline):
+    def __init__(self, costs: LayerCosts, outline: Outline, may_pair: bool = True):
+        """`may_pair`: whether it is to hold for schedules that pair their passes unasked."""
         self.costs, self.outline = costs, outline
+        self._hides_dispatch = costs.job.hides_dispatch or (may_pair and _may_pair(costs.job))
         self.rank_class = np.array([costs.ranks.index(rank) for rank in costs.ranks])
         """For each rank, the first on which everything costs the same."""
         slow = costs.job.variation.slow_devices
@@ -94,6 +96,16 @@ class CostTable:
         self._ranks: dict[int, Sequence[float]] = {}
         self._delays: dict[tuple[int, int], Sequence[float]] = {}
         self._balanced: dict[tuple[int, ...], list[int]] = {}
+
+    def for_schedule(self, entry: Entry) -> "CostTable":
+        """A schedule that does not hide the experts' traffic has tighter bounds."""
+        job = self.costs.job
+        is_tight = self._hides_dispatch == job.hides_dispatch or job.framework.pairs_passes(entry)
+        return self if is_tight else self._unpaired
+
+    @cached_property
+    def _unpaired(self) -> "CostTable":
+        return CostTable(self.costs, self.outline, may_pair=False)
 
     @cached_property
     def round_trip(self) -> RoundTrip:
@@ -228,9 +240,7 @@ class CostTable:
         sent = {layers[-1].name} if self.outline.is_chain and end < self.outline.layers else set()
         whole = self._with_losses(layers)
         totals = [stage_total(each, whole, sent, rank) for each in self._variants]
-        forward_s, input_s, weight_s = map(
-            min, zip(*(_least_times_s(self.costs, t) for t in totals), strict=True)
-        )
+        forward_s, input_s, weight_s = map(min, zip(*map(self._least_times_s, totals), strict=True))
         saved_bytes = max(total.saved_bytes for total in totals)
         rise_bytes = max(total.backward_rise_bytes for total in totals)
         return forward_s, input_s + weight_s, input_s, weight_s, saved_bytes, rise_bytes
@@ -246,8 +256,21 @@ class CostTable:
         table = np.zeros((len(graph.layers), ACTIVATIONS + 1))
         for index in set(cost_class.tolist()):
             for layer in self._with_losses(graph.layers[index : index + 1]):
-                table[index] += np.min([_columns(each, layer, rank) for each in self._variants], 0)
+                table[index] += np.min(
+                    [self._columns(v.of(layer, rank)) for v in self._variants], 0
+                )
         return np.vstack([np.zeros(ACTIVATIONS + 1), np.cumsum(table[cost_class], axis=0)])
+
+    def _columns(self, cost: LayerCost) -> Sequence[float]:
+        forward_s, input_s, weight_s = self._least_times_s(cost)
+        return forward_s, input_s + weight_s, input_s, weight_s, cost.saved_bytes
+
+    def _least_times_s(self, cost: LayerCost | StageTotal) -> Passes:
+        """Traffic that is hidden still takes a share of its time from compute."""
+        share = self.costs.profile.overheads.data_overlap_cost if self._hides_dispatch else 1.0
+        forward_s, input_s, weight_s = cost[:3]
+        outward_s, back_s, _ = cost.dispatch_s
+        return forward_s + share * outward_s, input_s + share * back_s, weight_s
 
 
 def weights_of(layers: Sequence[Layer]) -> tuple[str, ...]:
@@ -258,22 +281,11 @@ def parameter_state(state: ModelState, layers: Sequence[Layer]) -> ParameterStat
     return state.of(weights_of(layers))
 
 
-def _columns(costs: LayerCosts, layer: Layer, rank: int) -> Sequence[float]:
-    forward_s, input_s, weight_s = _least_times_s(costs, cost := costs.of(layer, rank))
-    return forward_s, input_s + weight_s, input_s, weight_s, cost.saved_bytes
-
-
-def _least_times_s(costs: LayerCosts, cost: LayerCost | StageTotal) -> Passes:
-    """Without the experts' traffic, if some schedule that may be tried hides it."""
-    if not any(cost.dispatch_s) or _may_hide_dispatch(costs.job):
-        return cost[:3]
-    return summed([cost[:3], cost.dispatch_s])
-
-
-def _may_hide_dispatch(job: Job) -> bool:
+def _may_pair(job: Job) -> bool:
+    """Whether some schedule that may be tried hides the experts' traffic by itself."""
     is_open = not (job.pipeline.states("schedule") or job.stated.runtime.states("overlap"))
-    return job.hides_dispatch or (
-        is_open and any(map(job.framework.pairs_passes, SCHEDULES.values()))
+    return (
+        job.spreads_experts and is_open and any(map(job.framework.pairs_passes, SCHEDULES.values()))
     )
 
 

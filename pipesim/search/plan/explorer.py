@@ -93,6 +93,7 @@ class Explorer:
         key = (
             self._batch_of(config),
             config.model_degrees,
+            config.expert,
             config.sequence,
             config.recompute,
             rings,
@@ -131,15 +132,16 @@ class Explorer:
 
     def _held_state(self, config: ParallelConfig, costs: LayerCosts) -> HeldState:
         """Of the whole model. `costs` may be those of another ZeRO stage."""
-        key = (config.degrees, config.zero) if self._is_dense else config
+        key = (config.degrees, config.expert, config.zero) if self._is_dense else config
         if key not in self._held:
-            if config.model_degrees not in self._parameters or not self._is_dense:
+            sharding = (*config.model_degrees, config.expert)
+            if sharding not in self._parameters or not self._is_dense:
                 whole = parameter_state(costs.state, costs.graph.layers)
-                self._parameters[config.model_degrees] = whole
+                self._parameters[sharding] = whole
             job = self.space.job_of(config)
             profile = profile_for(job, costs.graph, costs.cluster.devices[0])
             state = ModelState(job, costs.shard, profile)
-            self._held[key] = held_state(state, self._parameters[config.model_degrees])
+            self._held[key] = held_state(state, self._parameters[sharding])
         return self._held[key]
 
     def branch(
@@ -203,7 +205,8 @@ class Explorer:
         if self._outline is None or self.space.scenario.pipeline.stages:
             return None
         config, choice = candidate
-        return Bounds(self._table(config), self._analysis(choice, config.micro_batches))
+        table = self._table(config).for_schedule(choice.entry)
+        return Bounds(table, self._analysis(choice, config.micro_batches))
 
     @property
     def has_tight_bounds(self) -> bool:
@@ -241,7 +244,7 @@ class Explorer:
         )
 
     def _tensor_rings(self, config: ParallelConfig) -> frozenset[object]:
-        if (degrees := config.degrees) not in self._rings:
+        if (degrees := (*config.degrees, config.expert)) not in self._rings:
             cluster = Cluster.of(self.space.job_of(config))
             self._rings[degrees] = frozenset(
                 tuple(cluster.ring(axis, rank) for axis in cluster.mesh.layer_axes)

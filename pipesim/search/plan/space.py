@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, product
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from pipesim import limits
@@ -63,7 +63,10 @@ class Space:
             for degrees in self._degrees()
             for size, count in self._batches(degrees[-1])
             for options in product(
-                self._zeros(degrees[-1]), self._sequences(degrees[1:-1]), self._recomputes()
+                self._zeros(degrees[-1]),
+                self._sequences(degrees[1:-1]),
+                self._recomputes(),
+                self._experts(degrees),
             )
         ]
 
@@ -189,6 +192,15 @@ class Space:
             self.objections.append(error)
             return False
         return True
+
+    def _experts(self, degrees: Degrees) -> list[int]:
+        """Each degree that divides both the experts and the devices that they may be spread over."""
+        parallel, sizes = self.scenario.parallel, self.graph and self.graph.transformer
+        is_spreadable = self.scenario.hardware.count and self.graph and self.graph.expert_weights
+        if parallel.states("expert") or not (sizes and sizes.experts and is_spreadable):
+            return [parallel.expert]
+        devices = prod(degrees[1:-1]) * (parallel.shard or degrees[-1]) // parallel.expert_tensor
+        return divisors(gcd(sizes.experts, devices))
 
     def _can_shard(self, model_degrees: Degrees, sequence: bool = False) -> bool:
         if (key := (model_degrees, sequence)) not in self._shardable:
@@ -353,7 +365,7 @@ class Space:
         return self._keeps_to(broken, job)
 
     def _runs(self, config: ParallelConfig) -> bool:
-        sizeless = (config.degrees, config.zero, config.sequence, config.recompute)
+        sizeless = (config.degrees, config.expert, config.zero, config.sequence, config.recompute)
         if sizeless not in self._runnable:
             job = self.job_of(config)
             broken = job.framework.parallelism_limits(job, self.graph)
