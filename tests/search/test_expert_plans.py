@@ -40,7 +40,7 @@ def test_an_open_expert_degree_is_searched():
 
 
 def test_only_the_bounds_of_schedules_that_pair_passes_leave_the_all_to_all_out():
-    scenario = two_by_four(parallel__expert=4)
+    scenario = two_by_four(parallel__expert=4, parallel__zero=1)
     explorer = Explorer(pipesim.load(scenario))
     (config,) = explorer.space.configs
     shares = {}

@@ -268,5 +268,5 @@ class Bounds:
             traffic_s = np.maximum(traffic_s - rounds * passes_s, ranks.unhidden_s)
         shares = [optimizer_step.straggling_s(costs, r, batches) for r in range(slots.devices)]
         phases_s = np.concatenate([traffic_s, ranks.update_s[..., None]], axis=2)
-        phases_s[:, :, 0] += passes_s.sum(axis=2) * shares + ranks.tie_s
+        phases_s[:, :, 0] += stages.compute_s @ slots.on_device * shares + ranks.tie_s
         return phases_s

@@ -37,6 +37,8 @@ class StageFigures(NamedTuple):
     """With a last axis in the order of `Kind`."""
     activation_bytes: Array
     backward_rise_bytes: Array
+    compute_s: Array
+    """Of all passes, without the experts' traffic."""
 
 
 class RankFigures(NamedTuple):
@@ -166,7 +168,7 @@ class CostTable:
             return self._stage(cuts[row, stage[slot]], cuts[row, stage[slot] + 1], rank[slot])
 
         table = _looked_up(keys, self._stages, work_out)
-        return StageFigures(table[..., :4], table[..., 4], table[..., 5])
+        return StageFigures(table[..., :4], table[..., 4], table[..., 5], table[..., 6])
 
     def ranks(self, cuts: Array, holds: Array) -> RankFigures:
         """`holds[stage, rank]` says who has which stage."""
@@ -243,7 +245,8 @@ class CostTable:
         forward_s, input_s, weight_s = map(min, zip(*map(self._least_times_s, totals), strict=True))
         saved_bytes = max(total.saved_bytes for total in totals)
         rise_bytes = max(total.backward_rise_bytes for total in totals)
-        return forward_s, input_s + weight_s, input_s, weight_s, saved_bytes, rise_bytes
+        compute_s = min(sum(total[:3]) for total in totals)
+        return forward_s, input_s + weight_s, input_s, weight_s, saved_bytes, rise_bytes, compute_s
 
     @cached_property
     def _prefix_sums(self) -> Array:

@@ -194,7 +194,7 @@ class Space:
         return True
 
     def _experts(self, degrees: Degrees) -> list[int]:
-        """Each degree that divides both the experts and the devices that they may be spread over."""
+        """Each degree that divides the experts and the devices that can share them."""
         parallel, sizes = self.scenario.parallel, self.graph and self.graph.transformer
         is_spreadable = self.scenario.hardware.count and self.graph and self.graph.expert_weights
         if parallel.states("expert") or not (sizes and sizes.experts and is_spreadable):
