@@ -143,6 +143,9 @@ def every_estimate(scenario, left_open):
             estimate = pipesim.estimate(layout)
         except ScenarioError:
             continue
+        batch, replicas = estimate.scenario.batch, estimate.scenario.parallel.data
+        if batch.global_size % (batch.micro_batch_size * replicas):
+            continue  # plans have whole micro-batches
         if not any("would refuse" in warning for warning in estimate.warnings):
             yield estimate.step_time_s, estimate.peak_memory_bytes
 
