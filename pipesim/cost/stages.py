@@ -8,7 +8,9 @@ import numpy as np
 
 from pipesim.cost import optimizer_step, transfers
 from pipesim.cost.layers import LayerCosts
+from pipesim.cost.timing import Passes
 from pipesim.cost.totals import StageTotal, stage_total
+from pipesim.ops.tensors import Array
 from pipesim.partition.arena import ArenaPlan, plan_arena
 from pipesim.partition.stages import Partition
 from pipesim.program.costs import Phase, Route, StageTimes, Transfer
@@ -39,10 +41,8 @@ class StageCosts:
         return StageTotal(*map(max, first, *others)) if others else first
 
     def stage_times(self, stage: int, device: int) -> StageTimes:
-        totals = self.totals(stage, device)
-        forward_s, input_s, weight_s = (
-            np.array([each.times_s for each in totals]).T if len(totals) > 1 else totals[0].times_s
-        )
+        times_s = [each.times_s for each in self.totals(stage, device)]
+        forward_s, input_s, weight_s = _by_pass(times_s)
         update_s = 0.0
         if not entry_for(self.job.pipeline.schedule).flushes:
             held = self.layers.state.of(self.partition.weights_of[stage])
@@ -52,7 +52,7 @@ class StageCosts:
         return StageTimes(forward_s, input_s + weight_s, input_s, weight_s, update_s)
 
     def hideable_times(self, stage: int, device: int) -> StageTimes:
-        forward_s, input_s, _ = self.total(stage, device).dispatch_s
+        forward_s, input_s, _ = _by_pass([each.dispatch_s for each in self.totals(stage, device)])
         return StageTimes(forward_s, input_s, input_s, 0.0)
 
     @property
@@ -139,3 +139,8 @@ class StageCosts:
         own, whole = map(self.layers.state.of, (first.weights, self.partition.weights_on[device]))
         alone_s = traffic_s * own.parameters / whole.parameters
         return alone_s + self.layers.ranks[device].exposed_s(traffic_s - alone_s, window_s)
+
+
+def _by_pass(times_s: Sequence[Passes]) -> Passes | Array:
+    """A row for each pass where the micro-batches differ, and otherwise one number."""
+    return np.array(times_s).T if len(times_s) > 1 else times_s[0]

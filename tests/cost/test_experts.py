@@ -133,3 +133,16 @@ def test_the_plan_is_the_best_whether_or_not_traffic_is_hidden(overlap):
     assert result.optimal
     assert result.lower_bound_s <= result.plans[0].step_time_s
     assert result.plans[0].step_time_s <= min(each.step_time_s for each in others if each.fits)
+
+
+def test_a_short_micro_batch_hides_only_its_own_traffic():
+    batch = {"seq": 4096, "micro_batch_size": 16, "global_size": 8 * (16 * 7 + 1)}
+    slow = {"hardware__devices_per_node": 1, "hardware__network": "10 Gb/s"}
+    exposed_s, hidden_s = (
+        pipesim.estimate(
+            mixtral_8x7b(batch=batch, runtime__overlap=overlap, **slow)
+        ).setup.program.workload.duration_s
+        for overlap in ([], ["expert"])
+    )
+    assert (hidden_s <= exposed_s).all()
+    assert hidden_s.sum() < exposed_s.sum()
