@@ -44,6 +44,12 @@ def test_the_replica_with_the_slow_rank_is_replayed(tmp_path, schedule):
     assert imported.replayed_step_time_s == pytest.approx(step_s, rel=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_uneven_passes_do_not_make_gpipe_look_looped(tmp_path, seed):
+    write_traces(tmp_path, [planted("gpipe", [0.01] * 2, 2, variation={"jitter": 0.4}, seed=seed)])
+    assert pipesim.import_job(tmp_path).scenario["pipeline"] == {"schedule": "gpipe"}
+
+
 def test_a_slow_data_loader_is_the_bottleneck(tmp_path):
     step_s = write_traces(tmp_path, [planted("1f1b", FORWARD_S, 4)], stall_s=0.2)
     estimate = pipesim.estimate(pipesim.import_job(tmp_path).scenario)

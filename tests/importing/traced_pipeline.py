@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import pipelining
 
-FORWARD_S = 0.03
+FORWARD_S = 0.025
 MICRO_BATCHES = 4
 RANKS = 2
 

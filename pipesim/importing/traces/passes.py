@@ -23,8 +23,8 @@ class Pass(NamedTuple):
     kind: Kind
     start_s: float
     end_s: float
-    follows_post: bool
-    """Whether the rank has posted a send or a receive since its previous pass."""
+    posts: int
+    """The sends and receives that the rank has posted since its previous pass."""
     stage: int | None = None
     micro_batch: int | None = None
     """As far as an annotation says."""
@@ -142,7 +142,7 @@ def _step(
     for run, kind, stage, batch in labelled:
         begun_s = max(run.start_s, free_s)  # streams overlap, and an empty pass has no time
         free_s = max(run.end_s, begun_s)
-        passes.append(Pass(kind, begun_s, free_s, run.posts > posts, stage, batch))
+        passes.append(Pass(kind, begun_s, free_s, run.posts - posts, stage, batch))
         posts = run.posts
     first_s, last_s = labelled[0][0].issued_s, labelled[-1][0].issued_s
     early, between = loads.issued_in(start_s, first_s), loads.issued_in(first_s, last_s)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import count, pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,7 @@ def _listed(ranks: Sequence[TracedRank]) -> str:
 
 
 def _is_first(passes: list[Pass]) -> bool:
-    return not passes[0].follows_post if passes[0].stage is None else passes[0].stage == 0
+    return not passes[0].posts if passes[0].stage is None else passes[0].stage == 0
 
 
 def readings(pipeline: Sequence[TracedRank], step: int) -> list[Reading]:
@@ -101,10 +101,13 @@ def readings(pipeline: Sequence[TracedRank], step: int) -> list[Reading]:
         for name, rows in _named(len(passes), forwards[0], len(passes[0]) > forwards[0])
         if (rows == own.rows if is_labelled else [[a.kind for a in r] for r in rows] == kinds)
     ]
-    if not (is_labelled or _ends_a_pipeline(passes[-1])):
-        found = [each for each in found if len(each.placement) > len(passes)]
-        is_looped = sum(each.follows_post for each in passes[0][: forwards[0]]) > 0
-        if not (found and is_looped and _covers_the_world(pipeline)):
+    if not is_labelled:
+        looped = [each for each in found if len(each.placement) > len(passes)]
+        if looped and (looped == found or _comes_round(passes[0])) and _covers_the_world(pipeline):
+            found = looped
+        elif _ends_a_pipeline(passes[-1]):
+            found = [each for each in found if each not in looped] or looped
+        else:
             message = f"rank {pipeline[-1].rank} sends to a rank with no trace."
             raise ScenarioError(f"{message} {_ALL_RANKS}")
     if not (found or _is_whole(own)):
@@ -115,6 +118,13 @@ def readings(pipeline: Sequence[TracedRank], step: int) -> list[Reading]:
     return found or [own]
 
 
+def _comes_round(first: list[Pass]) -> bool:
+    """Whether the first device has later stages too. Its warm-up then begins to receive, where
+    otherwise it only sends, once after each forward."""
+    warm_up = list(takewhile(lambda each: each.kind is Kind.F, first))
+    return len({each.posts for each in warm_up[1:]}) > 1
+
+
 def _covers_the_world(pipeline: Sequence[TracedRank]) -> bool:
     """Whether one more stage at the same spacing would be past the last rank."""
     spacing = pipeline[-1].rank - pipeline[-2].rank if pipeline[1:] else 1
@@ -123,7 +133,7 @@ def _covers_the_world(pipeline: Sequence[TracedRank]) -> bool:
 
 def _ends_a_pipeline(passes: list[Pass]) -> bool:
     """The last stage needs no message for its first backward."""
-    return not next((each.follows_post for each in passes if each.kind is not Kind.F), False)
+    return not next((each.posts for each in passes if each.kind is not Kind.F), False)
 
 
 def _rounds(passes: list[list[Pass]]) -> int:
