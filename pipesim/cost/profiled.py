@@ -30,7 +30,8 @@ class ProfiledCosts:
         return self._transfer
 
     def phase_s(self, phase: Phase) -> float:
-        times_s = self._phases_s[phase.kind]
+        if not (times_s := self._phases_s.get(phase.kind)):
+            return 0.0
         return sum(times_s[stage] for stage in self._stages_on[phase.devices[0]])
 
 
