@@ -109,17 +109,17 @@ class Explorer:
         return config_bound
 
     def _config_bound(self, config: ParallelConfig, table: CostTable) -> ConfigBound:
-        job, trip, held = table.costs.job, table.round_trip, self._held_state(config, table.costs)
+        job, held = table.costs.job, self._held_state(config, table.costs)
         devices, batches = config.pipeline, config.micro_batches * job.batch.rounds
         free_bytes = devices * table.capacity_bytes.max() - held.lasting_bytes
         spare_bytes = free_bytes - held.gradients
         if not table.costs.profile.frees_gradients:
             free_bytes = spare_bytes
-        if (
-            spare_bytes
-            < held.update_rise * entry_for(self.space.scenario.pipeline.schedule).flushes
-            or free_bytes < trip.activation_bytes
-        ):
+        flushes = entry_for(self.space.scenario.pipeline.schedule).flushes
+        # The state comes first, since it needs no costing of the layers.
+        if spare_bytes < held.update_rise * flushes:
+            return ConfigBound(inf, inf)
+        if free_bytes < (trip := table.round_trip).activation_bytes:
             return ConfigBound(inf, inf)
         # By Little's law, the free memory limits how fast micro-batches can pass.
         paced_s = batches * trip.byte_seconds / max(1, free_bytes)

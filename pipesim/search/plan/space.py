@@ -195,12 +195,20 @@ class Space:
 
     def _experts(self, degrees: Degrees) -> list[int]:
         """Each degree that divides the experts and the devices that can share them."""
-        parallel, sizes = self.scenario.parallel, self.graph and self.graph.transformer
-        is_spreadable = self.scenario.hardware.count and self.graph and self.graph.expert_weights
-        if parallel.states("expert") or not (sizes and sizes.experts and is_spreadable):
+        parallel, hardware, graph = self.scenario.parallel, self.scenario.hardware, self.graph
+        experts = graph and graph.expert_weights and graph.transformer and graph.transformer.experts
+        if parallel.states("expert") or not (experts and hardware.count):
             return [parallel.expert]
+        # Tensor ranks across nodes are seldom fast, and each choice has to be costed.
+        if not parallel.states("tensor") and degrees[1] > self._devices_per_node:
+            return [1]
         devices = prod(degrees[1:-1]) * (parallel.shard or degrees[-1]) // parallel.expert_tensor
-        return divisors(gcd(sizes.experts, devices))
+        return divisors(gcd(experts, devices))
+
+    @cached_property
+    def _devices_per_node(self) -> int:
+        hardware = self.scenario.hardware
+        return hardware.devices_per_node or devices_of(hardware)[0].devices_per_node
 
     def _can_shard(self, model_degrees: Degrees, sequence: bool = False) -> bool:
         if (key := (model_degrees, sequence)) not in self._shardable:
