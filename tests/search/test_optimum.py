@@ -92,7 +92,8 @@ def random_case(draw, most):
     else:
         del stated["training.recompute"]
         stated["parallel.zero"] = 0
-        model.pop("frozen", None)
+        for key in ("frozen", "lora"):
+            model.pop(key, None)
     if "layers" in model:
         del scenario["runtime"]["attention"]
     left_open = draw.sample(sorted(stated), 4)
@@ -126,7 +127,7 @@ def every_layout(scenario, left_open):
             del options[1]
         if schedule == "dualpipe":
             options = [({}, devices)]
-        if schedule in ANY_PLACEMENT and shares_weights(model):
+        if schedule in ANY_PLACEMENT and shares_weights(model) and devices > 1:
             options += [
                 ({"placement": each}, len(each)) for each in ([*ring, 0], ring + ring[::-1])
             ]
