@@ -283,6 +283,31 @@ def test_top_k_and_sequences(tmp_path):
     check_against_evaluator(path, tmp_path, parallel__pipeline=2)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "edited = SequenceInsert(parts, b)",
+        "edited = SequenceInsert(parts, b, one)",
+        "edited = SequenceErase(parts)",
+        "edited = SequenceErase(parts, one)",
+        "empty = SequenceEmpty()  edited = SequenceInsert(empty, b)",
+        "length = SequenceLength(parts)  last = Sub(length, one)  c = SequenceAt(parts, last)"
+        "  edited = SequenceConstruct(c, b)",
+    ],
+)
+def test_a_sequence_is_edited(tmp_path, edit):
+    text = f"""(float[N, 6] x) => (float[N, width] y) {{
+        one = Constant<value_int = 1>()
+        two = Constant<value_int = 2>()
+        a = MatMul(x, w)
+        b = Tanh(a)
+        parts = SplitToSequence<axis = 1>(a, two)
+        {edit}
+        y = ConcatFromSequence<axis = 1>(edited)
+    }}"""
+    check_against_evaluator(write_model(tmp_path, text, w=random(6, 6)), tmp_path)
+
+
 @pytest.mark.parametrize("mask", [np.triu(np.full((4, 4), -1e9), 1), np.tri(4)])
 def test_a_mask_and_a_scalar_are_no_ties(tmp_path, mask):
     text = """(float[N, 4, 4] x) => (float[N, 4, 4] y) {

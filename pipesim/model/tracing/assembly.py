@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
-from pipesim.errors import ScenarioError
 from pipesim.model.graph import Body, Layer, Node, Weight, zeros
 from pipesim.model.tracing.calls import (
     Argument,
@@ -45,12 +44,7 @@ class Piece:
 class Assembly:
     def __init__(self, trace: Trace, key: str):
         self._trace, self._key = trace, key
-        computed = {
-            n: use for n, use in trace.outputs.items() if use.value.origin and use.value.call
-        }
-        if not computed:
-            raise ScenarioError("its forward returns no tensor that it computes.", key)
-        results = {name: _as_result(use) for name, use in computed.items()}
+        results = {name: _as_result(use) for name, use in trace.computed.items()}
         live = ancestry([*results.values(), *trace.updates], lambda each: bool(each.origin))
         self.pieces = self._cut([each for each in live if each.call], set(results.values()))
         self._connect(list(results.values()))

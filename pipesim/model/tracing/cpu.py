@@ -1,7 +1,9 @@
 """How PyTorch's operators run in `verify`, for the stages and for the module itself."""
 
+import pickle
+import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
@@ -31,6 +33,24 @@ def computing(precision: Any, context: Context | None = None) -> Iterator[None]:
     """
     with _default_dtype(precision), _Computing(precision, context):
         yield
+
+
+@contextmanager
+def fixed_host_draws() -> Iterator[Callable[[], bool]]:
+    """Python's and NumPy's generators start alike each time. It gives whether either has drawn."""
+
+    def position() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    start = position()
+    try:
+        yield lambda: position() != start
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def widened(tensor: Tensor, precision: Any) -> Tensor:
@@ -130,6 +150,8 @@ class _Computing(EagerMode):
             results = [widened(each, self._precision) for each in tensors_in(op(*plain, **kwargs))]
         if self._context is None:
             results[0].fill_(1 if "bernoulli" in op.name() else 0.5)
-        if op._schema.is_mutable:
+        if op is aten.rrelu_with_noise.default:  # it keeps its slopes in its second argument
+            args[1].copy_(plain[1])
+        elif op._schema.is_mutable:
             return args[0].copy_(results[0])
         return results[0] if len(results) == 1 else tuple(results)

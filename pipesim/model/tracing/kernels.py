@@ -6,7 +6,9 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental import _config as meta_config
 
+from pipesim.errors import ScenarioError
 from pipesim.model.tracing.calls import (
     Argument,
     AtenCall,
@@ -38,6 +40,11 @@ _KINDS = {
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm")
+_ON_META: dict[str, Any] = {
+    "_grouped_mm": grouped_mm,
+    "_ctc_loss_backward": lambda _, log_probs, *__, **___: torch.empty_like(log_probs),
+}
+"""Kernels that the meta device lacks."""
 
 
 class Probed(NamedTuple):
@@ -49,7 +56,12 @@ class Probed(NamedTuple):
 def probe(call: AtenCall, result: int, needed: tuple[bool, ...]) -> Probed:
     """`needed` marks the operands whose gradient is asked for."""
     alike = replace(call, invocation=call.invocation._replace(args=_at_start(call.invocation.args)))
-    return _probe(alike, result, needed)
+    try:
+        return _probe(alike, result, needed)
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        message = f"cannot trace the backward of {call.name}: {reason}."
+        raise ScenarioError(message, "model") from error
 
 
 def attention_result(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -101,7 +113,8 @@ def _probe(call: AtenCall, result: int, needed: tuple[bool, ...]) -> Probed:
         sources = [leaf for leaf in leaves if leaf.requires_grad]
         if sources and output.requires_grad:
             gradient = torch.empty_like(output)
-            with counter:
+            # The backward of `x[mask] = token` selects by the mask, at most everything.
+            with counter, meta_config.patch(meta_nonzero_assume_all_nonzero=True):
                 torch.autograd.grad(output, sources, gradient, allow_unused=True)
     sizes = {each.untyped_storage()._cdata: each.untyped_storage().nbytes() for each in kept}
 
@@ -120,7 +133,7 @@ class _Counter(EagerMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__.removesuffix("_")
-        returned = (grouped_mm if name == "_grouped_mm" else op)(*args, **kwargs)
+        returned = _ON_META.get(name, op)(*args, **kwargs)
         read, results = tensors_in([*args, *kwargs.values()]), tensors_in(returned)
         is_view = op.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags
         if results and not is_view and any(each.numel() for each in results):

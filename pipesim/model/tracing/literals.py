@@ -1,11 +1,13 @@
 """Python's numbers pass to and from tensors without any operator, and meta would lose them."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.hooks import RemovableHandle
 
 from pipesim.model.tracing.calls import Tensor, mapped
 
@@ -21,6 +23,8 @@ class Literals(TorchFunctionMode):  # type: ignore[misc]
             answer = self._read(args[0])
             with _disable_current_modes():
                 return function(answer, *args[1:], **kwargs)
+        if name in ("register_hook", "retain_grad"):  # autograd is not running
+            return RemovableHandle(OrderedDict())
         if name == "new_tensor":
             dtype = kwargs.get("dtype") or args[0].dtype
             function, name, args, kwargs = torch.tensor, "tensor", args[1:], {"dtype": dtype}

@@ -35,6 +35,7 @@ from pipesim.ops.base import Context
 
 MOST_CALLS = 1_000_000
 _READS = {aten.item, aten.is_nonzero, aten._local_scalar_dense, aten.equal, aten.allclose}
+_INDEXING = {aten.index, aten.index_put, aten.index_put_}
 _ON_META = {
     aten.scaled_dot_product_attention.default: attention_result,
     aten._grouped_mm.default: grouped_mm,
@@ -124,6 +125,8 @@ class CallRecorder(EagerMode):
                 args = self._without_likeness(args, 1)
             elif (name := op.overloadpacket.__name__).endswith("_like") or name.startswith("new_"):
                 args = self._without_likeness(args, 0)
+            if op.overloadpacket in _INDEXING:
+                args = (args[0], self._without_constant_masks(args[1]), *args[2:])
             args = [_META if isinstance(each, torch.device) else each for each in args]
             if "device" in kwargs:
                 kwargs = kwargs | {"device": _META}
@@ -137,6 +140,15 @@ class CallRecorder(EagerMode):
             aten.empty_strided.default, sizes, {"dtype": like.dtype, "device": _META}
         )
         return [*args[:index], blank, *args[index + 1 :]]
+
+    def _without_constant_masks(self, indices: list[Tensor]) -> list[Tensor]:
+        """The meta device cannot count what a mask selects, so its places stand in for it."""
+        places: list[Tensor] = []
+        for each in indices:
+            is_mask = each is not None and each.dtype == torch.bool and each.ndim
+            is_known = is_mask and not self.use(each).value.origin
+            places += self.read(each).nonzero().unbind(1) if is_known else [each]
+        return places
 
     def _record(self, function: Any, args: Any, kwargs: Any) -> Any:
         storages: dict[int, int] = {}
@@ -240,13 +252,6 @@ class CallRecorder(EagerMode):
         if not any(self.use(each).value.origin for each in tensors):
             real = {name: mapped(each, self.read) for name, each in kwargs.items()}
             return mapped(function(*mapped(args, self.read), **real), self._twin)
-        masks = [x for x in tensors[1:] if x.dtype == torch.bool and not self.use(x).value.origin]
-        if function is aten.index.Tensor and masks:
-            indices: list[Tensor] = []
-            for each in args[1]:
-                is_mask = any(each is mask for mask in masks)
-                indices += self.read(each).nonzero().unbind(1) if is_mask else [each]
-            return self._record(function, (args[0], indices), {})
         tags = getattr(function, "tags", ())
         if torch.Tag.dynamic_output_shape in tags or "data-" in str(error) or "meta" in str(error):
             message = f"the shape of what {function} gives depends on values, so no one graph holds"

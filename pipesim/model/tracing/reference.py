@@ -11,7 +11,8 @@ from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph
 from pipesim.model.objective import loss_of
 from pipesim.model.tracing.calls import Tensor
-from pipesim.model.tracing.cpu import computing, from_array, to_array, widened
+from pipesim.model.tracing.cpu import computing, fixed_host_draws, from_array, to_array, widened
+from pipesim.model.tracing.hooks import watch_parameter_hooks, watching_hooks
 from pipesim.model.tracing.source import Traced
 from pipesim.model.tracing.trace import refusing
 from pipesim.model.tracing.values import evaluate
@@ -68,6 +69,7 @@ def _parameters(graph: Graph, weights: Mapping[str, Array]) -> dict[str, Tensor]
         value = from_array(weights[name].copy())
         value = torch.view_as_complex(value) if own.is_complex() else value.reshape(own.shape)
         parameters[name] = nn.Parameter(value, own.requires_grad and name not in graph.frozen)
+    watch_parameter_hooks(graph.traced.subject, parameters)
     return parameters
 
 
@@ -86,7 +88,13 @@ def _forward(
     }
     module = subject.copy(parameters | buffers)
     inputs = {name: rows[name].clone() for name in subject.inputs}
-    with refusing(subject, module, "run"), computing(precision, context):
+    watching = watching_hooks(module, subject.key)
+    with (
+        refusing(subject, module, "run"),
+        watching,
+        fixed_host_draws(),
+        computing(precision, context),
+    ):
         outputs = subject.outputs(module, inputs)
     if context:
         _check_guards(traced, parameters | rows, outputs, precision, context)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,20 +17,25 @@ from pipesim.model.objective import with_loss
 from pipesim.model.tracing.assembly import Assembly
 from pipesim.model.tracing.calls import Strided, Tensor, aten, looked_at
 from pipesim.model.tracing.cpu import to_array
+from pipesim.model.tracing.scoring import batch_axes, chosen_loss
 from pipesim.model.tracing.state import read_state
-from pipesim.model.tracing.subject import BARE_OUTPUT, Subject, named_tensors
+from pipesim.model.tracing.subject import Subject, named_tensors
 from pipesim.model.tracing.trace import Trace, trace
 from pipesim.model.tracing.values import Origin, ancestry
 from pipesim.ops.tensors import Array
 from pipesim.scenario import Scenario
-from pipesim.scenario.training import LossEntry
 
 _HAS_FUSED_KERNEL = re.compile(
     "Mamba|Delta|Rwkv|LSTM|GRU|RNN|Rglru|Lightning|LinearAttention|FalconH1Mixer"
 )
 """In the names of classes whose scan a GPU runs in a kernel of its own."""
+_LOOKUPS = (aten.embedding.default, aten.embedding_bag.default, aten.embedding_bag.padding_idx)
 _LOOP_STEPS = 32
 """A layer that selects this many slices of one tensor, one after another, is a scan."""
+_HOST_DRAWS = (
+    "The module draws from Python's or NumPy's random numbers. The graph is the one for a single "
+    "draw, which `verify` and an export repeat in every call."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +55,9 @@ def build(scenario: Scenario) -> Graph:
 
         return huggingface.build(scenario)
     model, module = scenario.model, scenario.model.module
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        message = "TorchScript hides its submodules' calls. Give the module that it was made from."
+        raise ScenarioError(message, "model.module")
     tensors = named_tensors(module)
     if lazy := [name for name, each in tensors.items() if torch.nn.parameter.is_lazy(each)]:
         raise ScenarioError(f"{lazy[0]} has no shape yet. Call the module once.", "model.module")
@@ -80,7 +88,12 @@ def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
         scenario.batch.micro_batch_size,
         getattr(torch, FORMATS[dtype].numpy_name),
     )
-    recorded = trace(subject, samples, torch_dtype, casts=dtype != own_dtype)
+    record = partial(trace, dtype=torch_dtype, casts=dtype != own_dtype)
+    recorded = record(subject, samples)
+    loss = chosen_loss(scenario.training.loss, recorded) if scenario.training else None
+    if loss and (axes := batch_axes(loss, recorded, samples, partial(record, subject))):
+        subject = replace(subject, batch_axes=axes)
+        recorded = record(subject, samples)
     assembly = Assembly(recorded, subject.key)
     widens_logits = type(subject.module).__name__.endswith(("ForCausalLM", "LMHeadModel"))
     graph = Graph(
@@ -89,44 +102,21 @@ def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
         tuple(dict.fromkeys(assembly.outputs.values())),
         dtype,
         stored=partial(_stored, subject) if is_stored else None,
-        warnings=tuple(_upper_bounds(subject, assembly)),
+        warnings=(*_upper_bounds(subject, assembly), *[_HOST_DRAWS] * recorded.draws_on_host),
         traced=Traced(subject, recorded, assembly, widens_logits),
     )
-    if scenario.training is None:
+    if loss is None:
         return graph
-    return with_loss(graph, _loss(scenario.training.loss, recorded, assembly.outputs, graph))
+    name, outputs = str(loss.output), assembly.outputs
+    if name not in outputs and name not in graph.producers:
+        message = f"{name!r} is no output of the module. {suggest(name, outputs)}"
+        raise ScenarioError(message, "training.loss.output")
+    return with_loss(graph, loss.model_copy(update={"output": outputs.get(name, name)}))
 
 
 def _stored(subject: Subject, name: str) -> Array:
     """A copy, since an optimizer may write to it."""
     return to_array(subject.value(name)).copy()
-
-
-def _loss(loss: LossEntry, recorded: Trace, outputs: Mapping[str, str], graph: Graph) -> LossEntry:
-    """Unless the scenario says otherwise, a module that returns a loss is trained on it."""
-    uses = {name: recorded.outputs[name] for name in outputs}
-    scalars = [
-        name
-        for name, (value, views) in uses.items()
-        if value.differentiable and not looked_at(value.layout.empty(), views, {}).ndim
-    ]
-    losses = [name for name in scalars if name == "loss" or name.startswith(BARE_OUTPUT)]
-    others = [
-        name for name in outputs if name not in scalars and uses[name].value.layout.is_inexact
-    ]
-    wants_own = loss.op == "own_loss" or not loss.states("op")
-    if (name := loss.output) is None:
-        preferred = losses if wants_own else []
-        preferred += scalars if loss.op == "own_loss" else []
-        name = [*preferred, *(n for n in others if n == "logits"), *others, *outputs][0]
-    if name not in outputs and name not in graph.producers:
-        message = f"{name!r} is no output of the module. {suggest(name, outputs)}"
-        raise ScenarioError(message, "training.loss.output")
-    op = "own_loss" if wants_own and name in scalars else loss.op
-    if name in scalars and op != "own_loss":
-        message = f"{name!r} is one number, which {op} cannot score. Use `own_loss`."
-        raise ScenarioError(message, "training.loss.op")
-    return loss.model_copy(update={"op": op, "output": outputs.get(name, name)})
 
 
 def _inputs(subject: Subject, recorded: Trace) -> dict[str, Input]:
@@ -141,10 +131,12 @@ def _inputs(subject: Subject, recorded: Trace) -> dict[str, Input]:
     for value in ancestry(use.value for use in recorded.outputs.values()):
         if (call := value.call) is None:
             continue
-        if call.function is aten.embedding.default:
-            source = value.operands[call.setting("indices").operand]
+        if call.function in (*_LOOKUPS, aten.one_hot.default):
+            is_table = call.function in _LOOKUPS
+            source = value.operands[call.setting("indices" if is_table else "self").operand]
             if source.origin == Origin.INDICES and not source.call:
-                limits[source.name].append(shape(call, "weight")[0])
+                rows = shape(call, "weight")[0] if is_table else value.layout.shape[-1]
+                limits[source.name].append(rows)
         elif call.function in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default):
             for source in ancestry([value.operands[call.setting("target").operand]]):
                 if source.origin == Origin.INDICES and not source.call:
@@ -186,6 +178,8 @@ def _doubts(graph: Graph, subject: Subject) -> Iterator[str]:
     assert graph.traced
     for place in dict.fromkeys(guard.place for guard in graph.traced.trace.guards):
         yield f"Python reads an input's values in {place}. The graph is the one for random data."
+    if any(each._backward_hooks or each._backward_pre_hooks for each in subject.module.modules()):
+        yield "Backward hooks are not traced, so neither the estimate nor an export has them."
     modes = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
     differs = any(isinstance(x, modes) and getattr(x, "p", 1) for x in subject.module.modules())
     if subject.trains and differs and not subject.module.training:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from pipesim.scenario.layers import InputEntry
 
 Module = Any
 BARE_OUTPUT = "output"
+_REGISTRIES = {*vars(nn.Module()), "config"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,8 @@ class Subject:
     """Arguments that are no tensors."""
     only_output: str | None = None
     """If the module gives this, the rest is left out."""
+    batch_axes: Mapping[str, int] = field(default_factory=dict)
+    """For an output that does not have one row for each sample, the axis that holds them."""
 
     @cached_property
     def parameters(self) -> dict[str, Tensor]:
@@ -61,7 +65,9 @@ class Subject:
 
     def copy(self, tensors: Mapping[str, Tensor]) -> Module:
         """With these in the place of its own, and in the scenario's mode."""
-        module = copy.deepcopy(self.module, {id(self.tensors[n]): x for n, x in tensors.items()})
+        memo = {id(each): each.detach().clone() for each in _kept_activations(self.module)}
+        memo |= {id(self.tensors[name]): each for name, each in tensors.items()}
+        module = copy.deepcopy(self.module, memo)
         if self.dropout is not None:
             for each in module.modules():
                 set_dropout(each, self.dropout)
@@ -69,7 +75,12 @@ class Subject:
 
     def outputs(self, module: Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The tensors in what a copy returns, by their keys, fields or positions."""
-        outputs = dict(_named(module(**inputs, **self.settings), ""))
+        # A distribution would read its arguments' values, only to check them.
+        with patch.object(torch.distributions.Distribution, "_validate_args", False):
+            outputs = dict(_named(module(**inputs, **self.settings), ""))
+        for name, axis in self.batch_axes.items():
+            samples, moved = len(next(iter(inputs.values()))), outputs[name].movedim(axis, 0)
+            outputs[name] = moved if len(moved) == samples else moved.unflatten(0, (samples, -1))
         return (
             {self.only_output: outputs[self.only_output]}
             if self.only_output in outputs
@@ -107,15 +118,22 @@ def random_values(name: str, generator: np.random.Generator, shape: tuple[int, .
     return values
 
 
+def _kept_activations(module: Module) -> Iterator[Tensor]:
+    """An earlier call may have left them in a list or a dict, and `deepcopy` refuses them."""
+    for each in module.modules():
+        own = {name: x for name, x in vars(each).items() if name not in _REGISTRIES}
+        yield from (tensor for _, tensor in _named(own, "") if not tensor.is_leaf)
+
+
 def _named(result: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     parts: Any = ()
     if isinstance(result, torch.Tensor):
         yield path or BARE_OUTPUT, result
     elif isinstance(result, Mapping):
         parts = result.items()
-    elif is_dataclass(result):
+    elif is_dataclass(result) and not isinstance(result, type):
         parts = [(each.name, getattr(result, each.name)) for each in fields(result)]
-    elif hasattr(result, "_asdict"):
+    elif isinstance(result, tuple) and hasattr(result, "_asdict"):
         parts = result._asdict().items()
     elif isinstance(result, list | tuple):
         parts, path = enumerate(result), path or BARE_OUTPUT

@@ -16,12 +16,13 @@ from torch import nn
 
 from pipesim.errors import ScenarioError, suggest
 from pipesim.model.tracing.calls import Strided, Tensor
+from pipesim.model.tracing.cpu import fixed_host_draws
 from pipesim.model.tracing.recorder import CallRecorder, UntraceableError
 from pipesim.model.tracing.subject import Module, Subject
 from pipesim.model.tracing.units import find_units
 from pipesim.model.tracing.values import Guard, Origin, TracedTensor, Use
 
-_NOT_THE_MODEL = ("torch", "pipesim", "contextlib", "unittest")
+_NOT_THE_MODEL = ("torch", "pipesim", "contextlib", "copy", "unittest")
 
 
 class CallSpan(NamedTuple):
@@ -42,6 +43,13 @@ class Trace:
     """What the pass leaves in the buffers that it writes to."""
     spans: list[CallSpan]
     guards: list[Guard]
+    draws_on_host: bool
+    """Whether it took random numbers from Python or NumPy, which are literals in the trace."""
+
+    @property
+    def computed(self) -> dict[str, Use]:
+        """The outputs that are no constants, and no inputs or weights handed back."""
+        return {n: use for n, use in self.outputs.items() if use.value.origin and use.value.call}
 
 
 def trace(subject: Subject, samples: int, dtype: Any, casts: bool) -> Trace:
@@ -76,12 +84,17 @@ def trace(subject: Subject, samples: int, dtype: Any, casts: bool) -> Trace:
         inputs[name] = TracedTensor(Strided.of(arguments[name]), origin, name=name)
         recorder.declare(arguments[name], inputs[name])
     spans = _watch_units(module, recorder)
-    with refusing(subject, module, "trace"), recorder.recording():
-        results = subject.outputs(module, arguments)
+    with fixed_host_draws() as has_drawn:
+        with refusing(subject, module, "trace"), recorder.recording():
+            results = subject.outputs(module, arguments)
+        draws_on_host = has_drawn()
     outputs = {name: recorder.use(each) for name, each in results.items()}
     buffers = (recorder.use(twins[name]).value for name in twins if name not in subject.parameters)
     updates = [each for each in buffers if each.call]
-    return Trace(sources, inputs, outputs, updates, spans, recorder.guards)
+    recorded = Trace(sources, inputs, outputs, updates, spans, recorder.guards, draws_on_host)
+    if not recorded.computed:
+        raise ScenarioError("its forward returns no tensor that it computes.", subject.key)
+    return recorded
 
 
 @contextmanager

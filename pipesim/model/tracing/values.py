@@ -59,6 +59,10 @@ class Use(NamedTuple):
     value: TracedTensor
     views: tuple[ViewStep, ...] = ()
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(looked_at(self.value.layout.empty(), self.views, {}).shape)
+
 
 class Guard(NamedTuple):
     """Python read this tensor, which depends on an input, so the trace holds for that answer."""

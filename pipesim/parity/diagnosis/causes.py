@@ -31,6 +31,7 @@ class Cause(StrEnum):
     OVERFLOW_DECIDED_LOCALLY = "overflow-decided-locally"
     RECOMPUTE_RNG_DIFFERS = "recompute-rng-differs"
     BATCH_NORM = "batch-norm-per-micro-batch"
+    SAMPLES_INTERACT = "samples-interact"
     STALE_WEIGHTS = "stale-weights"
     WEIGHTS_NOT_REFRESHED = "weights-not-refreshed"
     MICRO_BATCHES_SWAPPED = "micro-batches-swapped"
@@ -156,6 +157,12 @@ ADVICE = {
         "Batch norm sees one micro-batch, not the whole batch. This difference is inherent in "
         "micro-batching, and no fault of the layout.",
         "Use larger micro-batches, or a norm that works on one sample, such as layer norm. "
+        "A scenario can accept it, by expecting this cause.",
+    ),
+    Cause.SAMPLES_INTERACT: Advice(
+        "The model relates the samples of a batch to each other, as a contrastive loss does, and "
+        "sees one micro-batch. This is inherent in micro-batching, and no fault of the layout.",
+        "Use larger micro-batches, or gather the samples before relating them. "
         "A scenario can accept it, by expecting this cause.",
     ),
     Cause.STALE_WEIGHTS: Advice(

@@ -1,5 +1,7 @@
 """What `verify` does differently for a traced module. Torch is imported only once there is one."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,9 @@ from pipesim.parity.result import Parity
 from pipesim.partition.stages import Partition
 from pipesim.scenario.model import Model
 from pipesim.simulation.setup import Setup
+
+_SAME_LOSS = 1e-4
+"""Well above the rounding of a sum in fp32."""
 
 
 def small_model(model: Model) -> tuple[dict[str, Any], int]:
@@ -62,7 +67,8 @@ def mixed_samples(setup: Setup, precision: np.dtype[Any], table: ErrorTable) -> 
     job, graph = setup.job, setup.graph
     assert graph
     feed, size = Feed(job, graph, precision), job.batch.micro_batch_size
-    if feed.samples == size:
+    assert graph.traced
+    if feed.samples == size or graph.traced.trace.draws_on_host:  # a larger batch draws otherwise
         return None
     weights, batch = initial_weights(graph, job.seed, precision), feed.batch(0)
     try:
@@ -86,18 +92,38 @@ def mixed_samples(setup: Setup, precision: np.dtype[Any], table: ErrorTable) -> 
                 f"A sample's result depends on the others in its micro-batch of {size}: the output "
                 f"is {error:.1%} from the whole batch's. {nothing_else}"
             )
-            return Finding(divergence, Diagnosis(Cause.BATCH_NORM, evidence))
+            cause = Cause.BATCH_NORM if _first_batch_norm(graph) else Cause.SAMPLES_INTERACT
+            return Finding(divergence, Diagnosis(cause, evidence))
     if loss is None or whole_loss is None:
         return None
     error = ratio(abs(loss - whole_loss), abs(whole_loss))
     if not (divergence := table.record("loss", "loss", None, error)):
         return None
-    cause = Cause.BATCH_NORM if _first_batch_norm(graph) else Cause.MEAN_OF_MEANS
+    if math.isclose(whole_loss, loss * feed.samples / size, rel_tol=_SAME_LOSS):
+        cause = Cause.GRADIENT_SCALED
+        nothing_else = f"It is a sum, and each is divided as if it were a mean. {nothing_else}"
+    elif _first_batch_norm(graph):
+        cause = Cause.BATCH_NORM
+    elif _is_mean(graph, weights, batch, feed.samples, whole_loss):
+        cause = Cause.MEAN_OF_MEANS
+    else:
+        cause = Cause.SAMPLES_INTERACT
     evidence = (
         f"The mean of the module's own loss over micro-batches is {loss:.6g}, but on the whole "
         f"batch it is {whole_loss:.6g}. {nothing_else}"
     )
     return Finding(divergence, Diagnosis(cause, evidence))
+
+
+def _is_mean(
+    graph: Graph, weights: Mapping[str, Array], batch: Mapping[str, Array], size: int, loss: float
+) -> bool:
+    """However a mean weighs its samples, it stays the same with each of them taken twice."""
+    from pipesim.model.tracing.reference import run_module
+
+    twice = {name: np.concatenate([rows, rows]) for name, rows in batch.items()}
+    _, again, _ = run_module(graph, weights, twice, None, 2 * size)
+    return again is not None and math.isclose(loss, again, rel_tol=_SAME_LOSS)
 
 
 def _is_by_sample(whole: Array, parts: Array) -> bool:
