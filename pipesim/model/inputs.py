@@ -61,3 +61,10 @@ class Indices(Input):
         if len(outside := counted[(counted < 0) | (counted >= self.high)]):
             raise ValueError(f"holds the index {outside[0]}, outside 0 to {self.high - 1}")
         return indices
+
+
+class Mask(Indices):
+    """Booleans, fed as 0 and 1."""
+
+    def check(self, rows: Array) -> Array:
+        return super().check(rows.astype(np.int64) if rows.dtype == np.bool_ else rows)

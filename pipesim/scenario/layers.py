@@ -55,7 +55,9 @@ class InputEntry(Section):
     """A tensor that the host feeds to the model."""
 
     shape: list[Count] = Field(max_length=8, description="Without the batch axis.")
-    dtype: Choice[Literal["int", "float"]] = Field("float", description="Indices or values.")
+    dtype: Choice[Literal["int", "float", "bool"]] = Field(
+        "float", description="Indices, values, or a traced module's mask."
+    )
     high: Count | None = Field(
         None, description="Indices are below this. Default: the smallest `vocab` that reads them."
     )
@@ -82,7 +84,7 @@ class InputEntry(Section):
         kinds = [f"`{key}`" for key in ("density", "lookups", "file") if getattr(self, key)]
         if len(kinds) > 1:
             raise ValueError(f"{' and '.join(kinds)} each say where the non-zeros are. Keep one.")
-        if kinds and (len(self.shape) != 1 or self.dtype == "int" or self.high):
+        if kinds and (len(self.shape) != 1 or self.dtype != "float" or self.high):
             raise ValueError(
                 f"{kinds[0]} makes a CSR matrix of values. Give only `shape: [width]`."
             )

@@ -142,6 +142,8 @@ class Model(Section):
             raise ValueError(f"`inputs` and `{given[0]}` go together. Give both or neither.")
         if self.inputs is not None and not needs_inputs and self.huggingface is None:
             raise ValueError("`inputs` and `layers` go together. Give both or neither.")
+        if self.layers and any(each.dtype == "bool" for each in (self.inputs or {}).values()):
+            raise ValueError("only a traced module takes a `bool` input. Use `float`.")
         if self.trace and self.huggingface is None:
             raise ValueError("`trace` applies only to `huggingface`. Remove it.")
         if self.costs and (self.weights or self.dtype or self.dropout or self.frozen):

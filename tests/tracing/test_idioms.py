@@ -41,10 +41,18 @@ def test_logits_meet_their_targets_wherever_the_batch_axis_is(kit, tmp_path, arr
     np.testing.assert_allclose(parity.losses, losses, rtol=1e-5)
 
 
-def test_an_output_without_samples_cannot_be_scored(kit):
-    module = two_layers(kit, lambda net, y: net.second(y).mean(0))
-    with pytest.raises(ScenarioError, match="no axis of samples"):
-        pipesim.estimate(kit.scenario(module, ROWS))
+@pytest.mark.parametrize(
+    ("result", "keys", "message"),
+    [
+        (lambda y: y.mean(0), {}, "no axis of samples"),
+        (lambda y: y.argmax(-1), {}, "holds integers"),
+        (lambda y: y, {"training.loss.output": "first"}, "no output of the module"),
+    ],
+)
+def test_what_cannot_be_scored(kit, result, keys, message):
+    module = two_layers(kit, lambda net, y: result(net.second(y)))
+    with pytest.raises(ScenarioError, match=message):
+        pipesim.estimate(pipesim.load(kit.scenario(module, ROWS), keys))
 
 
 @pytest.mark.parametrize("keepdim", [False, True])
@@ -162,3 +170,30 @@ def test_a_ctc_loss_and_random_slopes(kit):
         return kit.F.ctc_loss(log_probs, labels, [4] * len(y), [2] * len(y))
 
     assert pipesim.verify(kit.scenario(two_layers(kit, forward), ROWS)).verdict == "pass"
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_padding_mask_is_boolean(kit, tmp_path, trains):
+    layer = kit.nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
+    module = kit.nn.TransformerEncoder(layer, 2)
+    inputs = {"src": ROWS["x"], "src_key_padding_mask": {"shape": [4], "dtype": "bool"}}
+    data = {
+        "src": np.random.default_rng(0).standard_normal((24, 4, 16), np.float32),
+        "src_key_padding_mask": np.arange(4) > np.arange(24)[:, None] % 4,
+    } | (kit.token_rows("target", seq=4, vocab=16) if trains else {})
+    parity = pipesim.verify(
+        kit.scenario(module, inputs, 2, trains, batch=kit.saved(tmp_path, data))
+    )
+    assert parity.verdict == "pass", parity.message
+    if trains:
+        np.testing.assert_allclose(parity.losses, kit.train(module, data, 3, 8, 0.1)[0], rtol=1e-5)
+    assert pipesim.verify(kit.scenario(module, inputs, 2, trains)).verdict == "pass"
+
+
+def test_explicit_layers_take_no_mask(kit):
+    model = {
+        "inputs": {"x": {"shape": [4], "dtype": "bool"}},
+        "layers": [{"name": "a", "op": "relu"}],
+    }
+    with pytest.raises(ScenarioError, match="only a traced module"):
+        pipesim.load(kit.scenario(None) | {"model": model})

@@ -19,6 +19,9 @@ def chosen_loss(loss: LossEntry, recorded: Trace) -> LossEntry:
         preferred = losses if wants_own else []
         preferred += scalars if loss.op == "own_loss" else []
         name = [*preferred, *(n for n in others if n == "logits"), *others, *uses][0]
+    if name in uses and not uses[name].value.layout.is_inexact:
+        message = f"{name!r} holds integers, which have no gradient. Return logits or a loss."
+        raise ScenarioError(message, "training.loss")
     op = "own_loss" if wants_own and name in scalars else loss.op
     if name in scalars and op != "own_loss":
         message = f"{name!r} is one number, which {op} cannot score. Use `own_loss`."

@@ -12,7 +12,7 @@ import torch
 from pipesim.errors import ScenarioError, suggest
 from pipesim.formats import FORMATS
 from pipesim.model.graph import Graph
-from pipesim.model.inputs import Indices, Input, Values
+from pipesim.model.inputs import Indices, Input, Mask, Values
 from pipesim.model.objective import with_loss
 from pipesim.model.tracing.assembly import Assembly
 from pipesim.model.tracing.calls import Strided, Tensor, aten, looked_at
@@ -108,7 +108,7 @@ def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
     if loss is None:
         return graph
     name, outputs = str(loss.output), assembly.outputs
-    if name not in outputs and name not in graph.producers:
+    if name not in outputs and name not in graph.outputs:
         message = f"{name!r} is no output of the module. {suggest(name, outputs)}"
         raise ScenarioError(message, "training.loss.output")
     return with_loss(graph, loss.model_copy(update={"output": outputs.get(name, name)}))
@@ -146,7 +146,9 @@ def _inputs(subject: Subject, recorded: Trace) -> dict[str, Input]:
     for name, entry in subject.inputs.items():
         spec, most = recorded.inputs[name].layout.spec, min(limits[name], default=None)
         key = f"model.inputs.{name}.high"
-        if entry.dtype != "int":
+        if entry.dtype == "bool":
+            inputs[name] = Mask(spec, 2)
+        elif entry.dtype == "float":
             inputs[name] = Values(spec)
         elif entry.high and most and entry.high > most and subject.only_output is None:
             raise ScenarioError(f"is {entry.high}, but the module has only {most}. Lower it.", key)

@@ -75,8 +75,12 @@ class Subject:
 
     def outputs(self, module: Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The tensors in what a copy returns, by their keys, fields or positions."""
-        # A distribution would read its arguments' values, only to check them.
-        with patch.object(torch.distributions.Distribution, "_validate_args", False):
+        inputs = {n: x.bool() if self.inputs[n].dtype == "bool" else x for n, x in inputs.items()}
+        # Both read values: a distribution to check them, and the fast path to drop padding.
+        with (
+            patch.object(torch.distributions.Distribution, "_validate_args", False),
+            patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
+        ):
             outputs = dict(_named(module(**inputs, **self.settings), ""))
         for name, axis in self.batch_axes.items():
             samples, moved = len(next(iter(inputs.values()))), outputs[name].movedim(axis, 0)

@@ -78,7 +78,7 @@ def trace(subject: Subject, samples: int, dtype: Any, casts: bool) -> Trace:
         recorder.declare(twin, sources[name])
     for name, entry in subject.inputs.items():
         own, origin = (
-            (torch.int64, Origin.INDICES) if entry.dtype == "int" else (dtype, Origin.FLOATS)
+            (dtype, Origin.FLOATS) if entry.dtype == "float" else (torch.int64, Origin.INDICES)
         )
         arguments[name] = torch.empty((samples, *entry.shape), dtype=own, device="meta")
         inputs[name] = TracedTensor(Strided.of(arguments[name]), origin, name=name)
@@ -151,7 +151,7 @@ def _check_arguments(subject: Subject) -> None:
 def _examples(subject: Subject, samples: int) -> Mapping[str, Tensor]:
     generator, examples = torch.Generator().manual_seed(0), {}
     for name, entry in subject.inputs.items():
-        draw = partial(torch.randint, entry.high or 2) if entry.dtype == "int" else torch.randn
+        draw = torch.randn if entry.dtype == "float" else partial(torch.randint, entry.high or 2)
         examples[name] = draw((samples, *entry.shape), generator=generator)
     return examples
 

@@ -33,7 +33,7 @@ def small_model(model: Model) -> tuple[dict[str, Any], int]:
         name: each.model_copy(update={"shape": [min(size, SEQ) for size in each.shape]})
         for name, each in inputs.items()
     }
-    are_tokens = inputs and all(each.dtype == "int" for each in inputs.values())
+    are_tokens = inputs and all(each.dtype != "float" for each in inputs.values())
     config = shrunken(hub.read_config(model.huggingface))
     return {"huggingface": config, "trace": True, "inputs": short if are_tokens else None}, SEQ
 
