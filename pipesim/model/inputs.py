@@ -63,8 +63,8 @@ class Indices(Input):
         return indices
 
 
-class Mask(Indices):
-    """Booleans, fed as 0 and 1."""
+class Booleans(Indices):
+    """A mask of a module, fed as 0 and 1."""
 
     def check(self, rows: Array) -> Array:
         return super().check(rows.astype(np.int64) if rows.dtype == np.bool_ else rows)

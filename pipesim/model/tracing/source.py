@@ -12,7 +12,7 @@ import torch
 from pipesim.errors import ScenarioError, suggest
 from pipesim.formats import FORMATS
 from pipesim.model.graph import Graph
-from pipesim.model.inputs import Indices, Input, Mask, Values
+from pipesim.model.inputs import Booleans, Indices, Input, Values
 from pipesim.model.objective import with_loss
 from pipesim.model.tracing.assembly import Assembly
 from pipesim.model.tracing.calls import Strided, Tensor, aten, looked_at
@@ -147,7 +147,7 @@ def _inputs(subject: Subject, recorded: Trace) -> dict[str, Input]:
         spec, most = recorded.inputs[name].layout.spec, min(limits[name], default=None)
         key = f"model.inputs.{name}.high"
         if entry.dtype == "bool":
-            inputs[name] = Mask(spec, 2)
+            inputs[name] = Booleans(spec, 2)
         elif entry.dtype == "float":
             inputs[name] = Values(spec)
         elif entry.high and most and entry.high > most and subject.only_output is None:
