@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, cast
 
 from pydantic import (
     AfterValidator,
@@ -52,7 +53,15 @@ class Section(BaseModel):
         They stay unstated, so a saved scenario follows a later change of framework.
         """
         stated = self.given()
-        return self.model_construct(set(stated), **{**defaults, **stated})
+        copy = _blank(type(self)).model_copy(update={**defaults, **stated})
+        copy.model_fields_set.intersection_update(stated)
+        return cast("Self", copy)
+
+
+@cache
+def _blank(section: type[Section]) -> Section:
+    """With only its own defaults. Copying it is quicker than working them out again."""
+    return section.model_construct()
 
 
 @dataclass(frozen=True)

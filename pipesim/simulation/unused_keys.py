@@ -7,8 +7,8 @@ Dropout rates describe the model, and inference turns them off as `model.eval()`
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from pipesim.errors import ScenarioError
@@ -122,7 +122,7 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
 
 
 def _value(scenario: Scenario | Job, key: str) -> Any:
-    return reduce(getattr, key.split("."), scenario)
+    return attrgetter(key)(scenario)
 
 
 def _is_changed(scenario: Scenario, key: str) -> bool:
