@@ -51,6 +51,9 @@ class _Load(NamedTuple):
     dispatch_s: float = 0.0
 
 
+_IDLE = _Load()
+
+
 @dataclass(frozen=True, eq=False)
 class RankTimer:
     """Times kernels on one pipeline rank. Ranks with equal devices and links share one."""
@@ -86,7 +89,7 @@ class RankTimer:
         costs = []
         for name, op, _ in lowered.body.nodes:
             forward, of_inputs, of_weights = loads[name]
-            repeat = forward if name in again else _Load()
+            repeat = forward if name in again else _IDLE
             input_s = time_s(of_inputs, entered if isinstance(op, RegionInput) else returned)
             times_s = (time_s(forward, sent), time_s(repeat, sent) + input_s, time_s(of_weights))
             host_s = (
@@ -126,9 +129,11 @@ class RankTimer:
         yield OpCost("zero", "collective", times_s, moved_bytes=moved_bytes)
 
     def _load(self, kernels: Sequence[Kernel], is_module_call: bool = True) -> _Load:
-        tensor_s = other_s = traffic_s = flops = moved_bytes = dispatch_s = 0.0
-        other_s += self._context_s(kernels)
-        calls: float = launches(kernels) + _CALL_LAUNCHES * bool(kernels and is_module_call)
+        if not kernels:
+            return _IDLE
+        tensor_s = traffic_s = flops = moved_bytes = dispatch_s = 0.0
+        other_s = self._context_s(kernels) if self.rings["cp"].members > 1 else 0.0
+        calls: float = launches(kernels) + _CALL_LAUNCHES * is_module_call
         for kernel in kernels:
             flops, moved_bytes = flops + kernel.flops, moved_bytes + kernel.moved_bytes
             if kernel.axis:
