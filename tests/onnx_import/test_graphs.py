@@ -277,8 +277,8 @@ def test_top_k_and_sequences(tmp_path):
         b = SequenceAt(parts, last)
         top, places = TopK(a, count)
         pair = SequenceConstruct(b, top)
-        y = ConcatFromSequence<axis = 1, new_axis = 1>(pair)
-    }"""
+        y = ConcatFromSequence<axis = 2, new_axis = 1>(pair)
+    }"""  # the evaluator of onnx 1.17 stacks along the last axis, whichever is given
     path = write_model(tmp_path, text, w=random(6, 6))
     check_against_evaluator(path, tmp_path, parallel__pipeline=2)
 

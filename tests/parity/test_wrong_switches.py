@@ -185,7 +185,7 @@ def test_at_random(seed):
     scenario["runtime"]["framework"] = rng.choice(list(FRAMEWORKS))
     scenario["batch"]["padding"] *= rng.choice([0.01, 1])
     if sizes := scenario["model"].get("transformer"):  # or there would be nothing to shrink
-        sizes |= {"hidden": 32, "ffn": 64, "vocab": 101}
+        sizes |= {"hidden": 48, "ffn": 96, "vocab": 101}
     full, small = (verdict_of(scenario, shrink) for shrink in (False, True))
     assert (full == "pass") == (small == "pass")
     usual = prepare(pipesim.load(scenario)).scenario.runtime

@@ -197,3 +197,13 @@ def test_explicit_layers_take_no_mask(kit):
     }
     with pytest.raises(ScenarioError, match="only a traced module"):
         pipesim.load(kit.scenario(None) | {"model": model})
+
+
+def test_one_samples_squeezed_result_is_not_taken_for_a_loss(kit):
+    def verified(forward):
+        scenario = kit.scenario(two_layers(kit, forward), ROWS, 2, True)
+        return pipesim.verify(pipesim.load(scenario, {"batch.micro_batch_size": 1}))
+
+    with pytest.raises(ScenarioError, match="squeeze"):
+        verified(lambda net, x: net.second(x).mean((1, 2)).squeeze())
+    assert verified(lambda net, x: net.second(x).square().mean())

@@ -43,6 +43,8 @@ def batch_axes(
     Where the shape leaves a doubt, a trace with one more sample shows which axis grows.
     """
     name = str(loss.output)
+    if loss.op == "own_loss" and samples == 1:
+        _refuse_squeezed(name, trace_with)
     if loss.op == "own_loss" or name not in recorded.outputs:
         return {}
     shape = recorded.outputs[name].shape
@@ -59,3 +61,15 @@ def batch_axes(
         message = f"{name!r} is {list(shape)}, with no axis of samples for targets to follow."
         raise ScenarioError(f"{message} Name another output, or return a loss.", "training.loss")
     return {} if is_by_sample and axes[0] == 0 else {name: axes[0]}
+
+
+def _refuse_squeezed(name: str, trace_with: Callable[[int], Trace]) -> None:
+    """One sample's squeezed result looks like a loss, but grows with the batch."""
+    try:
+        shape = trace_with(2).outputs[name].shape
+    except ScenarioError:  # its code is written for one batch size
+        return
+    if shape:
+        message = f"{name!r} loses its axis of samples when there is one, as `squeeze()` does."
+        advice = "Use `squeeze(-1)`, or two samples or more."
+        raise ScenarioError(f"{message} {advice}", "batch.micro_batch_size")
