@@ -55,5 +55,5 @@ def test_a_model_keeps_what_autograd_saves(family, kv_heads, attention, dtype):
         "training": {"optimizer": "adamw"},
         "runtime": {"framework": "pytorch", "attention": attention},
     }
-    saved_bytes = pipesim.estimate(scenario).stages[0].activation_bytes
-    assert saved_bytes == approx(saved_bytes(family, kv_heads, attention, dtype), rel=0.005)
+    found_bytes = pipesim.estimate(scenario).stages[0].activation_bytes
+    assert found_bytes == approx(saved_bytes(family, kv_heads, attention, dtype), rel=0.005)

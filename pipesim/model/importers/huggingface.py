@@ -98,8 +98,8 @@ def read(source: str | Config) -> Described:
         raise ScenarioError(
             f"{path or 'the config'} gives no usable `{name}`: {error.message}", hub.KEY
         ) from None
-    if config.get("is_causal", True) is None and (sizes.window or sizes.chunk):
-        raise unsupported("is_causal", None, "true")  # in a mask, transformers takes it for false
+    if config.get("is_causal", True) is None and sizes.window:
+        raise unsupported("is_causal", None, "true")  # transformers' window takes it for false
     dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
     warnings, quantization = [], None
     if stated is not whole:
