@@ -97,6 +97,7 @@ def random_case(draw, most):
     if "layers" in model:
         del scenario["runtime"]["attention"]
     left_open = draw.sample(sorted(stated), 4)
+    stated["parallel.expert"] = 1  # the brute force does not spread experts
     while True:
         case = with_keys(scenario, **{key: stated[key] for key in stated if key not in left_open})
         if not left_open or not any(islice(every_layout(case, left_open), most, None)):
