@@ -1,5 +1,7 @@
 """Architectures that have no family, from their default configs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -65,9 +67,12 @@ def test_an_unknown_type_is_refused_with_the_nearest():
 
 
 @pytest.mark.hub
-def test_pretrained_t5_trains_as_in_transformers_and_its_tie_is_named(kit, tmp_path):
+def test_pretrained_t5_trains_as_in_transformers_and_its_tie_is_named(kit, tmp_path, request):
     import transformers
 
+    # Three fp32 steps magnify the order of sums, which follows the number of threads.
+    request.addfinalizer(partial(kit.torch.set_num_threads, kit.torch.get_num_threads()))
+    kit.torch.set_num_threads(1)
     name, data = "google-t5/t5-small", kit.token_rows("input_ids", "decoder_input_ids", "target")
     job = scenario(name, training={"optimizer": "sgd", "lr": 0.01, "steps": 3})
     job["model"] = {"huggingface": name, "weights": "pretrained", "dropout": 0}
