@@ -16,14 +16,11 @@ from pipesim.formats import FORMATS
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.scenario import Scenario
-from pipesim.scenario.runtime import Runtime
-from pipesim.scenario.training import Training
 from pipesim.schedule.catalogue import entry_for
 
 _Unused = tuple[str, str]
 """A dotted key, and why it can have no effect."""
 
-# Any other key of these two sections needs tensors, including those that are added later.
 _ROPE_KINDS = {
     **dict.fromkeys(("low_frequency_factor", "high_frequency_factor"), ("llama3",)),
     **dict.fromkeys(("beta_fast", "beta_slow", "truncate"), ("yarn",)),
@@ -32,6 +29,7 @@ _ROPE_KINDS = {
     "original_positions": ("llama3", "yarn", "longrope", "dynamic"),
 }
 """The rules of rotary scaling that read each key."""
+# Any other key of these two sections needs tensors, including those that are added later.
 _READ_WITH_COSTS = ("runtime.framework", "runtime.sends", "training.tokens")
 
 
@@ -77,9 +75,9 @@ def _with_costs(scenario: Scenario) -> Iterator[_Unused]:
     keys = ["variation.slow_layers", "pipeline.stages", "batch.data", "batch.padding"]
     keys += ["parallel.tensor", "parallel.sequence", "parallel.zero", "parallel.context"]
     keys += ["parallel.shard", "parallel.expert", "parallel.expert_tensor"]
-    keys += [f"runtime.{name}" for name in Runtime.model_fields]
-    if scenario.training:
-        keys += [f"training.{name}" for name in Training.model_fields]
+    for path, section in (("runtime", scenario.runtime), ("training", scenario.training)):
+        if section and section.model_fields_set:
+            keys += [f"{path}.{name}" for name, _ in section if section.states(name)]
     if scenario.pipeline.split != "even":
         keys.append("pipeline.split")
     for key in keys:
@@ -111,10 +109,7 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
     if training:
         yield "training.mtp_layers", "predicts a transformer's later tokens; this model is none."
     yield "parallel.sequence", "splits a transformer's tokens, and this model is none."
-    yield (
-        "runtime.context_exchange",
-        "is for a transformer, and this model is none.",
-    )
+    yield "runtime.context_exchange", "is for a transformer, and this model is none."
     if "attention" not in operators and model.module is None:
         yield "runtime.attention", "chooses a kernel for `attention` layers, and there is none."
     if model.layers and model.dropout and "dropout" not in operators:
