@@ -13,6 +13,7 @@ from pipesim.scenario.expect import Expect
 from pipesim.scenario.fields import Section
 from pipesim.scenario.hardware import Hardware
 from pipesim.scenario.layout import Batch, Parallel, Pipeline, Variation
+from pipesim.scenario.measured import Measured
 from pipesim.scenario.model import Model
 from pipesim.scenario.runtime import Runtime
 from pipesim.scenario.training import Training
@@ -38,6 +39,7 @@ class Scenario(Section):
     training: Training | None = Field(None, description="Absent for inference.")
     runtime: Runtime = _optional("How the user's framework behaves.")
     variation: Variation = _optional("Slow devices and jitter.")
+    measured: Measured | None = Field(None, description="What a real run of it took.")
     expect: Expect = _optional("Assertions on the result.")
     sweep: dict[str, list[Any]] | None = Field(
         None, description="For `pipesim sweep`: the values to try, by dotted key."

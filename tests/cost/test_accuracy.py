@@ -13,7 +13,7 @@ from tools.fitting import accuracy, bundled, measured
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "benchmarks" / "measurements"
-DOCS = (ROOT / "docs" / "cost-model.md").read_text()
+DOCS = (ROOT / "docs" / "accuracy.md").read_text()
 RUNS = measured.read_runs(FOLDER)
 TIME_TARGETS = {
     "h100": 0.03,

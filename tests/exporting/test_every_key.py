@@ -16,7 +16,7 @@ from pipesim.scenario import Scenario
 WITHOUT_BEARING = {
     "labels": ["version", "name", "description"],
     "questions to pipesim": [
-        *("expect.*", "sweep", "variation.*"),
+        *("expect.*", "measured.*", "sweep", "variation.*"),
         *("training.steps", "training.resume.*", "training.tokens", "hardware.price_per_hour"),
     ],
     "the user's own weights and data": [

@@ -73,7 +73,7 @@ def by_device(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
 
 
 def table_rows(sources: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    """As they stand in docs/cost-model.md."""
+    """As they stand in docs/accuracy.md."""
     for source, figures in sources.items():
         errors = (figures[name] for name in ("left_out", "time", "memory"))
         shown = " | ".join("-" if each is None else f"{each:.1%}" for each in errors)
