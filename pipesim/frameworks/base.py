@@ -61,6 +61,8 @@ class Framework:
     """What its users set as a matter of course. `verify` does not count these as their faults."""
     schedules: ClassVar[Sequence[str]] = ()
     """The names of those that it has built in."""
+    recompute_policies: ClassVar[Sequence[str]] = ("none", "selective", "full")
+    """The values of `training.recompute` that it has a setting for, from least to most saving."""
     loads_schedules: ClassVar[bool] = False
     """Whether it also runs an order of work that it is given as data."""
     deals_stages_in_order: ClassVar[bool] = False
@@ -104,6 +106,10 @@ class Framework:
 
     def training_defaults(self, job: Job) -> dict[str, Any]:
         return {"master_weights": True}
+
+    def own_split(self, blocks: int, stages: int) -> list[int] | None:
+        """The blocks of each stage where none are stated, if it does not split them evenly."""
+        return None
 
     def overridden(self, job: Job, runtime: Runtime) -> dict[str, Any]:
         """The switches that it sets by itself, whatever it is asked."""
@@ -197,6 +203,13 @@ class Framework:
             reason = f"its micro-batches have one size. Make `global_size` a multiple of {each}"
             yield Refusal("batch.global_size", reason)
         yield from self._overlap_limits(job, "tensor", "data")
+
+    def recompute_limits(self, job: Job) -> Iterator[Refusal]:
+        """For a framework whose models recompute only as its settings say."""
+        if job.training and job.training.recompute not in self.recompute_policies:
+            own = ", ".join(self.recompute_policies)
+            reason = f"it has no {job.training.recompute} recompute. Use one of: {own}"
+            yield Refusal("training.recompute", reason)
 
     def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
         if self.deals_stages_in_order and not partition.is_consecutive:
