@@ -226,6 +226,9 @@ class LayerCosts:
             and layer.inputs[1] in graph.targets
         ):
             ops.append(OpCost("report", "host", (self.profile.overheads.loss_s, 0.0, 0.0)))
+        if layer.is_block and (third_s := timer.device.tuning.block_s / 3):
+            has_backward = any(op.times_s[1] for op in own)
+            ops.append(OpCost("stall", "host", (third_s, 2 * third_s * has_backward, 0.0)))
 
         # ZeRO holds this layer's whole weights and the next one's, and its whole gradient.
         parts = state.parts(held)

@@ -129,7 +129,8 @@ def memory_curve(
     # PyTorch gives cuBLAS a workspace for each thread: the forward's and autograd's.
     threads = (1 + job.trains) * costs.layers.profile.is_eager
     hardware = costs.cluster.devices[device]
-    by_kind["temporaries"] = _interleaved(rise, 0) + threads * int(hardware.workspace)
+    resident_bytes = int(threads * hardware.workspace + hardware.tuning.resident_bytes)
+    by_kind["temporaries"] = _interleaved(rise, 0) + resident_bytes
     times_s = _interleaved(timeline.start_s[row.span], timeline.end_s[row.span])
     curves = {name: np.broadcast_to(by_kind[name], len(times_s)) for name in MEMORY_KINDS}
     return MemoryCurve(times_s, curves, hardware.capacity_bytes)

@@ -15,7 +15,7 @@ def update_s(costs: LayerCosts, pp_rank: int, held: ParameterState) -> float:
         # Stage times include adding to earlier gradients, which a step's first pass skips.
         # Replicas spend as much on copying their gradients for the collective.
         total_s -= kernel_s(Kernel("accumulate", 0, 3 * held.gradient_bytes, "fp32"), device)
-    return max(0.0, total_s)
+    return max(0.0, total_s) + device.tuning.step_s
 
 
 def reduction_s(costs: LayerCosts, pp_rank: int, held: ParameterState) -> float:
@@ -43,4 +43,4 @@ def gathering_s(costs: LayerCosts, pp_rank: int, held: ParameterState) -> float:
 def straggling_s(costs: LayerCosts, pp_rank: int, busy_s: float) -> float:
     """Replicas wait for the slowest of n nodes, which lags by about sqrt(2 ln n) deviations."""
     deviations = sqrt(2 * log(costs.ranks[pp_rank].rings["dp_cp"].nodes))
-    return busy_s * costs.profile.overheads.straggle * deviations
+    return busy_s * costs.cluster.devices[pp_rank].tuning.straggle * deviations

@@ -34,8 +34,6 @@ class Overheads(NamedTuple):
     tensor_overlap_cost: float = 0.0
     data_overlap_cost: float = 0.0
     """The share of overlapped traffic's time that compute loses all the same."""
-    straggle: float = 0.0
-    """Relative deviation between the speeds of nodes."""
 
 
 @dataclass(frozen=True)

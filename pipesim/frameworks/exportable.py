@@ -41,10 +41,17 @@ _SOUND_SWITCHES: Switches = {
     "runtime.skip_tensors": ("sent",),
     "runtime.attention": ("flash", "unfused"),
     "runtime.cross_entropy": ("unfused",),
+    "runtime.compile": (False,),
+    "runtime.cuda_graphs": (False,),
+    "runtime.gradient_dtype": (None,),
+    "runtime.moment_dtype": (None,),
+    "runtime.fp8_recipe": ("tensorwise",),
     "runtime.context_exchange": ("ring",),
     "runtime.return_outputs": (False,),
     "runtime.sends": ("async",),
     "training.master_weights": (True,),
+    "training.recompute": ("none", "selective", "full"),
+    "training.recompute_modules": (["core_attn"],),
 }
 """What every target can run. Each adds its `exported_switches`."""
 
@@ -122,6 +129,8 @@ def values(job: Job, switches: Switches) -> dict[str, Any]:
         "training.master_weights": training and job.dtype in NARROW_FORMATS,
         "runtime.clip_norm": training and training.clip_grad_norm and job.pipeline_ranks > 1,
         "runtime.decayed_weights": training and training.decay_rate,
+        "training.recompute": training,
+        "training.recompute_modules": training and training.recompute == "selective",
         "runtime.loss_scaling": training,
         "runtime.cross_entropy": training,
         "runtime.context_exchange": job.stated.runtime.states("context_exchange"),

@@ -43,6 +43,10 @@ class Tuning(Section):
     )
     link_ramp_s: Seconds = Field(description="Per-chunk cost that slows middling messages.")
     network_efficiency: Efficiency = Field(description="Share of the network in a collective.")
+    straggle: Share = Field(description="Relative deviation between the speeds of nodes.")
+    block_s: Seconds = Field(0, description="Device time lost for each block and micro-batch.")
+    step_s: Seconds = Field(0, description="Time lost once in a training step: data, logging.")
+    resident_bytes: Amount = Field(0, description="What a site's software holds on each device.")
 
 
 @cache

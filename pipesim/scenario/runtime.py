@@ -9,6 +9,7 @@ from pipesim.scenario.fields import Choice, Registered, Section
 FRAMEWORKS = Registered("pipesim.frameworks", "FRAMEWORKS")
 FrameworkName = Annotated[str, FRAMEWORKS]
 Traffic = Literal["tensor", "data", "pipeline", "expert"]
+StateFormat = Literal["fp32", "bf16", "fp16"]
 
 _BESIDE_COMPUTE: list[Traffic] = ["data", "pipeline"]
 
@@ -112,13 +113,34 @@ class Runtime(Section):
     skip_tensors: Choice[Literal["sent", "dropped"]] = Field(
         "sent", description="Whether tensors that skip a stage are sent."
     )
-    attention: Choice[Literal["flash", "unfused"]] = Field(
-        "flash", description="Timing and memory only: whether the scores are ever stored."
+    attention: Choice[Literal["flash", "flash-2", "flash-1", "unfused"]] = Field(
+        "flash",
+        description="Timing and memory only: the best fused kernel on the device; FlashAttention "
+        "2; the kernels of 2023, Triton's too; or none, so that the scores are stored.",
     )
     cross_entropy: Choice[Literal["unfused", "fused", "chunked"]] = Field(
         "unfused",
         description="Timing and memory only: the framework's plain loss; one kernel, in place on "
         "the 16-bit logits; or the head and the loss on an eighth of the tokens at a time.",
+    )
+    compile: bool = Field(
+        False, description="Timing and memory only: whether `torch.compile` fuses the kernels."
+    )
+    cuda_graphs: bool = Field(
+        False, description="Timing only: whether the host replays kernels that it has captured."
+    )
+    gradient_dtype: Choice[StateFormat] | None = Field(
+        None,
+        description="Timing and memory only: the format in which gradients add up and are "
+        "reduced. Default: the framework's.",
+    )
+    moment_dtype: Choice[StateFormat] | None = Field(
+        None,
+        description="Timing and memory only: the format of Adam's moments. Default: that of the "
+        "weights that it updates.",
+    )
+    fp8_recipe: Choice[Literal["tensorwise", "rowwise", "blockwise", "mxfp8"]] = Field(
+        "tensorwise", description="Timing and memory only: which values share a scale in fp8."
     )
     context_exchange: Choice[Literal["ring", "all-to-all", "all-gather"]] = Field(
         "ring",

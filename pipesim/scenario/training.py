@@ -8,6 +8,8 @@ from pipesim import limits
 from pipesim.scenario.fields import Choice, Count, Positive, Section, Whole
 from pipesim.scenario.layout import Parallel
 
+RecomputedModule = Literal["core_attn", "mlp", "moe", "moe_act", "layernorm", "mla_up_proj"]
+
 
 class LossEntry(Section):
     """The loss. The operator's name alone may stand for the whole mapping."""
@@ -66,8 +68,15 @@ class Training(Section):
         "`output_router_logits`, else 0.",
     )
     clip_grad_norm: Positive | None = Field(None, description="Largest global gradient norm.")
-    recompute: Choice[Literal["none", "selective", "full"]] = Field(
-        "none", description="What backward computes again: attention scores, or whole blocks."
+    recompute: Choice[Literal["none", "selective", "selective-op", "full"]] = Field(
+        "none",
+        description="What backward computes again: Megatron's `recompute_modules`; torchtitan's "
+        "all but attention and every second matmul; or whole blocks.",
+    )
+    recompute_modules: list[Choice[RecomputedModule]] = Field(
+        ["core_attn"],
+        min_length=1,
+        description="What `recompute: selective` computes again, by Megatron's names.",
     )
     master_weights: bool | None = Field(
         None, description="Keep fp32 weights beside 16-bit ones. Default: the framework's."

@@ -91,8 +91,14 @@ def _with_tensors(scenario: Scenario) -> Iterator[_Unused]:
         reason = "has no effect in inference, which a scenario without `training` is."
         for key in ("model.frozen", "model.lora", "batch.padding", "runtime.cross_entropy"):
             yield key, reason
+        for key in ("runtime.gradient_dtype", "runtime.moment_dtype"):
+            yield key, reason
         if scenario.parallel.zero in (1, 2):
             yield "parallel.zero", "shards only what training keeps. In inference, only 3 applies."
+    elif not training.states("recompute"):
+        yield "training.recompute_modules", "has no effect without `recompute: selective`."
+    if training and training.optimizer == "sgd":
+        yield "runtime.moment_dtype", "is for Adam's moments, and `sgd` has none."
     if not scenario.parallel.states("zero"):
         yield "parallel.shard", "sizes a ZeRO group, so it has no effect without `parallel.zero`."
 

@@ -119,6 +119,7 @@ CHANGES = {
         [[stage | {"device": 1 - stage["device"]} for stage in PLACED]],
     ),
     "pipeline.max_in_flight": ({"pipeline.schedule": "auto"}, [1]),
+    "training.recompute_modules": ({"training.recompute": "selective"}, [["mlp"], ["layernorm"]]),
     "training.lr": ({}, [0.5]),
     "training.weight_decay": ({}, [0, 0.1]),
     "training.loss.output": ({}, ["norm"]),
