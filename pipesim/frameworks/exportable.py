@@ -45,7 +45,7 @@ _SOUND_SWITCHES: Switches = {
     "runtime.cuda_graphs": (False,),
     "runtime.gradient_dtype": (None,),
     "runtime.moment_dtype": (None,),
-    "runtime.fp8_recipe": ("tensorwise",),
+    "runtime.fp8_recipe": (None,),
     "runtime.context_exchange": ("ring",),
     "runtime.return_outputs": (False,),
     "runtime.sends": ("async",),

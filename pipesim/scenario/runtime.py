@@ -139,8 +139,10 @@ class Runtime(Section):
         description="Timing and memory only: the format of Adam's moments. Default: that of the "
         "weights that it updates.",
     )
-    fp8_recipe: Choice[Literal["tensorwise", "rowwise", "blockwise", "mxfp8"]] = Field(
-        "tensorwise", description="Timing and memory only: which values share a scale in fp8."
+    fp8_recipe: Choice[Literal["tensorwise", "rowwise", "blockwise", "mxfp8"]] | None = Field(
+        None,
+        description="Timing and memory only: which values share a scale in fp8. Default: the "
+        "device's first.",
     )
     context_exchange: Choice[Literal["ring", "all-to-all", "all-gather"]] = Field(
         "ring",

@@ -96,7 +96,7 @@ def test_profiled_costs_take_no_switch(name):
     words = [each for each in get_args(field.annotation) if isinstance(each, str)]
     other = next(each for each in words or (True, False) if each != field.default)
     other = {"generic": {"clip_norm": "global"}} if name == "remedies" else other
-    other = "bf16" if name.endswith("_dtype") else other
+    other = "bf16" if name.endswith("_dtype") else "rowwise" if name == "fp8_recipe" else other
     with pytest.raises(pipesim.ScenarioError, match=f"runtime.{name}: needs a model"):
         pipesim.estimate(unit_costs(2, 4, runtime={name: other}))
 
