@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 FloatName = Literal["fp64", "fp32", "fp16", "bf16"]
 """The formats that a scenario may give a model."""
+QuantizedName = Literal["fp8", "fp4"]
+"""The formats that only a matmul's operands take, each with its scales."""
 
 
 class Format(NamedTuple):
@@ -43,4 +45,7 @@ NARROW_FORMATS = tuple(
     name for name, each in FLOAT_FORMATS.items() if each.numpy_name != each.computed_in
 )
 """Those that run on tensor cores, which compute in fp32 and round the result."""
+QUANTIZED_BYTES = {"fp8": 1.0, "fp4": 0.5 + 1 / 16}
+"""Of one value. NVFP4 adds a one-byte scale to every 16."""
+TENSOR_CORE_FORMATS = frozenset((*NARROW_FORMATS, *QUANTIZED_BYTES))
 FLOATS_BY_NUMPY_NAME = {each.numpy_name: name for name, each in FLOAT_FORMATS.items()}

@@ -8,7 +8,7 @@ from pipesim.cost.kernel_rules.experts import dispatch_time_s
 from pipesim.cost.lowering import Lowered
 from pipesim.cost.profiles import Profile
 from pipesim.cost.state import ModelState, ParameterState
-from pipesim.formats import NARROW_FORMATS
+from pipesim.formats import TENSOR_CORE_FORMATS
 from pipesim.hardware.cluster import Ring
 from pipesim.hardware.device import Device
 from pipesim.hardware.kernels import TENSOR_KINDS, kernel_s, throttled
@@ -142,7 +142,7 @@ class RankTimer:
                 elif kernel.axis != "cp":
                     traffic_s += self.rings[kernel.axis].time_s(kernel.kind, kernel.moved_bytes)
                 calls += self.profile.overheads.collective_launches
-            elif kernel.kind in TENSOR_KINDS and kernel.dtype in NARROW_FORMATS:
+            elif kernel.kind in TENSOR_KINDS and kernel.dtype in TENSOR_CORE_FORMATS:
                 tensor_s += kernel_s(kernel, self.device)
             else:
                 other_s += kernel_s(kernel, self.device)

@@ -92,6 +92,7 @@ def _unwritten(job: Job) -> Iterator[Refusal]:
     for key, applies, what in (
         ("parallel.context", job.parallel.context > 1, "context parallelism"),
         ("parallel.shard", job.zero_ranks < job.weight_replicas, "several ZeRO groups"),
+        ("model.matmul_dtype", job.model.quantized, "quantized matmuls"),
         ("batch.rounds", job.batch.rounds > 1, "several calls of a schedule"),
         ("batch.global_size", job.has_short_micro_batch, "a shorter last micro-batch"),
     ):

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 from pipesim.errors import ScenarioError, suggest
 from pipesim.hardware.device import PRESETS, Device, find_device
+from pipesim.hardware.quantization import check_matmul_dtype
 from pipesim.job import Job
 from pipesim.parallel.mesh import Mesh
 from pipesim.scenario.hardware import Hardware, Link
@@ -77,6 +78,7 @@ class Cluster:
     @classmethod
     def of(cls, job: Job) -> Self:
         hardware, devices = job.hardware, devices_of(job.hardware, job.pipeline_ranks)
+        check_matmul_dtype(job, devices)
         per_node = hardware.devices_per_node or devices[0].devices_per_node
         return cls(tuple(devices), per_node, Mesh.of(job.parallel), hardware.link, hardware.network)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.formats import FORMATS
+from pipesim.formats import FORMATS, QUANTIZED_BYTES, FloatName, QuantizedName
 from pipesim.hardware.tuning import Amount, Tuning, fitted
 from pipesim.scenario.document import Document
 from pipesim.scenario.fields import (
@@ -16,16 +16,18 @@ from pipesim.scenario.fields import (
     Choice,
     ComputeRate,
     Count,
-    FloatFormat,
     Section,
     Share,
+    Watts,
 )
 from pipesim.scenario.hardware import DeviceChoice, Link
 from pipesim.scenario.validation import validate
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("devices").glob("*.yaml"))}
 
-_SETS_SPEED = {"flops", "memory_bandwidth", "multiprocessors", "cache", "tuning"}
+_HOPPER = 9
+"""Its compute capability."""
+_SETS_SPEED = {"flops", "memory_bandwidth", "multiprocessors", "cache", "power", "tuning"}
 
 
 class Checked(Section):
@@ -49,8 +51,12 @@ class Device(Section):
     reserved: Share = Field(0.03, description="What the runtime and fragmentation take of it.")
     memory_bandwidth: Bandwidth = Field(description="Peak.")
     cache: Bytes = Field(0, description="The last cache before memory.")
-    flops: dict[FloatFormat, ComputeRate] = Field(
+    flops: dict[Choice[Literal[FloatName, QuantizedName]], ComputeRate] = Field(
         min_length=1, description="Dense peak, by format."
+    )
+    power: Watts | None = Field(None, description="The limit that it runs under.")
+    rated_power: Watts | None = Field(
+        None, description="The limit that `tuning` holds for. Default: the preset's `power`."
     )
     multiprocessors: Count | None = Field(None, description="Of a GPU, which works in waves.")
     compute_capability: Amount = Field(0, description="Of an NVIDIA GPU, such as 9.0.")
@@ -75,10 +81,23 @@ class Device(Section):
         """What tensors may take."""
         return int(self.memory * (1 - self.reserved))
 
+    @property
+    def power_share(self) -> float:
+        """Below 1 where a site has lowered the limit."""
+        return self.power / self.rated_power if self.power and self.rated_power else 1.0
+
+    @property
+    def fp8_recipes(self) -> tuple[str, ...]:
+        """Scales for blocks came with Hopper. Tensor cores that apply them also have fp4."""
+        if "fp8" not in self.flops:
+            return ()
+        blockwise = () if 0 < self.compute_capability < _HOPPER else ("blockwise",)
+        return ("tensorwise", "rowwise", *blockwise, *["mxfp8"] * ("fp4" in self.flops))
+
     def peak_flops(self, dtype: str) -> float:
         """A format that is not listed runs as its stand-in, else as fp32, else at the lowest."""
         rates: dict[Any, float] = self.flops
-        stand_in = FORMATS[dtype].runs_as
+        stand_in = "bf16" if dtype in QUANTIZED_BYTES else FORMATS[dtype].runs_as
         return rates.get(dtype) or rates.get(stand_in) or rates.get("fp32") or min(rates.values())
 
     def tuned(self, constants: dict[str, float]) -> "Device":
@@ -128,6 +147,7 @@ def _from_mapping(data: Any, key: str) -> Device:
         preset = find_device(str(data["preset"]), f"{key}.preset".lstrip("."))
         stale = set() if _SETS_SPEED.isdisjoint(stated) else {"checked"}
         base = preset.model_dump(exclude_none=True, exclude=stale)
+        base["rated_power"] = preset.rated_power or preset.power
     for name, value in stated.items():
         if name in ("link", "network") and isinstance(value, str | int | float):
             value = {"bandwidth": value}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import ceil, gcd, log2
 
-from pipesim.formats import ITEM_BYTES
+from pipesim.formats import NARROW_FORMATS, QUANTIZED_BYTES
 from pipesim.hardware.device import Device
 from pipesim.hardware.sparse import SPARSE_KINDS, sparse_s
 from pipesim.ops.base import Kernel
@@ -85,13 +85,17 @@ def _matmul_s(kernel: Kernel, device: Device) -> float:
     tuning, (batch, m, n, k) = device.tuning, kernel.shape
     # Without a GPU's threads to hide it behind, laying out each operand takes time too.
     edges = 1 / k if device.multiprocessors else 1 / m + 1 / n + 1 / k
-    flops, efficiency = kernel.flops * (1 + tuning.matmul_depth * edges), tuning.matmul_efficiency
+    efficiency = tuning.matmul_efficiency
+    if kernel.dtype in QUANTIZED_BYTES:  # only the inner loop is faster, and not a tile's ends
+        edges *= device.peak_flops(kernel.dtype) / device.peak_flops("bf16")
+        efficiency *= tuning.fp8_efficiency
+    flops = kernel.flops * (1 + tuning.matmul_depth * edges)
     if device.multiprocessors:
         flops *= _padded(m) / m * _padded(n) / n
         waves = batch * ceil(m / _TILE[0]) * ceil(n / _TILE[1]) / device.multiprocessors
         # Below one wave, libraries turn to smaller tiles and split the inner size.
         flops *= 1 + tuning.wave_loss * (ceil(waves) - waves) / max(waves, 0.5)
-        if ITEM_BYTES[kernel.dtype] == 2:
+        if kernel.dtype in NARROW_FORMATS:
             stored = _misalignment(n)
             loaded = max(stored, _misalignment(m if kernel.kind == "matmul_transposed" else k))
             efficiency *= tuning.unaligned_load**loaded * tuning.unaligned_store**stored

@@ -1,11 +1,13 @@
 """The `model` section: where the graph and its weights come from."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pipesim import limits
+from pipesim.formats import QUANTIZED_BYTES, FloatName, QuantizedName
 from pipesim.scenario.fields import (
+    Choice,
     Count,
     FloatFormat,
     LocalPath,
@@ -101,6 +103,11 @@ class Model(Section):
         None, description="`random` (the default), `pretrained`, or a safetensors path."
     )
     dtype: FloatFormat | None = Field(None, description="Default: the source's, else `fp32`.")
+    matmul_dtype: Choice[Literal[FloatName, QuantizedName]] | None = Field(
+        None,
+        description="Timing and memory only: `fp8` quantizes the operands of the blocks' linear "
+        "layers. Serving also takes `fp4`, and stores the weights so. Default: `dtype`.",
+    )
     dropout: Share | None = Field(None, description="A rate that overrides the source's.")
     frozen: list[str] = Field(
         [],
@@ -112,6 +119,11 @@ class Model(Section):
     @property
     def source(self) -> str:
         return next(name for name in SOURCES if getattr(self, name) is not None)
+
+    @property
+    def quantized(self) -> str | None:
+        """The matmuls' format, if it is not the model's own."""
+        return self.matmul_dtype if self.matmul_dtype in QUANTIZED_BYTES else None
 
     @field_validator("huggingface")
     @classmethod
@@ -148,6 +160,8 @@ class Model(Section):
             raise ValueError("`trace` applies only to `huggingface`. Remove it.")
         if self.costs and (self.weights or self.dtype or self.dropout or self.frozen):
             raise ValueError("`costs` has no tensors. Remove weights, dtype, dropout and frozen.")
+        if self.costs and self.matmul_dtype:
+            raise ValueError("`costs` has no matmuls. Remove matmul_dtype.")
         if self.lora and (self.costs or self.onnx):
             raise ValueError(f"`lora` needs layers that train, and `{self.source}` has none.")
         return self

@@ -57,6 +57,7 @@ BANDWIDTH = Dimension(
 COMPUTE_RATE = Dimension(
     "a compute rate", "'989 TFLOP/s'", _prefixed(_PREFIXES, {"FLOP/s": 1, "FLOPS": 1, "FLOPs": 1})
 )
+POWER = Dimension("a power", "'500 W'", {"W": 1.0, "kW": 1e3})
 NUMBER = Dimension("a number", "'0.25' or '25%'", {"%": 0.01})
 
 

@@ -87,6 +87,7 @@ CHANGES = {
     "model.transformer.embedding_dropout": ({}, [0.1]),
     "model.transformer.attention_dropout": ({}, [0.1]),
     "model.transformer.residual_dropout": ({"model.transformer.embedding_dropout": 0}, [0.1]),
+    "model.matmul_dtype": ({}, ["fp8"]),
     "model.dropout": ({}, [0.1]),
     "model.frozen": ({}, [["embed*"], ["block.0.ffn.up"]]),
     "model.lora.rank": ({}, [2]),

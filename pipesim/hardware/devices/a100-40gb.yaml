@@ -5,6 +5,7 @@ memory: 39.5 GiB
 memory_bandwidth: 1555 GB/s
 cache: 40 MiB
 flops: {bf16: 312 TFLOP/s, fp16: 312 TFLOP/s, fp32: 19.5 TFLOP/s, fp64: 19.5 TFLOP/s}
+power: 400 W
 multiprocessors: 108
 compute_capability: 8.0
 workspace: 8320 KiB

@@ -6,6 +6,7 @@ memory: 79.25 GiB
 memory_bandwidth: 2000 GB/s
 cache: 40 MiB
 flops: {bf16: 312 TFLOP/s, fp16: 312 TFLOP/s, fp32: 19.5 TFLOP/s, fp64: 19.5 TFLOP/s}
+power: 400 W
 multiprocessors: 108
 compute_capability: 8.0
 workspace: 8320 KiB

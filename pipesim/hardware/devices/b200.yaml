@@ -5,7 +5,14 @@ source: >-
 memory: 178.3 GiB
 memory_bandwidth: 8000 GB/s
 cache: 126 MiB
-flops: {bf16: 2250 TFLOP/s, fp16: 2250 TFLOP/s, fp32: 80 TFLOP/s, fp64: 40 TFLOP/s}
+flops:
+  fp4: 9000 TFLOP/s
+  fp8: 4500 TFLOP/s
+  bf16: 2250 TFLOP/s
+  fp16: 2250 TFLOP/s
+  fp32: 80 TFLOP/s
+  fp64: 40 TFLOP/s
+power: 1000 W
 multiprocessors: 148
 compute_capability: 10.0
 workspace: 32 MiB

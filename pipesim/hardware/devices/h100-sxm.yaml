@@ -5,7 +5,8 @@ source: >-
 memory: 85017493504
 memory_bandwidth: 3350 GB/s
 cache: 50 MiB
-flops: {bf16: 989 TFLOP/s, fp16: 989 TFLOP/s, fp32: 67 TFLOP/s, fp64: 67 TFLOP/s}
+flops: {fp8: 1979 TFLOP/s, bf16: 989 TFLOP/s, fp16: 989 TFLOP/s, fp32: 67 TFLOP/s, fp64: 67 TFLOP/s}
+power: 700 W
 multiprocessors: 132
 compute_capability: 9.0
 workspace: 32 MiB

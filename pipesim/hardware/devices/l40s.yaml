@@ -5,7 +5,13 @@ source: >-
 memory: 44.4 GiB
 memory_bandwidth: 864 GB/s
 cache: 96 MiB
-flops: {bf16: 362 TFLOP/s, fp16: 362 TFLOP/s, fp32: 91.6 TFLOP/s, fp64: 1.4 TFLOP/s}
+flops:
+  fp8: 733 TFLOP/s
+  bf16: 362 TFLOP/s
+  fp16: 362 TFLOP/s
+  fp32: 91.6 TFLOP/s
+  fp64: 1.4 TFLOP/s
+power: 350 W
 multiprocessors: 142
 compute_capability: 8.9
 workspace: 8320 KiB

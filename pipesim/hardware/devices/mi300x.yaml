@@ -5,7 +5,13 @@ source: >-
 memory: 192 GiB
 memory_bandwidth: 5300 GB/s
 cache: 256 MiB
-flops: {bf16: 1307 TFLOP/s, fp16: 1307 TFLOP/s, fp32: 163.4 TFLOP/s, fp64: 163.4 TFLOP/s}
+flops:
+  fp8: 2610 TFLOP/s
+  bf16: 1307 TFLOP/s
+  fp16: 1307 TFLOP/s
+  fp32: 163.4 TFLOP/s
+  fp64: 163.4 TFLOP/s
+power: 750 W
 multiprocessors: 304
 devices_per_node: 8
 link: {bandwidth: 64 GB/s, latency: 6 us}

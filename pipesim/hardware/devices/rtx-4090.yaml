@@ -5,7 +5,13 @@ source: >-
 memory: 23.6 GiB
 memory_bandwidth: 1008 GB/s
 cache: 72 MiB
-flops: {bf16: 165.2 TFLOP/s, fp16: 165.2 TFLOP/s, fp32: 82.6 TFLOP/s, fp64: 1.3 TFLOP/s}
+flops:
+  fp8: 330.3 TFLOP/s
+  bf16: 165.2 TFLOP/s
+  fp16: 165.2 TFLOP/s
+  fp32: 82.6 TFLOP/s
+  fp64: 1.3 TFLOP/s
+power: 450 W
 multiprocessors: 128
 compute_capability: 8.9
 workspace: 8320 KiB

@@ -7,6 +7,7 @@ memory: 31.7 GiB
 memory_bandwidth: 900 GB/s
 cache: 6 MiB
 flops: {fp16: 125 TFLOP/s, bf16: 15.7 TFLOP/s, fp32: 15.7 TFLOP/s, fp64: 7.8 TFLOP/s}
+power: 300 W
 multiprocessors: 80
 compute_capability: 7.0
 workspace: 8320 KiB

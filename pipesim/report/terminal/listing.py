@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
+from pipesim.formats import FLOAT_FORMATS
 from pipesim.hardware.device import PRESETS, find_device
 from pipesim.report.summary import Fact
 from pipesim.report.tables import tabulate
@@ -46,7 +47,7 @@ def _devices() -> Entries:
         {
             "name": device.name,
             "memory_bytes": device.memory,
-            "peak_flops_per_s": max(device.flops.values()),
+            "peak_flops_per_s": max(map(device.peak_flops, FLOAT_FORMATS)),
             "memory_bytes_per_s": device.memory_bandwidth,
             "link_bytes_per_s": device.link.bandwidth,
             "devices_per_node": device.devices_per_node,
