@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 from threadpoolctl import threadpool_limits
 
 from pipesim import files
-from pipesim.calibration.fitting import burst_times_s, fit_kernels
+from pipesim.calibration.kernel_fit import burst_times_s, fit_kernels
 from pipesim.calibration.measuring import NumpyBackend, measure
 from pipesim.calibration.sparse import SparseBenchmark, benchmark_sparse
 from pipesim.calibration.timings import Timing, read_timings

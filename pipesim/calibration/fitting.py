@@ -1,103 +1,138 @@
-"""The one fitting routine, behind both `pipesim calibrate` and the bundled constants."""
+"""The one fitting routine, behind both `pipesim calibrate` and the bundled constants.
+
+A prediction is a simulation, and so is dear. But a time is nearly a sum of terms, each of which
+grows with one constant (a cost) or with its inverse (an efficiency). So each constant is nudged
+once, and the search runs on that `Response`, which real predictions then correct.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import exp, inf, log
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from pipesim.calibration.timings import Timing
-from pipesim.cost.timing import launches
-from pipesim.hardware.device import Device
-from pipesim.hardware.kernels import kernel_s
 from pipesim.ops.tensors import Array
 
-Constants = dict[str, float]
+Predict = Callable[[Array], Array]
+"""From the constants' values to a time for each measurement."""
 
-KERNEL_CONSTANTS = (
-    *("kernel_s", "matmul_efficiency", "matmul_depth", "wave_loss"),
-    *("unaligned_load", "unaligned_store"),
-    *("attention_efficiency", "attention_backward", "attention_softmax", "attention_edge"),
-    *("memory_efficiency", "reduction_efficiency", "optimizer_bytes"),
-    *("strided_bytes", "cache_speedup"),
-)
-_SHARES = ("efficiency", "unaligned", "clock", "loss", "overlap_cost", "onset")
-"""A constant with one of these in its name cannot pass 1."""
 _TYPICAL_ERROR = 0.02
 """Larger errors count in proportion and not squared, so a slow run cannot drag the fit."""
-_PRIOR_WEIGHT = 0.02
-"""Holds a constant near its start where the measurements say little about it."""
-_NUDGE = 0.02
-_LONGEST_STEP = 0.5
+_NUDGE = 0.25
+"""In deviations of the prior."""
+_FARTHEST = 6
+"""The same. It only keeps the search from overflowing."""
+_SHORTEST = 0.05
+"""No change of constants is believed to leave less than this share of a time."""
 
 
-def fit(start: Constants, log_errors: Callable[[Constants], Array], rounds: int = 8) -> Constants:
-    """The constants, all positive, with the least errors.
+class Prior(NamedTuple):
+    """What is known of a constant before any measurement."""
 
-    Gauss-Newton on their logarithms. One evaluation may simulate a hundred runs, so each round
-    takes the slopes once and solves the linear problem to the end.
-    """
-    scales = np.array(list(start.values()))
-    is_share = [any(word in name for word in _SHARES) for name in start]
-    ceilings = np.where(is_share, -np.log(scales), np.inf)
+    value: float
+    spread: float = 0.3
+    """The deviation of its logarithm. Where `value` is 0, the deviation of the constant itself."""
+    ceiling: float = inf
 
-    def constants_at(logs: Array) -> Constants:
-        return dict(zip(start, (scales * np.exp(logs)).tolist(), strict=True))
+    def at(self, deviations: float) -> float:
+        shift = self.spread * deviations
+        return min(self.ceiling, self.value * exp(shift) if self.value else shift)
 
-    def residuals(logs: Array) -> Array:
-        return np.concatenate([log_errors(constants_at(logs)), _PRIOR_WEIGHT * logs])
+    def deviations(self, value: float) -> float:
+        return (log(value / self.value) if self.value else value) / self.spread
 
-    logs = np.zeros(len(start))
-    errors = residuals(logs)
-    for _ in range(rounds):
-        slopes = np.array([errors - residuals(logs - each) for each in _NUDGE * np.eye(len(logs))])
-        step = _best_step(errors, slopes.T / _NUDGE, ceilings - logs)
-        trials = ((logs + step / each, residuals(logs + step / each)) for each in (1, 2, 4))
-        better = next((each for each in trials if _cost(each[1]) < 0.999 * _cost(errors)), None)
-        if better is None:
-            break
-        logs, errors = better
-    return {name: float(f"{value:.3g}") for name, value in constants_at(logs).items()}
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return -_FARTHEST if self.value else 0, min(_FARTHEST, self.deviations(self.ceiling))
+
+    def nudged(self, value: float) -> float:
+        here = self.deviations(value)
+        return self.at(here + (_NUDGE if here + _NUDGE < self.bounds[1] else -_NUDGE))
 
 
-def _best_step(errors: Array, slopes: Array, room: Array) -> Array:
-    step: Array = least_squares(
-        lambda step: errors + slopes @ step,
-        np.full(len(room), -_NUDGE),
-        lambda step: slopes,
-        bounds=(-_LONGEST_STEP, np.minimum(room, _LONGEST_STEP)),
-        loss="soft_l1",
-        f_scale=_TYPICAL_ERROR,
-        x_scale=1 / _NUDGE,
-    ).x
-    return step
+@dataclass(frozen=True)
+class Response:
+    """How times follow the constants: a row for each measurement, a column for each constant."""
+
+    offset_s: Array
+    direct: Array
+    inverse: Array
+
+    @classmethod
+    def of(cls, predict: Predict, priors: Sequence[Prior], values: Array) -> Self:
+        times_s = predict(values)
+        direct, inverse = np.zeros((2, len(times_s), len(values)))
+        for column, (prior, value) in enumerate(zip(priors, values.tolist(), strict=True)):
+            moved = values.copy()
+            moved[column] = nudged = prior.nudged(value)
+            slopes = (predict(moved) - times_s) / (nudged - value)
+            is_inverse = (slopes < 0) & bool(prior.value)
+            direct[:, column] = slopes * ~is_inverse
+            inverse[:, column] = -slopes * value * nudged * is_inverse
+        return cls(times_s, direct, inverse).through(values, times_s)
+
+    def through(self, values: Array, times_s: Array) -> Self:
+        """With the same slopes, but exact at these values."""
+        return replace(self, offset_s=times_s - self._terms_s(values))
+
+    def times_s(self, values: Array) -> Array:
+        times_s: Array = self.offset_s + self._terms_s(values)
+        return times_s
+
+    def _terms_s(self, values: Array) -> Array:
+        inverses = np.divide(1, values, out=np.zeros_like(values), where=values > 0)
+        terms_s: Array = self.direct @ values + self.inverse @ inverses
+        return terms_s
 
 
-def _cost(errors: Array) -> float:
-    return float((np.hypot(errors, _TYPICAL_ERROR) - _TYPICAL_ERROR).sum())
+@dataclass(frozen=True)
+class Problem:
+    """Find the likeliest constants, given their priors and these measurements."""
+
+    priors: Sequence[Prior]
+    measured_s: Array
+    weights: Array
+    """The inverse of the relative error that is expected of each. Zero leaves one out."""
+
+    def best(self, response: Response) -> Array:
+        """Starts from the priors, so that a constant which no measurement shows stays there."""
+
+        def residuals(deviations: Array) -> Array:
+            return self._residuals(response.times_s(self._values(deviations)), deviations)
+
+        lowest, highest = np.array([each.bounds for each in self.priors]).T
+        # The search takes its first step's length from its start, so that must not be zero.
+        start = np.clip(-_NUDGE, lowest + _NUDGE, highest - _NUDGE)
+        return self._values(least_squares(residuals, start, bounds=(lowest, highest)).x)
+
+    def solve(self, predict: Predict, rounds: int, start: Array | None = None) -> Array:
+        """Each round takes the slopes anew, and its step is kept only if it really helps."""
+        values = np.array([each.value for each in self.priors], float) if start is None else start
+        cost = self.cost(values, predict(values))
+        for _ in range(rounds):
+            step = self.best(Response.of(predict, self.priors, values)) - values
+            trials = (values + step / each for each in (1, 2, 4))
+            costed = ((self.cost(each, predict(each)), each) for each in trials)
+            if (better := next((each for each in costed if each[0] < 0.999 * cost), None)) is None:
+                break
+            cost, values = better
+        return values
+
+    def cost(self, values: Array, times_s: Array) -> float:
+        deviations = np.array(list(map(Prior.deviations, self.priors, values)))
+        return float(np.square(self._residuals(times_s, deviations)).sum())
+
+    def _values(self, deviations: Array) -> Array:
+        return np.array(list(map(Prior.at, self.priors, deviations.tolist())))
+
+    def _residuals(self, times_s: Array, deviations: Array) -> Array:
+        errors = np.log(np.maximum(times_s / self.measured_s, _SHORTEST))
+        losses = self.weights * (np.hypot(errors, _TYPICAL_ERROR) - _TYPICAL_ERROR)
+        return np.concatenate([np.sign(errors) * np.sqrt(2 * losses), deviations])
 
 
-def burst_times_s(timings: Sequence[Timing], device: Device) -> Array:
-    return np.array([sum(kernel_s(each, device) for each in timing.kernels) for timing in timings])
-
-
-def fit_kernels(timings: Sequence[Timing], device: Device) -> Constants:
-    """Only the constants that these timings depend on."""
-    measured_s = np.array([timing.device_s for timing in timings])
-    # A kernel that is over almost at once is noisy, and adds little to any step.
-    weights = measured_s / (measured_s + 10 * measured_s.min())
-
-    def log_errors(constants: Constants) -> Array:
-        ratios = burst_times_s(timings, device.tuned(constants)) / measured_s
-        errors: Array = weights * np.log(ratios)
-        return errors
-
-    start = {name: value for name in KERNEL_CONSTANTS if (value := getattr(device.tuning, name))}
-    errors = log_errors({})
-    shown = [name for name in start if (log_errors({name: start[name] / 2}) != errors).any()]
-    constants = fit({name: start[name] for name in shown}, log_errors)
-    launches_s = [
-        each.eager_s / launches(each.kernels)
-        for each in timings
-        if each.eager_s and each.eager_s > 1.5 * each.device_s and "backward" not in each.op
-    ]
-    return constants | ({"launch_s": float(f"{np.median(launches_s):.3g}")} if launches_s else {})
+def rounded(value: float) -> float:
+    """No measurement here tells more than three digits."""
+    return float(f"{value:.3g}")

@@ -6,8 +6,12 @@ from statistics import fmean
 from typing import Any
 
 from pipesim.cost.layers import LayerCosts
+from pipesim.cost.profiles import profile_for
+from pipesim.hardware.cluster import devices_of
 from pipesim.hardware.device import Device
 from pipesim.hardware.tuning import fitted
+from pipesim.job import Job
+from pipesim.model.graph import Graph
 from pipesim.schedule.catalogue import SCHEDULES
 
 _SIZE_MARGIN = 2
@@ -93,6 +97,14 @@ def validation(costs: LayerCosts, device: Device) -> Validation:
     statement = f"{name}: {error:.1%} mean error in time on {sum(runs)} runs like this one"
     memory_error = max(filter(None, (source["memory"] for source in like)), default=None)
     return Validation(name, True, error, memory_error, f"{statement}, each left out of the fit.")
+
+
+def memory_margin(job: Job, graph: Graph) -> float:
+    """How far a real peak may be from the estimated one, as a share of it."""
+    kernels = profile_for(job, graph, devices_of(job.hardware)[0]).name
+    sources = (each for each in fitted()["sources"].values() if each["memory"])
+    is_measured = any(f"{kernels}'s kernels" in each["features"] for each in sources)
+    return 0.02 if is_measured and graph.family and job.trains else 0.05
 
 
 def _lacking(source: dict[str, Any], costs: LayerCosts) -> list[str]:

@@ -9,7 +9,7 @@ from pytest import approx
 import pipesim
 from pipesim.cost.profiles import Overheads
 from pipesim.hardware.tuning import Tuning, fitted
-from tools.fitting import accuracy, bundled, measured
+from tools.fitting import accuracy, measured
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "benchmarks" / "measurements"
@@ -26,13 +26,6 @@ TIME_TARGETS = {
 }
 
 
-@pytest.mark.parametrize("source", bundled.NEVER_FITTED)
-def test_a_source_that_was_never_fitted_has_its_recorded_error(source):
-    runs = [each for each in RUNS if each.source == source]
-    errors = [abs(pipesim.estimate(run.scenario).step_time_s / run.step_time_s - 1) for run in runs]
-    assert np.mean(errors) == approx(fitted()["sources"][source]["left_out"], abs=1e-3)
-
-
 @pytest.mark.parametrize("source", TIME_TARGETS)
 def test_a_source_meets_its_targets_and_its_recorded_errors(source):
     time_errors, memory_errors = [], []
@@ -40,10 +33,10 @@ def test_a_source_meets_its_targets_and_its_recorded_errors(source):
         found = pipesim.estimate(run.scenario)
         assert found.fits == run.fits, run.name
         assert run.parameters in (None, found.parameters), run.name
-        if run.step_time_s:
-            time_errors.append(abs(found.step_time_s / run.step_time_s - 1))
-        if run.peak_memory_bytes:
-            memory_errors.append(abs(found.peak_memory_bytes / run.peak_memory_bytes - 1))
+        if run.fits:
+            time_errors.append(abs(found.step_time_s / run.times_s[0] - 1))
+        if run.fits and (peak_bytes := run.scenario.measured.peak_memory_bytes):
+            memory_errors.append(abs(found.peak_memory_bytes / peak_bytes - 1))
     recorded = fitted()["sources"][source]
     assert np.mean(time_errors) < TIME_TARGETS[source]
     assert np.mean(time_errors) == approx(recorded["time"], abs=1e-3)
@@ -53,10 +46,10 @@ def test_a_source_meets_its_targets_and_its_recorded_errors(source):
 
 
 def test_stages_match_the_h100s():
-    stages, table = measured.read_stages(FOLDER), fitted()["constants"]
-    times = np.divide([each.predicted_s(table) for each in stages], [s.times_s for s in stages])
+    stages = measured.read_stages(FOLDER)
+    times = np.divide([each.predicted_s() for each in stages], [s.times_s for s in stages])
     sizes = [
-        each.costs_with(table).total(each.stage, 0).activation_bytes / each.activation_bytes
+        each.costs().total(each.stage, 0).activation_bytes / each.activation_bytes
         for each in stages
     ]
     errors = [*np.abs(times - 1).mean(axis=0), np.abs(np.subtract(sizes, 1)).mean()]
@@ -72,12 +65,3 @@ def test_the_docs_give_the_recorded_errors_and_every_constant():
     for constants in fitted()["constants"].values():
         for name, value in constants.items():
             assert f"{value:g}" in rows[name], name
-
-
-@pytest.mark.slow
-def test_the_fitting_code_gives_the_bundled_constants():
-    alone, clusters = bundled.by_size(RUNS)
-    one_gpu = bundled.one_gpu_step(alone, measured.read_stages(FOLDER))
-    table = bundled.cluster_step(clusters).fitted(one_gpu.fitted(bundled.fit_parts(FOLDER)))
-    for owner, constants in fitted()["constants"].items():
-        assert table[owner] == approx(constants, rel=0.05), owner

@@ -9,7 +9,7 @@ from scenario_kit import tiny_lm
 
 import pipesim
 from pipesim.calibration import measuring
-from pipesim.calibration.fitting import burst_times_s
+from pipesim.calibration.kernel_fit import burst_times_s
 from pipesim.calibration.timings import read_timings
 from pipesim.cli import main
 from pipesim.hardware.device import find_device

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import pipesim
 from pipesim import files
-from pipesim.simulation.estimate import estimate
+from pipesim.scenario.measured import Measured
 from pipesim.simulation.validation import features, sizes
-from tools.fitting.measured import MeasuredRun, Table
+from tools.fitting.measured import MeasuredRun, origin_of
+from tools.fitting.tables import Table, in_force
+
+_NOTHING = Measured.model_construct()
 
 
 class Score(NamedTuple):
@@ -20,19 +23,28 @@ class Score(NamedTuple):
     time: float | None
     left_out: float | None
     memory: float | None
+    fit_is_right: bool
 
 
-def score(run: MeasuredRun, table: Table, left_out_s: float | None = None) -> Score:
-    layout = replace(run.setup.layout, costs=run.costs_with(table))
-    found = estimate(
-        replace(run.setup, layout=layout, program=layout.program_for(run.setup.schedule))
-    )
-    return Score(
-        run,
-        _error(found.step_time_s, run.step_time_s),
-        _error(left_out_s, run.step_time_s),
-        _error(found.peak_memory_bytes, run.peak_memory_bytes),
-    )
+def scores(
+    runs: Sequence[MeasuredRun], table: Table, left_out: Mapping[str, Table]
+) -> Iterator[Score]:
+    """By real estimates. `left_out` has, for each origin, the table that was fitted without it."""
+    left_out_s: dict[MeasuredRun, float] = {}
+    for origin, own in left_out.items():
+        with in_force(own):
+            unseen = (run for run in runs if origin_of(run.source) == origin)
+            left_out_s |= {run: run.predicted_s()[0] for run in unseen}
+    with in_force(table):
+        for run in runs:
+            found, real = pipesim.estimate(run.scenario), run.scenario.measured or _NOTHING
+            yield Score(
+                run,
+                _error(found.step_time_s, real.step_time_s),
+                _error(left_out_s[run], real.step_time_s),
+                _error(found.peak_memory_bytes, real.peak_memory_bytes),
+                found.fits == run.fits,
+            )
 
 
 def by_source(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
@@ -42,6 +54,7 @@ def by_source(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
             "time": _mean(each.time for each in own),
             "left_out": _mean(each.left_out for each in own),
             "memory": _mean(each.memory for each in own),
+            "wrong_on_fit": sum(not each.fit_is_right for each in own),
             **_coverage([each.run for each in own]),
         }
         for source, own in _grouped(scores, lambda run: run.source).items()
@@ -52,10 +65,10 @@ def _coverage(runs: Sequence[MeasuredRun]) -> dict[str, Any]:
     """What scenarios these runs can vouch for."""
     found: defaultdict[str, list[int]] = defaultdict(list)
     for run in runs:
-        for name, size in sizes(run.layers).items():
+        for name, size in sizes(run.costs().layers).items():
             found[name].append(size)
     return {
-        "features": sorted({feature for run in runs for feature in features(run.layers)}),
+        "features": sorted({feature for run in runs for feature in features(run.costs().layers)}),
         "sizes": {name: [min(each), max(each)] for name, each in found.items()},
     }
 
@@ -68,7 +81,7 @@ def by_device(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
             "time_error": _mean(each.left_out for each in own),
             "sources": list(dict.fromkeys(each.run.source for each in own)),
         }
-        for device, own in _grouped(scores, lambda run: run.device).items()
+        for device, own in _grouped(scores, lambda run: run.costs().cluster.devices[0].name).items()
     }
 
 
@@ -87,7 +100,7 @@ def plot(scores: Sequence[Score], path: Path) -> None:
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     times, errors = figure.subplots(1, 2, sharex=True)
     for source, own in _grouped(scores, lambda run: run.source).items():
-        pairs = [(each.run.step_time_s or 0, each.left_out or 0) for each in own]
+        pairs = [(each.run.times_s[0], each.left_out or 0) for each in own]
         measured_s = [time_s for time_s, _ in pairs]
         times.loglog(measured_s, [s * (1 + error) for s, error in pairs], ".", label=source)
         errors.plot(measured_s, [100 * error for _, error in pairs], ".")

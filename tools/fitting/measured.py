@@ -2,105 +2,103 @@
 
 import csv
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipesim.calibration.fitting import Constants
-from pipesim.cost.layers import LayerCosts
+from pipesim.cost.profiles import profile_for
 from pipesim.cost.stages import StageCosts
-from pipesim.hardware.cluster import Cluster
-from pipesim.hardware.device import Device, find_device
+from pipesim.hardware.cluster import Cluster, devices_of
+from pipesim.hardware.device import find_device
 from pipesim.parallel.mesh import Mesh
 from pipesim.scenario import Scenario
 from pipesim.scenario.loading import load
 from pipesim.scenario.units import SIZE
 from pipesim.search.prepare import prepare
+from pipesim.simulation.layout import cost_layers
 from pipesim.simulation.setup import Setup
 
-Table = Mapping[str, Constants]
-"""Constants by owner: a preset, a kernel profile, or `device` and `framework` for the defaults."""
+FOLDER = Path(__file__).parents[2] / "benchmarks" / "measurements"
+
+_ORIGINS = {
+    "vtrain": ("vtrain_multi", "vtrain_rest"),
+    "simumax": ("simumax", "simumax_modern"),
+    "foundry": ("foundry_a100", "foundry_h100"),
+    "nemo": ("nvidia_dgxc", "dgxc_nemotron", "dgxc_modern", "megatron_bridge"),
+}
+"""Sources that share a team, its machines or its recipes, and so are left out together."""
 
 
-def tuned(preset: str, table: Table) -> Device:
-    return find_device(preset, "").tuned(table["device"] | table.get(preset, {}))
+def origin_of(source: str) -> str:
+    return next((origin for origin, sources in _ORIGINS.items() if source in sources), source)
 
 
 @dataclass(frozen=True, eq=False)
-class Simulated:
-    """A measurement that is predicted from a scenario."""
+class Measurement:
+    """Times that are predicted from a scenario, which is laid out only once."""
 
     source: str
     name: str
-    scenario: Scenario
+    stated: dict[str, Any]
+    """The scenario, by section or by dotted key."""
+    times_s: tuple[float, ...]
+    _known_s: dict[object, tuple[float, ...]] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        return load({}, self.stated)
 
     @cached_property
     def setup(self) -> Setup:
         return prepare(self.scenario)
 
-    @property
-    def model(self) -> str:
-        return re.sub(r"-b\d+-s\d+.*", "", self.name)
+    def costs(self) -> StageCosts:
+        """With the constants that are in force."""
+        setup = self.setup
+        assert setup.graph
+        return StageCosts(cost_layers(setup.job, setup.graph), setup.partition)
 
-    @property
-    def device(self) -> str:
-        return str(self.scenario.hardware.device)
-
-    @cached_property
-    def layers(self) -> LayerCosts:
-        costs = self.setup.layout.costs
-        assert isinstance(costs, StageCosts)
-        return costs.layers
-
-    def costs_with(self, table: Table) -> StageCosts:
-        layers, profile = self.layers, self.layers.profile
-        devices = (tuned(self.device, table),) * len(layers.cluster.devices)
-        overheads = profile.overheads._replace(**table["framework"] | table.get(profile.name, {}))
-        retuned = LayerCosts(
-            layers.job,
-            layers.graph,
-            replace(layers.cluster, devices=devices),
-            replace(profile, overheads=overheads),
-        )
-        return StageCosts(retuned, self.setup.partition)
-
-
-@dataclass(frozen=True, eq=False)
-class MeasuredRun(Simulated):
-    """A whole training step."""
-
-    fits: bool
-    step_time_s: float | None
-    peak_memory_bytes: int | None
-    parameters: int | None
-    passes_s: list[float]
-    """Where profiled: a middle stage's forward, input gradient and weight gradient."""
-    _known_s: dict[tuple[float, ...], float] = field(default_factory=dict)
-    """A fit mostly varies constants that this run does not depend on."""
-
-    def predicted_s(self, table: Table) -> float:
-        owners = ("device", self.device, "framework", self.layers.profile.name)
-        key = tuple(value for owner in owners for value in table.get(owner, {}).values())
+    def predicted_s(self) -> tuple[float, ...]:
+        """A fit mostly moves constants of other chips and frameworks, which costs nothing here."""
+        job, graph = self.setup.job, self.setup.graph
+        assert graph
+        (device,) = devices_of(job.hardware)
+        key = (*vars(device.tuning).values(), profile_for(job, graph, device).overheads)
         if key not in self._known_s:
-            layout = replace(self.setup.layout, costs=self.costs_with(table))
-            self._known_s[key] = layout.program_for(self.setup.schedule).run().makespan_s
+            self._known_s[key] = self._timed_s(self.costs())
         return self._known_s[key]
 
+    def _timed_s(self, costs: StageCosts) -> tuple[float, ...]:
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, eq=False)
-class StagePasses(Simulated):
-    stage: int
-    times_s: tuple[float, ...]
-    """Forward, input gradient and whole backward."""
-    activation_bytes: int
+class StagePasses(Measurement):
+    """A stage's forward, input gradient and whole backward."""
 
-    def predicted_s(self, table: Table) -> tuple[float, ...]:
-        total = self.costs_with(table).total(self.stage, 0)
+    stage: int
+    activation_bytes: int | None = None
+
+    def _timed_s(self, costs: StageCosts) -> tuple[float, ...]:
+        total = costs.total(self.stage, costs.partition.stages[self.stage].devices[0])
         return total.forward_s, total.input_grad_s, total.input_grad_s + total.weight_grad_s
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredRun(Measurement):
+    """A whole training step. One that ran out of memory has no time."""
+
+    fits: bool
+    parameters: int | None
+    middle_stage: StagePasses | None
+    """Where its passes were profiled."""
+
+    def _timed_s(self, costs: StageCosts) -> tuple[float, ...]:
+        program = replace(self.setup.layout, costs=costs).program_for(self.setup.schedule)
+        return (program.run().makespan_s,)
 
 
 @dataclass(frozen=True)
@@ -111,26 +109,25 @@ class Collective:
     size_bytes: float
     time_s: float
 
-    def predicted_s(self, table: Table) -> float:
-        cluster = Cluster((tuned(self.device, table),), self.members, Mesh(tp=self.members))
+    def predicted_s(self) -> float:
+        cluster = Cluster((find_device(self.device, ""),), self.members, Mesh(tp=self.members))
         return cluster.ring("tp", 0).time_s(self.kind, self.size_bytes)
 
 
 def read_runs(folder: Path) -> list[MeasuredRun]:
+    paths = sorted((folder / "runs").glob("*.csv"))
+    return [_run(path.stem, row) for path in paths for row in _rows(path)]
+
+
+def _run(source: str, row: dict[str, Any]) -> MeasuredRun:
     """Each column with a dot in its name is a key of the run's scenario."""
-    return [
-        MeasuredRun(
-            row["source"],
-            str(row["run"]),
-            load({}, {key: value for key, value in row.items() if "." in key}),
-            row["fits"],
-            row.get("step_time_s"),
-            row.get("peak_memory_bytes"),
-            row.get("parameters"),
-            [time_ms / 1e3 for time_ms in row.get("stage_passes_ms", ())],
-        )
-        for row in _rows(folder / "runs.csv")
-    ]
+    name, stated = str(row["run"]), {key: value for key, value in row.items() if "." in key}
+    passes = None
+    if "stage_passes_ms" in row:
+        forward_s, input_s, weight_s = (time_ms / 1e3 for time_ms in row["stage_passes_ms"])
+        passes = StagePasses(source, name, stated, (forward_s, input_s, input_s + weight_s), 1)
+    times_s = (row["measured.step_time_s"],) if row["fits"] else ()
+    return MeasuredRun(source, name, stated, times_s, row["fits"], row.get("parameters"), passes)
 
 
 def read_stages(folder: Path) -> list[StagePasses]:
@@ -155,9 +152,7 @@ def read_stages(folder: Path) -> list[StagePasses]:
         name = f"{row['model']}-b{row['micro_batch']}-s{row['seq']}-{row['part']}"
         times_s = tuple(row[f"{each}_ms"] / 1e3 for each in ("forward", "input_grad", "backward"))
         stage = 1 if row["blocks"] else 2
-        stages.append(
-            StagePasses("h100", name, load(scenario), stage, times_s, row["activation_bytes"])
-        )
+        stages.append(StagePasses("h100", name, scenario, times_s, stage, row["activation_bytes"]))
     return stages
 
 

@@ -1,0 +1,84 @@
+"""What is believed of each bundled constant before the fit, and which measurements decide it.
+
+An owner is a preset, a kernel profile, or `device` and `framework` for the defaults. A prior is a
+physical guess with the deviation of its logarithm, and never an earlier fit's result: a source
+that is left out falls back on it.
+"""
+
+from pipesim.calibration.fitting import Prior
+
+Priors = dict[str, dict[str, Prior]]
+
+
+def share(value: float, spread: float = 0.15) -> Prior:
+    return Prior(value, spread, ceiling=1)
+
+
+KERNELS = {
+    "kernel_s": 3e-6,
+    "launch_s": 7e-6,
+    "matmul_efficiency": 0.8,
+    "matmul_depth": 100,
+    "wave_loss": 0.2,
+    "unaligned_load": 0.3,
+    "unaligned_store": 0.8,
+    "attention_efficiency": 0.9,
+    "attention_backward": 0.8,
+    "attention_softmax": 64,
+    "attention_edge": 512,
+    "memory_efficiency": 0.9,
+    "reduction_efficiency": 0.6,
+    "optimizer_bytes": 4,
+    "strided_bytes": 8,
+    "cache_speedup": 1.5,
+}
+"""Where the fit to the H100's single kernels starts. Its results are the defaults."""
+
+COLLECTIVES: Priors = {
+    "device": {
+        "link_efficiency": share(0.8),
+        "link_pair_loss": share(0.2, 0.7),
+        "link_ramp_s": Prior(1e-5, 1),
+    },
+}
+"""Fitted to NCCL's times."""
+
+STEPS: Priors = {
+    "device": {
+        "sustained_clock": share(0.85, 0.1),
+        "throttle_onset": Prior(0.4, 0.3, ceiling=0.9),
+        "straggle": Prior(0.01, 0.7),
+        "scores_efficiency": share(0.6),
+    },
+    "framework": {
+        "forward_dispatch": Prior(2.0),
+        "backward_dispatch": Prior(1.5),
+        "hooked_dispatch": Prior(3.0),
+        "opening_launches": Prior(80, 0.5),
+        "exchange_s": Prior(3e-4, 0.7),
+        "loss_s": Prior(2e-3, 0.7),
+        "tensor_overlap_cost": share(0.5, 0.4),
+        "data_overlap_cost": share(0.2, 0.5),
+    },
+    # The host's costs belong to the software, so they are the same beside every chip.
+    "megatron": {"collective_launches": Prior(20, 0.5)},
+    "a100-80gb": {
+        "sustained_clock": share(0.9, 0.1),
+        "matmul_depth": Prior(100, 0.5),
+        "wave_loss": share(0.3, 0.5),
+    },
+    "b200": {"sustained_clock": share(0.7)},
+}
+"""Fitted together, to whole steps and to stages."""
+
+HELD = {
+    # Few runs show it, and it is bounded by the protocol's headers and acknowledgements.
+    "device": {"network_efficiency": 0.9},
+    # The best matmuls that stas00/ml-engineering measured.
+    "b200": {"matmul_efficiency": round(1745 / 2250, 3)},
+    "a100-80gb": {"matmul_efficiency": round(271.2 / 312, 3)},
+}
+"""Taken from elsewhere, and not fitted."""
+
+REASONS: dict[str, str] = {}
+"""By name, why a constant may sit on its bound or differ tenfold between chips."""
