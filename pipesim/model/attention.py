@@ -1,7 +1,7 @@
 """The attention half of a block, from its description."""
 
+from pipesim.model.building import BodyBuilder
 from pipesim.model.families.blocks import AttentionSpec, LatentSpec, Sizes
-from pipesim.model.graph import BodyBuilder
 from pipesim.model.parts import linear, norm
 from pipesim.model.styles import ByHead, Colwise, Rowwise, SharedHead
 from pipesim.ops.attention import Attention
@@ -9,6 +9,8 @@ from pipesim.ops.combining import AppendToHeads
 from pipesim.ops.norms import RmsNorm
 from pipesim.ops.rotary import Rotary
 
+LATENTS = ("attention.kv_down.norm", "attention.k.rotary")
+"""All that latent attention needs of an earlier token: its latent, and its key's rotated part."""
 _LATENT_EPSILON = 1e-6
 """transformers gives the latents' norms this, whatever the config says."""
 
@@ -96,7 +98,7 @@ def _from_latents(
         q = up("q", x, sizes.hidden, spec.head_width)
     q = body.add("attention.q.rotary", Rotary(heads, spec.rope._replace(start=plain_width)), q)
     kv, shared = compressed("kv_down", latent.kv_rank), down("k_shared", rope_width)
-    shared = body.add("attention.k.rotary", Rotary(1, spec.rope), shared, style=SharedHead())
+    shared = body.add(LATENTS[1], Rotary(1, spec.rope), shared, style=SharedHead())
     k = up("k_up", kv, latent.kv_rank, plain_width)
     v = up("v_up", kv, latent.kv_rank, latent.value_width)
     return [q, body.add("attention.k.joined", AppendToHeads(plain_width), k, shared), v]

@@ -11,12 +11,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import numpy as np
-
 from pipesim.errors import ScenarioError
 from pipesim.model.families import FAMILIES
 from pipesim.model.families.base import Family
 from pipesim.model.families.blocks import Sizes
+from pipesim.model.initializers import Initializer, normal
 from pipesim.model.inputs import Input
 from pipesim.model.styles import Style
 from pipesim.ops.base import Op, ShapeError
@@ -25,22 +24,6 @@ from pipesim.ops.tensors import Array, Spec
 
 if TYPE_CHECKING:
     from pipesim.model.tracing.source import Traced
-
-Initializer = Callable[["np.random.Generator", tuple[int, ...]], Array]
-
-
-def normal(generator: "np.random.Generator", shape: tuple[int, ...]) -> Array:
-    values = generator.standard_normal(shape, np.float32)
-    values *= 0.02
-    return values
-
-
-def ones(generator: "np.random.Generator", shape: tuple[int, ...]) -> Array:
-    return np.ones(shape, np.float32)
-
-
-def zeros(generator: "np.random.Generator", shape: tuple[int, ...]) -> Array:
-    return np.zeros(shape, np.float32)
 
 
 class Weight(NamedTuple):
@@ -83,33 +66,6 @@ class Body:
         return specs
 
 
-class BodyBuilder:
-    def __init__(self, dtype: str, *inputs: str):
-        self.dtype = dtype
-        self._inputs = inputs
-        self._weights: dict[str, Weight] = {}
-        self._nodes: list[Node] = []
-        self._plan: dict[str, Style] = {}
-
-    def weight(self, name: str, *shape: int, initialize: Initializer = normal) -> str:
-        return self.declare(name, Weight(Spec(shape, self.dtype), initialize))
-
-    def declare(self, name: str, weight: Weight) -> str:
-        self._weights[name] = weight
-        return name
-
-    def add(self, name: str, op: Op, *operands: str, style: Style | None = None) -> str:
-        self._nodes.append(Node(name, op, operands))
-        if style:
-            self._plan[name] = style
-        return name
-
-    def build(self, *outputs: str) -> Body:
-        """By default, the last node gives the one output."""
-        outputs = outputs or (self._nodes[-1].name,)
-        return Body(self._inputs, self._weights, tuple(self._nodes), outputs, self._plan)
-
-
 class Layer(NamedTuple):
     name: str
     body: Body
@@ -127,20 +83,6 @@ class Layer(NamedTuple):
         if len(self.body.outputs) == 1:
             return (self.name,)
         return (self.name, *(f"{self.name}:{n}" for n in range(1, len(self.body.outputs))))
-
-
-def layer(
-    name: str,
-    body: Body,
-    *inputs: str,
-    ties: Mapping[str, str] | None = None,
-    is_block: bool = False,
-    key: str = "model",
-) -> Layer:
-    """A layer whose weights are called `<name>.<local name>`, except those that `ties` names."""
-    named = ties or {}
-    weights = tuple([named.get(local) or f"{name}.{local}" for local in body.weights])
-    return Layer(name, body, inputs, weights, is_block, key)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipesim.errors import ScenarioError
-from pipesim.model.graph import BodyBuilder, Initializer, Weight, normal, ones, zeros
+from pipesim.model.building import BodyBuilder
+from pipesim.model.graph import Weight
+from pipesim.model.initializers import Initializer, normal, ones, zeros
 from pipesim.model.sparse.weights import csr_weight, row_sparse_weight
 from pipesim.ops.activations import ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention

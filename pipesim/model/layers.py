@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.model.graph import BodyBuilder, Graph, Layer, layer, output_specs
+from pipesim.model.building import BodyBuilder, layer
+from pipesim.model.graph import Graph, Layer, output_specs
 from pipesim.model.inputs import Indices, Input, Values
 from pipesim.model.layer_forms import FORMS, Draft
 from pipesim.model.objective import with_loss

@@ -15,8 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pipesim.errors import ScenarioError
+from pipesim.model.building import BodyBuilder
 from pipesim.model.freezing import advice_on
-from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, Node, bindings, zeros
+from pipesim.model.graph import Body, Graph, Layer, Node, bindings
+from pipesim.model.initializers import zeros
 from pipesim.model.styles import Routed, Rowwise, Style
 from pipesim.ops.activations import Scale
 from pipesim.ops.combining import Add

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pipesim.errors import ScenarioError
+from pipesim.model.building import BodyBuilder, layer
 from pipesim.model.families.blocks import FfnSpec
 from pipesim.model.families.moe import MoeSpec
-from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, Node, Weight, layer, zeros
+from pipesim.model.graph import Body, Graph, Layer, Node, Weight
+from pipesim.model.initializers import zeros
 from pipesim.model.styles import Routed
 from pipesim.ops.activations import FFN_ACTIVATIONS, Sigmoid
 from pipesim.ops.combining import Add, Multiply

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.model.graph import BodyBuilder, Graph, Layer, layer
+from pipesim.model.building import BodyBuilder, layer
+from pipesim.model.graph import Graph, Layer
 from pipesim.model.inputs import Indices, Input, Values
 from pipesim.ops import losses
 from pipesim.ops.tensors import Spec

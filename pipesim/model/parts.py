@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from pipesim.model.building import BodyBuilder
 from pipesim.model.families import FAMILIES
 from pipesim.model.families.blocks import Sizes
-from pipesim.model.graph import BodyBuilder, ones, zeros
+from pipesim.model.initializers import ones, zeros
 from pipesim.model.styles import Style
 from pipesim.ops.matmul import Linear
 

@@ -9,10 +9,11 @@ from functools import cache, partial
 
 from pipesim.errors import ScenarioError
 from pipesim.model.attention import attention
+from pipesim.model.building import BodyBuilder, layer
 from pipesim.model.families import FAMILIES
 from pipesim.model.families.blocks import AttentionSpec, BlockSpec, FfnSpec, Sizes
 from pipesim.model.families.moe import MoeSpec
-from pipesim.model.graph import Body, BodyBuilder, Graph, Layer, Weight, layer
+from pipesim.model.graph import Body, Graph, Layer, Weight
 from pipesim.model.inputs import Indices
 from pipesim.model.moe import expert_layer, with_balancing_loss
 from pipesim.model.objective import with_loss

@@ -6,7 +6,8 @@ from scenario_kit import with_keys
 
 import pipesim
 from pipesim.model import layers
-from pipesim.model.graph import BodyBuilder, Graph, layer
+from pipesim.model.building import BodyBuilder, layer
+from pipesim.model.graph import Graph
 from pipesim.model.objective import with_loss
 from pipesim.ops.activations import Silu
 from pipesim.ops.matmul import Linear

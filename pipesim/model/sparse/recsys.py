@@ -16,7 +16,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipesim.errors import ScenarioError
-from pipesim.model.graph import BodyBuilder, Graph, Initializer, Layer, Weight, layer
+from pipesim.model.building import BodyBuilder, layer
+from pipesim.model.graph import Graph, Layer, Weight
+from pipesim.model.initializers import Initializer
 from pipesim.model.inputs import Input, Values
 from pipesim.model.objective import with_loss
 from pipesim.model.sparse import inputs as sparse_inputs

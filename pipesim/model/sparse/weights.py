@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from pipesim.model.graph import BodyBuilder, Initializer, Weight
+from pipesim.model.building import BodyBuilder
+from pipesim.model.graph import Weight
+from pipesim.model.initializers import Initializer
 from pipesim.model.sparse.sparsity import Uniform, distinct, nonzeros, row_starts
 from pipesim.ops.tensors import Array, Spec
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
-from pipesim.model.graph import Body, Layer, Node, Weight, zeros
+from pipesim.model.graph import Body, Layer, Node, Weight
+from pipesim.model.initializers import zeros
 from pipesim.model.tracing.calls import (
     Argument,
     AtenCall,

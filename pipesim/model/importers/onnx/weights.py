@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from pipesim.model.graph import Initializer, Weight, normal, ones
+from pipesim.model.graph import Weight
 from pipesim.model.importers.onnx.values import Value, ancestry
+from pipesim.model.initializers import Initializer, normal, ones
 from pipesim.ops.batch_norm import BatchNorm
 from pipesim.ops.combining import Multiply
 from pipesim.ops.forward_only.pointwise import Pointwise
