@@ -1,11 +1,14 @@
 """One virtual accelerator. It reads only its own weights, the host's data and what it was sent."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from pipesim.cost.stages import StageCosts
 from pipesim.numerics.arithmetic import Arithmetic
-from pipesim.numerics.data import Batch
+from pipesim.numerics.data import Batch, initial_value
 from pipesim.numerics.dtensor import TensorLayout
 from pipesim.numerics.gradients import Accumulator
 from pipesim.numerics.hooks import Address, Place
@@ -119,3 +122,32 @@ class VirtualDevice:
 
     def host_data(self, batch: Batch, name: str, micro_batch: int) -> Any:
         return self._blueprint.layout(name).local(batch[name][self.samples(micro_batch)], self.rank)
+
+
+def loaded_devices(blueprint: Blueprint, initial: Mapping[str, Array]) -> list[list[VirtualDevice]]:
+    """By pipeline rank, and then by rank within it. No tied weight has been broadcast yet."""
+    return [
+        [
+            VirtualDevice(blueprint, pp_rank, rank, _loaded(blueprint, initial, pp_rank, rank))
+            for rank in range(blueprint.mesh.world_size)
+        ]
+        for pp_rank in range(blueprint.partition.devices)
+    ]
+
+
+def _loaded(blueprint: Blueprint, initial: Mapping[str, Array], pp_rank: int, rank: int) -> Tensors:
+    """A copy of a tied weight has only what its own device puts in it."""
+    job, partition = blueprint.job, blueprint.partition
+    copies = {tie.weight for tie in partition.ties if pp_rank in tie.devices[1:]}
+    weights = {}
+    for name in partition.weights_on[pp_rank]:
+        whole = initial[name]
+        if name in copies and job.runtime.tie_init == "independent":
+            whole = initial_value(blueprint.sharded.whole, name, job.seed, whole.dtype, pp_rank)
+        elif name in copies:
+            whole = np.zeros(whole.shape, whole.dtype)
+        value = blueprint.layout(name).local(whole, rank)
+        if value is not whole or (rank and job.trains and name not in copies):
+            value = value.copy()
+        weights[name] = blueprint.arithmetic.stored(value)
+    return weights

@@ -10,12 +10,11 @@ import numpy as np
 
 from pipesim.numerics.actions import ActionRunner
 from pipesim.numerics.arithmetic import Arithmetic
-from pipesim.numerics.data import Batch, initial_value
-from pipesim.numerics.device import Blueprint, VirtualDevice
+from pipesim.numerics.data import Batch
+from pipesim.numerics.device import Blueprint, loaded_devices
 from pipesim.numerics.gradients import Accumulator, scaled, summed
 from pipesim.numerics.hooks import Address, Hooks
 from pipesim.numerics.p2p_faults import Payload, transport_faults
-from pipesim.numerics.passes import Tensors
 from pipesim.numerics.rank import PipelineRank
 from pipesim.ops.tensors import Array
 from pipesim.parallel.placements import PARTIAL
@@ -37,14 +36,7 @@ class PipelinedRun:
         job, partition, training = setup.job, setup.partition, setup.job.training
         self.setup, self.blueprint = setup, Blueprint(setup, arithmetic)
         blueprint = self.blueprint
-        self.devices = [
-            [
-                VirtualDevice(blueprint, pp_rank, rank, self._first_weights(initial, pp_rank, rank))
-                for rank in range(blueprint.mesh.world_size)
-            ]
-            for pp_rank in range(partition.devices)
-        ]
-        """By pipeline rank, and then by rank within it."""
+        self.devices = loaded_devices(blueprint, initial)
         self._runners = [ActionRunner(blueprint, each) for each in self.devices]
         # A table may be written in place only where nothing else still needs its old values.
         runtime = job.runtime
@@ -57,24 +49,6 @@ class PipelinedRun:
         self._count_task: Callable[[], None] = lambda: None
         phases = opening_phases(job, partition)
         self._run(lower(NO_ACTIONS, phases, partition, setup.layout.costs))
-
-    def _first_weights(self, initial: Mapping[str, Array], pp_rank: int, rank: int) -> Tensors:
-        """Before the broadcast. A copy has only what its own device puts in it."""
-        job, partition = self.setup.job, self.setup.partition
-        assert partition.graph
-        copies = {tie.weight for tie in partition.ties if pp_rank in tie.devices[1:]}
-        weights = {}
-        for name in partition.weights_on[pp_rank]:
-            whole = initial[name]
-            if name in copies and job.runtime.tie_init == "independent":
-                whole = initial_value(partition.graph, name, job.seed, whole.dtype, pp_rank)
-            elif name in copies:
-                whole = np.zeros(whole.shape, whole.dtype)
-            value = self.blueprint.layout(name).local(whole, rank)
-            if value is not whole or (rank and job.trains and name not in copies):
-                value = value.copy()
-            weights[name] = self.blueprint.arithmetic.stored(value)
-        return weights
 
     def report_progress(self, progress: Progress, activity: str, steps: int) -> None:
         done, total = count(), steps * len(self.setup.program.tasks)

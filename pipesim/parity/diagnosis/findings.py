@@ -13,6 +13,7 @@ PHASES = (
     "weights in use",
     "activations",
     "outputs",
+    "tokens",
     "loss",
     "activation gradients",
     "raw gradients",

@@ -48,6 +48,12 @@ def relative_error(found: Gradient, wanted: Gradient, floor: float = 0.0) -> flo
     return gap and ratio(gap, norm(wanted) + floor)
 
 
+def stored_error(found: Gradient, wanted: Gradient, floor: float = 0.0) -> float:
+    """The relative error of the stored values, which may differ even in their number."""
+    a, b = stored_values(found), stored_values(wanted)
+    return relative_error(a, b, floor) if a.shape == b.shape else math.inf
+
+
 def noise_level(sizes: Iterable[tuple[float, int]]) -> float:
     """From each gradient's norm and count of values, the size of a value too small to judge alone.
 

@@ -14,8 +14,9 @@ from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.ops.tensors import Array, Gradient, stored_values
 from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
-from pipesim.parity.diagnosis.measures import fit, ratio, relative_error
+from pipesim.parity.diagnosis.measures import ratio, relative_error, stored_error
 from pipesim.parity.simulated.loss_weights import RoundGradients, TargetWeights
+from pipesim.parity.simulated.transfers import Transfers
 from pipesim.partition.stages import Partition
 
 _FLOOR_SHARE = 0.1
@@ -46,7 +47,7 @@ class Observer(Hooks):
         self._run, self._job, self._partition = run, run.setup.job, run.setup.partition
         self._outputs, self._wanted, self._table = run.setup.graph.outputs, wanted, table
         self._at_start = [[dict(device.weights) for device in each] for each in run.devices]
-        self._sent: dict[tuple[int, Address], Mapping[str, Any]] = {}
+        self._transfers = Transfers(table, "micro-batch", self._job.step_micro_batches)
         self._targets: defaultdict[str, TargetWeights] = defaultdict(TargetWeights)
         # A micro-batch that is nearly all zero is judged against the size of a typical one.
         parts = len(self._job.sample_slices)
@@ -76,7 +77,7 @@ class Observer(Hooks):
             if name in self._wanted and not self.in_forward:
                 wanted = part_of(self._wanted[name], name, self._run, place)
                 phase = "outputs" if name in self._outputs else "activations"
-                error = _error(found_part, wanted, self._floors[name])
+                error = stored_error(found_part, wanted, self._floors[name])
                 if divergence := self._table.record(phase, name, place.pp_rank, error):
                     self.in_forward = Finding(divergence, self._why_wrong(place, name, found_part))
 
@@ -85,46 +86,22 @@ class Observer(Hooks):
         for replica, other in np.ndindex(self._job.replicas, self._job.step_micro_batches):
             elsewhere = place._replace(replica=replica, micro_batch=other)
             part = part_of(self._wanted[name], name, self._run, elsewhere)
-            if _error(found, part) <= self._table.tolerance:
+            if stored_error(found, part) <= self._table.tolerance:
                 evidence = f"{subject} the reference's {name} for micro-batch {other}."
                 return Diagnosis(Cause.MICRO_BATCHES_SWAPPED, evidence)
         return Diagnosis(Cause.UNKNOWN, f"{subject} a wrong {name}. All before it was right.")
 
     def sent(self, place: Place, address: Address, payload: Mapping[str, Any]) -> None:
-        self._sent[place.rank, address] = dict(payload)
+        self._transfers.sent(place, address, payload)
 
     def received(self, place: Place, address: Address, payload: Mapping[str, Any]) -> None:
         if self.in_forward or (address.is_gradient and self.in_backward):
             return
-        phase = "activation gradients" if address.is_gradient else "activations"
-        for name, sent in self._sent.get((place.rank, address), {}).items():
-            came = payload.get(name)
-            error = 0.0 if came is sent else 1.0 if came is None else _error(came, sent)
-            if error and (divergence := self._table.record(phase, name, place.pp_rank, error)):
-                finding = Finding(divergence, self._why_changed(place, address, name, came))
-                if address.is_gradient:
-                    self.in_backward = finding
-                else:
-                    self.in_forward = finding
-                return
-
-    def _why_changed(self, place: Place, address: Address, name: str, came: Any) -> Diagnosis:
-        subject = f"In place of {_describe(name, address)}, stage {place.stage} has"
-        if came is None:
-            return Diagnosis(Cause.TENSOR_NOT_SENT, f"{subject} nothing.")
-        for (rank, other), payload in self._sent.items():
-            for other_name, sent in payload.items():
-                is_other = rank == place.rank and (other, other_name) != (address, name)
-                if is_other and _starts_alike(came, sent):
-                    evidence = f"{subject} {_describe(other_name, other)}."
-                    return Diagnosis(Cause.MESSAGES_MISMATCHED, evidence)
-        count, sent = self._job.step_micro_batches, self._sent[place.rank, address][name]
-        if address.is_gradient and fit(came, sent, 0).error(1 / count) <= self._table.tolerance:
-            evidence = f"{subject} 1/{count} of it, and there are {count} micro-batches."
-            return Diagnosis(Cause.LOSS_SCALED_PER_STAGE, evidence)
-        changed = np.mean(stored_values(came) != stored_values(sent))
-        evidence = f"{subject} a tensor in which {changed:.0%} of the values are not those sent."
-        return Diagnosis(Cause.TRANSFER_CORRUPTED, evidence)
+        finding = self._transfers.received(place, address, payload)
+        if address.is_gradient:
+            self.in_backward = finding
+        else:
+            self.in_forward = finding
 
     def scored(self, place: Place, loss: str, score: LossTerm) -> None:
         self._targets[loss].add(place, score)
@@ -163,20 +140,3 @@ class Observer(Hooks):
             name: layouts(name).full([own.totals[name] for own in by_rank])[0]
             for name in by_rank[0].totals
         }
-
-
-def _error(found: Any, wanted: Any, floor: float = 0.0) -> float:
-    found, wanted = stored_values(found), stored_values(wanted)
-    return relative_error(found, wanted, floor) if found.shape == wanted.shape else math.inf
-
-
-def _starts_alike(a: Any, b: Any) -> bool:
-    """A buffer that is filled from a message of another size shares its first values."""
-    a, b = stored_values(a).ravel(), stored_values(b).ravel()
-    count = min(len(a), len(b))
-    return bool(a[:count].any()) and np.array_equal(a[:count], b[:count])
-
-
-def _describe(name: str, address: Address) -> str:
-    what = f"the gradient of {name}" if address.is_gradient else name
-    return f"{what} for micro-batch {address.micro_batch} from stage {address.source}"

@@ -3,7 +3,6 @@
 Nothing here reads a switch that can be wrong: it sees tensors, their names and where they lived.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,11 +16,10 @@ from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.reference import run_reference
 from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array
-from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
-from pipesim.parity.diagnosis.measures import relative_error
 from pipesim.parity.diagnosis.precision import Precision
 from pipesim.parity.simulated.batch_norm import by_micro_batch
+from pipesim.parity.simulated.holdings import missing_tensor, wrong_weights
 from pipesim.parity.simulated.observer import Observer
 from pipesim.parity.simulated.sensitivity import not_finite, why_vacuous
 from pipesim.parity.simulated.update_checks import UpdateChecks
@@ -53,7 +51,7 @@ class SideBySide:
         """After a divergence the pipeline goes on alone, for its losses and final weights."""
         steps = self.job.training.steps if self.job.training else 1
         resume = self.job.training.resume if self.job.training else None
-        self.finding = next(iter([*self._on_initial_weights("Before the first step")]), None)
+        self.finding = next(iter(self._on_initial_weights("Before the first step")), None)
         self.run.report_progress(progress, "verifying", resume.step if resume else steps)
         can_compare = True
         for step in range(steps):
@@ -67,11 +65,8 @@ class SideBySide:
                 else:
                     self.run.step(step, batch, Hooks())
             except MissingTensorError as missing:
-                divergence = self.table.reject("activations", missing.tensor, missing.device, 1.0)
-                evidence = f"Device {missing.device} reads {missing.tensor}, but never received it."
-                self.finding = self.finding or Finding(
-                    divergence, Diagnosis(Cause.TENSOR_NOT_SENT, evidence)
-                )
+                finding = missing_tensor(missing, self.table)
+                self.finding = self.finding or finding
                 return
             if self.job.training:
                 self.losses.append(self.run.loss)
@@ -130,19 +125,7 @@ class SideBySide:
         size, specs = self.job.batch.micro_batch_size, self.graph.specs
         return [n for n in crossing if specs[n].nonzeros is None and specs[n].shape[:1] == (size,)]
 
-    def _on_initial_weights(self, when: str) -> Iterator[Finding]:
-        owners: dict[str, int] = {}
-        for device in (device for own in self.run.devices for device in own):
-            for name, value in device.weights.items():
-                wanted = self.run.blueprint.layout(name).local(self._weights[name], device.rank)
-                is_same = value is wanted or np.array_equal(value, wanted, equal_nan=True)
-                error = 0.0 if is_same else relative_error(value, wanted)
-                if not (found := self.table.record("initial weights", name, device.pp_rank, error)):
-                    owners.setdefault(name, device.pp_rank)
-                    continue
-                state = "has other values" if value.any() else "is all zero: it was never loaded"
-                evidence = f"{when}, {name} on device {device.pp_rank} {state}."
-                if is_copy := owners.get(name, device.pp_rank) != device.pp_rank:
-                    evidence += f" On device {owners[name]} it is right."
-                cause = Cause.TIE_INIT_DIFFERS if is_copy else Cause.UNKNOWN
-                yield Finding(found, Diagnosis(cause, evidence))
+    def _on_initial_weights(self, when: str) -> list[Finding]:
+        return [
+            *wrong_weights(self.run.blueprint, self.run.devices, self._weights, self.table, when)
+        ]
