@@ -45,7 +45,9 @@ NARROW_FORMATS = tuple(
     name for name, each in FLOAT_FORMATS.items() if each.numpy_name != each.computed_in
 )
 """Those that run on tensor cores, which compute in fp32 and round the result."""
-QUANTIZED_BYTES = {"fp8": 1.0, "fp4": 0.5 + 1 / 16}
+SCALED_FP8 = "fp8-scaled"
+"""A kernel's format where each row or block has its own scale, and not the whole tensor."""
+QUANTIZED_BYTES = {"fp8": 1.0, SCALED_FP8: 1 + 1 / 32, "fp4": 0.5 + 1 / 16}
 """Of one value. NVFP4 adds a one-byte scale to every 16."""
 TENSOR_CORE_FORMATS = frozenset((*NARROW_FORMATS, *QUANTIZED_BYTES))
 FLOATS_BY_NUMPY_NAME = {each.numpy_name: name for name, each in FLOAT_FORMATS.items()}

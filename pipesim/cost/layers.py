@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from pipesim.cost.footprint import LayerMemory, footprint
 from pipesim.cost.kernel_rules.experts import ExpertKernels, under_routing
+from pipesim.cost.kernel_rules.fp8 import Fp8, is_quantized
 from pipesim.cost.lowering import Lowered, Settings, lower
 from pipesim.cost.profiles import Profile, profile_for
 from pipesim.cost.state import ModelState
@@ -101,6 +102,7 @@ class LayerCosts:
             self.state.gradient_formats,
             job.runtime.context_exchange,
             ExpertKernels(*(getattr(job.runtime, name) for name in ExpertKernels._fields)),
+            Fp8.of(job, cluster.devices[0], self.profile),
         )
         self._layers = {layer.name: layer for layer in self.shard.all_layers}
         readers = Counter([name for layer in graph.all_layers for name in layer.inputs])
@@ -210,7 +212,10 @@ class LayerCosts:
         key = (graph, layer.name, self._recompute, device, non_matmul_s, *rings)
         if key not in self._memo.kernels:
             specs = under_routing(layer.body, specs, self.job.runtime.routing)
-            lowered = lower(layer.body, specs, graph.gradients_inside(layer), self._settings)
+            settings = self._settings
+            if settings.fp8 and not is_quantized(graph, layer):
+                settings = settings._replace(fp8=None)
+            lowered = lower(layer.body, specs, graph.gradients_inside(layer), settings)
             own = tuple(timer.op_costs(lowered, recomputes, non_matmul_s))
             memory = footprint(lowered, recomputes)
             if chunks > 1:
@@ -244,7 +249,7 @@ class LayerCosts:
             saved_bytes += sum(specs[name].size_bytes for name, is_kept in inputs if is_kept)
 
         matrices = {
-            Spec(kernel.shape[1:3], kernel.dtype)
+            Spec(kernel.shape[1:3], graph.dtype if self._settings.fp8 else kernel.dtype)
             for work in lowered.work.values()
             for kernel in work.weight_grad
             if kernel.kind == "matmul_transposed" and self.profile.placeholder_gradients

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pipesim.cost.kernel_rules.context_exchange import context_attention
 from pipesim.cost.kernel_rules.experts import ExpertKernels, exchange, router_of
+from pipesim.cost.kernel_rules.fp8 import Fp8, in_fp8
 from pipesim.cost.kernel_rules.unfused_attention import unfused_attention
 from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, own_work
 from pipesim.cost.profiles import Profile
@@ -31,6 +32,7 @@ class Settings(NamedTuple):
     """For weights whose gradients add up in another format than their own."""
     context_exchange: str = "ring"
     experts: ExpertKernels = ExpertKernels()
+    fp8: Fp8 | None = None
 
 
 class Lowered(NamedTuple):
@@ -56,7 +58,7 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
         site = _site(node, body, specs, trained, readers[node.name])
         group = merged.get(node.name, [node])
         if node is not group[0]:
-            work[node.name] = Work(saved=node.op.saved_for_backward(site.operands, site.output))
+            work[node.name] = Work()
             continue
         if len(group) > 1:
             site = _widened(site, sum(specs[each.name].shape[-1] for each in group))
@@ -82,7 +84,8 @@ def _site(
     of_inputs = [name in trained and name not in body.weights for name in node.operands]
     of_weights = [name in trained and name in body.weights for name in node.operands]
     operands = [specs[name] for name in node.operands]
-    return Site(node.op, operands, specs[node.name], of_inputs, of_weights, readers)
+    source = next((each.op for each in body.nodes if each.name in node.operands[:1]), None)
+    return Site(node.op, operands, specs[node.name], of_inputs, of_weights, readers, source)
 
 
 def _merged_matmuls(body: Body, trained: Set[str]) -> dict[str, list[Node]]:
@@ -120,6 +123,8 @@ def _work_at(site: Site, settings: Settings) -> Work:
         work = context_attention(site, settings.context_exchange, plain, not settings.stores_scores)
     else:
         work = plain(site)
+    if settings.fp8:
+        work = in_fp8(site, work, settings.fp8)
     if op.kind is Attention and settings.recomputes_scores:
         work = work._replace(
             input_grad=[*work.forward, *work.input_grad],

@@ -71,6 +71,8 @@ class Profile:
     """The head and the cross-entropy run on this many slices of the tokens, one after another."""
     stops_for_loss: bool = False
     """The trainer synchronises with the device to report each micro-batch's loss."""
+    casts_weights_once: bool = False
+    """In fp8, as Transformer Engine does. Otherwise the casts are torchao's."""
     placeholder_gradients: bool = False
     """For each shape of matrix, a 16-bit stand-in for its gradient stays allocated."""
 

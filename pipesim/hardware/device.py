@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pipesim.errors import ScenarioError, suggest
-from pipesim.formats import FORMATS, QUANTIZED_BYTES, FloatName, QuantizedName
+from pipesim.formats import FORMATS, QUANTIZED_BYTES, SCALED_FP8, FloatName, QuantizedName
 from pipesim.hardware.tuning import Amount, Tuning, fitted
 from pipesim.scenario.document import Document
 from pipesim.scenario.fields import (
@@ -19,6 +19,7 @@ from pipesim.scenario.fields import (
     Section,
     Share,
     Watts,
+    Whole,
 )
 from pipesim.scenario.hardware import DeviceChoice, Link
 from pipesim.scenario.validation import validate
@@ -37,6 +38,8 @@ class Checked(Section):
     time_error: Amount = Field(description="Mean absolute relative error.")
     memory_error: Amount | None = Field(None, description="The same for peak memory.")
     sources: list[str] = Field([], description="Of a preset: the bundled measurements on it.")
+    steps: Whole = Field(0, description="Of a calibrated device: the measured steps in its fit.")
+    features: list[str] = Field([], description="What those runs had, such as a pipeline.")
 
 
 class Device(Section):
@@ -97,6 +100,7 @@ class Device(Section):
     def peak_flops(self, dtype: str) -> float:
         """A format that is not listed runs as its stand-in, else as fp32, else at the lowest."""
         rates: dict[Any, float] = self.flops
+        dtype = "fp8" if dtype == SCALED_FP8 else dtype
         stand_in = "bf16" if dtype in QUANTIZED_BYTES else FORMATS[dtype].runs_as
         return rates.get(dtype) or rates.get(stand_in) or rates.get("fp32") or min(rates.values())
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import ceil, gcd, log2
 
-from pipesim.formats import NARROW_FORMATS, QUANTIZED_BYTES
+from pipesim.formats import NARROW_FORMATS, QUANTIZED_BYTES, SCALED_FP8
 from pipesim.hardware.device import Device
 from pipesim.hardware.sparse import SPARSE_KINDS, sparse_s
 from pipesim.ops.base import Kernel
@@ -89,6 +89,7 @@ def _matmul_s(kernel: Kernel, device: Device) -> float:
     if kernel.dtype in QUANTIZED_BYTES:  # only the inner loop is faster, and not a tile's ends
         edges *= device.peak_flops(kernel.dtype) / device.peak_flops("bf16")
         efficiency *= tuning.fp8_efficiency
+        efficiency *= tuning.scaled_fp8_efficiency if kernel.dtype == SCALED_FP8 else 1
     flops = kernel.flops * (1 + tuning.matmul_depth * edges)
     if device.multiprocessors:
         flops *= _padded(m) / m * _padded(n) / n

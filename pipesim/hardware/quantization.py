@@ -19,7 +19,7 @@ def quantized_matmul(kernel: Kernel, dtype: str) -> Kernel:
 
 
 def check_matmul_dtype(job: Job, devices: Iterable[Device]) -> None:
-    dtype = job.model.quantized
+    dtype, recipe = job.model.quantized, job.runtime.fp8_recipe
     if dtype is None:
         if job.model.matmul_dtype not in (None, job.dtype):
             message = f"is {job.model.matmul_dtype}, but the model is in {job.dtype}."
@@ -32,6 +32,10 @@ def check_matmul_dtype(job: Job, devices: Iterable[Device]) -> None:
             others = _presets_that(lambda each: dtype in each.flops)
             message = f"is {dtype}, but {device.name} has no rate for it in `flops`."
             raise ScenarioError(f"{message} Remove it, or use one of {others}.", _KEY)
+        if dtype == "fp8" and recipe and recipe not in device.fp8_recipes:
+            message = f"is {recipe}, which {device.name} cannot run."
+            advice = f"Use {' or '.join(device.fp8_recipes)}."
+            raise ScenarioError(f"{message} {advice}", "runtime.fp8_recipe")
 
 
 def _presets_that(suit: Callable[[Device], bool]) -> str:

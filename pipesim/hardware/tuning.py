@@ -22,6 +22,9 @@ class Tuning(Section):
     launch_s: Seconds = Field(description="Host time to launch a kernel; 0 for compiled graphs.")
     matmul_efficiency: Efficiency = Field(description="Share of peak in a large matmul.")
     fp8_efficiency: Positive = Field(0.9, description="The same in fp8 and fp4, to that in bf16.")
+    scaled_fp8_efficiency: Positive = Field(
+        0.93, description="Speed left in fp8 when each row or block has its own scale."
+    )
     matmul_depth: Amount = Field(description="Filling and draining a tile, as extra inner size.")
     wave_loss: Amount = Field(description="How much of a last wave's idle share is really lost.")
     unaligned_load: Efficiency = Field(description="Speed left when operands have odd rows.")

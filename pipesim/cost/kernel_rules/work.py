@@ -20,6 +20,8 @@ class Site(NamedTuple):
     of_weights: Sequence[bool]
     """For each operand, whether that half of the backward pass works out its gradient."""
     readers: Sequence[Op] = ()
+    source: Op | None = None
+    """What made its first operand, unless that is an input of the layer."""
 
 
 class Work(NamedTuple):

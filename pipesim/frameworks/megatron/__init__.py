@@ -60,6 +60,7 @@ _KERNELS = Profile(
     copies_to_main_grad=True,
     hides_backward_collectives=True,
     stops_for_loss=True,
+    casts_weights_once=True,
 )
 _TRANSFORMER_ENGINE = replace(
     _KERNELS,

@@ -1,0 +1,150 @@
+"""Linear layers in fp8, as Transformer Engine and torchao run them.
+
+All three matmuls of a layer take quantized operands and give 16-bit results:
+
+    forward       cast x          y  = x  @ w
+    input_grad    cast dy         dx = dy @ w
+    weight_grad                   dw = dy @ x
+
+Each cast is a pass over memory, which is why small layers gain far less than the rates promise.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from pipesim.cost.kernel_rules.work import Site, Work, memory_bound
+from pipesim.cost.profiles import Profile
+from pipesim.formats import SCALED_FP8
+from pipesim.hardware.device import Device
+from pipesim.hardware.quantization import quantized_matmul
+from pipesim.job import Job
+from pipesim.model.graph import Graph, Layer
+from pipesim.ops.attention import Attention
+from pipesim.ops.base import Kernel, Op, Saved
+from pipesim.ops.collectives import GatherFromSequenceRegion, ReduceScatterToSequenceRegion
+from pipesim.ops.experts import GroupedLinear
+from pipesim.ops.matmul import Linear
+from pipesim.ops.routing import RouterLinear
+from pipesim.ops.tensors import Spec
+
+_ALIGNMENT = 16
+"""A weight's sizes must be multiples of this. Other layers stay in 16 bits."""
+
+
+class Fp8(NamedTuple):
+    dtype: str
+    """Of the matmul kernels."""
+    recipe: str
+    is_transformer_engine: bool
+    """It casts the weights once a step, and saves the quantized input. torchao casts them in
+    every pass, and saves the input as it came."""
+    is_fused: bool
+    """Whether a cast is one kernel, and not a chain of PyTorch's."""
+    copies: int
+    """2 where the gradients' matmuls need a transposed copy, or one with scales of its own."""
+
+    @classmethod
+    def of(cls, job: Job, device: Device, profile: Profile) -> Self | None:
+        if (dtype := job.model.quantized) is None:
+            return None
+        recipe = job.runtime.fp8_recipe or "tensorwise"
+        # Tensor cores with scales for blocks are also the first to read fp8 in either order.
+        is_reusable = recipe == "tensorwise" and "mxfp8" in device.fp8_recipes
+        return cls(
+            dtype if recipe == "tensorwise" or dtype != "fp8" else SCALED_FP8,
+            recipe,
+            profile.casts_weights_once or not job.trains,
+            profile.casts_weights_once or job.runtime.compile or not profile.is_eager,
+            1 if is_reusable or not job.trains else 2,
+        )
+
+    def cast(self, tensor: Spec) -> list[Kernel]:
+        """Scales for a whole tensor or its rows need a pass of their own, to find the amax."""
+        written = self.copies * tensor.elements / tensor.size_bytes
+        if not self.is_fused:  # abs and max; then widen, scale, clamp and narrow
+            amax = memory_bound("elementwise", tensor, 2) + memory_bound("reduction", tensor, 1)
+            return amax + memory_bound("elementwise", tensor, 3, 4, 4, 2 + written)
+        casting = memory_bound("elementwise", tensor, 1 + written)
+        if self.recipe in ("tensorwise", "rowwise"):
+            return memory_bound("elementwise", tensor, 1) + casting
+        # The scales are then laid out as the tensor cores read them.
+        return casting + memory_bound("elementwise", tensor, 1 / 16)
+
+    @property
+    def gathers(self) -> bool:
+        """Whether shards can be cast before they are gathered, as rows with scales cannot."""
+        return self.recipe != "rowwise"
+
+
+def is_quantized(graph: Graph, layer: Layer) -> bool:
+    """A transformer's embedding and head stay in 16 bits."""
+    if layer.is_block or any(node.op.kind is Attention for node in layer.body.nodes):
+        return True
+    return not any(each.is_block for each in graph.layers)
+
+
+def in_fp8(site: Site, work: Work, fp8: Fp8) -> Work:
+    op = site.op
+    if _is_linear(op):
+        is_aligned = not any(size % _ALIGNMENT for size in site.operands[1].shape[-2:])
+        return _linear(site, work, fp8) if is_aligned else work
+    if not fp8.gathers:
+        return work
+    if isinstance(op, GatherFromSequenceRegion) and all(map(_is_linear, site.readers)):
+        return work._replace(forward=_narrowed(work.forward, site.output))
+    if isinstance(op, ReduceScatterToSequenceRegion) and _is_linear(site.source):
+        # MXFP8 scales the gradient's rows and columns apart, and both copies are gathered.
+        is_doubled = fp8.recipe != "tensorwise"
+        return (
+            work
+            if is_doubled
+            else work._replace(input_grad=_narrowed(work.input_grad, site.output))
+        )
+    return work
+
+
+def _is_linear(op: Op | None) -> bool:
+    return isinstance(op, Linear | GroupedLinear) and not isinstance(op, RouterLinear)
+
+
+def _narrowed(collectives: Sequence[Kernel], tensor: Spec) -> list[Kernel]:
+    share = tensor.elements / tensor.size_bytes
+    return [each._replace(moved_bytes=each.moved_bytes * share) for each in collectives]
+
+
+def _linear(site: Site, work: Work, fp8: Fp8) -> Work:
+    x, weight = site.operands[:2]
+    forward, input_grad, weight_grad = (
+        [quantized_matmul(k, fp8.dtype) if k.kind.startswith("matmul") else k for k in kernels]
+        for kernels in work[:3]
+    )
+    # Under sequence parallelism, a rank casts its own tokens and then gathers the others'.
+    own_x = _shard(x, site.source, GatherFromSequenceRegion)
+    reader = site.readers[0] if site.readers else None
+    own_gradient = _shard(site.output, reader, ReduceScatterToSequenceRegion)
+    forward += fp8.cast(own_x if fp8.gathers else x)
+    backward = input_grad if any(site.of_inputs) else weight_grad
+    backward += fp8.cast(own_gradient if fp8.gathers else site.output)
+    saved = work.saved
+    if not fp8.is_transformer_engine:
+        forward += fp8.cast(weight)
+        weight_grad += fp8._replace(copies=1).cast(x)
+    elif not (site.source and site.source.kind is Attention):  # which keeps its result anyway
+        saved = Saved(extra_bytes=own_x.elements)
+    return work._replace(
+        forward=forward,
+        input_grad=input_grad,
+        weight_grad=weight_grad,
+        saved=saved,
+        forward_scratch_bytes=work.forward_scratch_bytes + x.elements,
+        backward_scratch_bytes=work.backward_scratch_bytes + fp8.copies * site.output.elements,
+    )
+
+
+def _shard(
+    tensor: Spec,
+    neighbour: Op | None,
+    boundary: type[GatherFromSequenceRegion | ReduceScatterToSequenceRegion],
+) -> Spec:
+    ranks = neighbour.ranks if isinstance(neighbour, boundary) else 1
+    return tensor.reshaped(tensor.elements // ranks)
