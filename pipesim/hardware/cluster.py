@@ -1,7 +1,8 @@
 """Devices in nodes, and the links that each transfer and collective crosses.
 
-The mesh's ranks fill nodes in order. Every replica does the same thing at the same
-moment, so a node's network is divided evenly among the devices that use it together.
+A node is all that the fast link joins: a host, an NVL72 rack or a TPU pod. The mesh's ranks fill
+nodes in order. Every replica does the same thing at the same moment, so a node's network is
+divided evenly among the devices that use it together.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,11 @@ from pipesim.scenario.hardware import Hardware, Link
 
 _PASSES = {"broadcast": 1, "all_gather": 1, "reduce_scatter": 1, "ring_pass": 1, "all_reduce": 2}
 """Around the ring. An all-reduce is a reduce-scatter and then an all-gather."""
+_LARGEST_HOST = 16
+"""A node of more devices has several hosts, of which a scheduler hands out as many as suit."""
+_COPY_BANDWIDTH = 640e9
+"""What NCCL's all-to-all copies in a second, a rank's own share included. In aiconfigurator's
+timings it bounds Blackwell at every group size."""
 
 
 class Channel(NamedTuple):
@@ -39,7 +45,7 @@ class Ring(NamedTuple):
     nodes: int = 1
     link_bandwidth: float = 1.0
     network_bandwidth: float = 1.0
-    """What one member has to its neighbours in the node, and to other nodes."""
+    """What one member has in an all-to-all, to its neighbours in the node and to other nodes."""
 
     def time_s(self, collective: str, size_bytes: float) -> float:
         """`size_bytes` is the whole tensor or, for an all-to-all, what one member holds."""
@@ -47,6 +53,7 @@ class Ring(NamedTuple):
             return 0.0
         if collective == "all_to_all":
             wire_s = self.all_to_all_wire_s(size_bytes / self.nodes, size_bytes)
+            wire_s = max(wire_s, size_bytes / max(_COPY_BANDWIDTH, self.link_bandwidth))
         else:
             share = 1.0 if collective == "broadcast" else (self.members - 1) / self.members
             wire_s = _PASSES[collective] * share * size_bytes / self.bandwidth
@@ -112,7 +119,18 @@ class Cluster:
         return {}
 
     def _nodes(self, ranks: range) -> int:
-        return ranks[-1] // self.devices_per_node - ranks[0] // self.devices_per_node + 1
+        return ranks[-1] // self._used_per_node - ranks[0] // self._used_per_node + 1
+
+    @cached_property
+    def _used_per_node(self) -> int:
+        """A job leaves some of a rack idle rather than cut a group: 64 of 72, as Slurm's
+        `--segment 16` does."""
+        mesh, per_node = self.mesh, self.devices_per_node
+        if per_node <= _LARGEST_HOST or mesh.world_size <= per_node:
+            return per_node
+        groups = (1, mesh.size("tp"), mesh.model_size, mesh.size("etp_ep"), mesh.stage_size)
+        largest = max(size for size in groups if size <= per_node)
+        return per_node // largest * largest
 
     def _ring(self, pp_rank: int, members: int, nodes: int) -> Ring:
         device, neighbours = self.devices[pp_rank], -(-members // nodes)
@@ -122,10 +140,9 @@ class Cluster:
             pooled = neighbours * outside.bandwidth
             bandwidth = min(bandwidth, pooled) if neighbours > 1 else pooled
             latency_s += outside.latency_s * (nodes - 1)
-        ramp_s = device.tuning.link_ramp_s
-        return Ring(
-            members, bandwidth, latency_s, ramp_s, nodes, inside.bandwidth, outside.bandwidth
-        )
+        tuning = device.tuning
+        dealt = (each.bandwidth * tuning.all_to_all_efficiency for each in (inside, outside))
+        return Ring(members, bandwidth, latency_s, tuning.link_ramp_s, nodes, *dealt)
 
     def _link(self, pp_rank: int, members: int = 2) -> Channel:
         device = self.devices[pp_rank]
