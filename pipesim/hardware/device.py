@@ -151,7 +151,8 @@ def _from_mapping(data: Any, key: str) -> Device:
         preset = find_device(str(data["preset"]), f"{key}.preset".lstrip("."))
         stale = set() if _SETS_SPEED.isdisjoint(stated) else {"checked"}
         base = preset.model_dump(exclude_none=True, exclude=stale)
-        base["rated_power"] = preset.rated_power or preset.power
+        if "power" in stated:
+            base["rated_power"] = preset.rated_power or preset.power
     for name, value in stated.items():
         if name in ("link", "network") and isinstance(value, str | int | float):
             value = {"bandwidth": value}

@@ -46,7 +46,9 @@ class Tuning(Section):
         description="What two devices alone lose of that; n devices lose 2/n of it."
     )
     link_ramp_s: Seconds = Field(description="Per-chunk cost that slows middling messages.")
-    all_to_all_efficiency: Efficiency = Field(0.8, description="An all-to-all's speed, to a ring's.")
+    all_to_all_efficiency: Efficiency = Field(
+        0.8, description="An all-to-all's speed, to a ring's."
+    )
     network_efficiency: Efficiency = Field(description="Share of the network in a collective.")
     straggle: Share = Field(description="Relative deviation between the speeds of nodes.")
     block_s: Seconds = Field(0, description="Device time lost for each block and micro-batch.")
