@@ -80,7 +80,8 @@ def test_deepep_sends_a_token_once_to_each_node():
         for each in ("all-to-all", "all-gather", "deepep")
     )
     assert 0.4 < deepep / plain < 0.6  # its eight experts are on at most four nodes
-    assert gathered > plain
+    # Eight experts a token, or eight nodes that each take all tokens: a port carries as much.
+    assert gathered == pytest.approx(plain, rel=0.2)
 
 
 def test_many_small_experts_need_a_grouped_gemm():

@@ -1,0 +1,37 @@
+"""How a job lies in NVLink domains of 72, and what a device's power limit is measured against."""
+
+import pytest
+
+from pipesim.hardware.cluster import Cluster
+from pipesim.hardware.device import find_device
+from pipesim.parallel.mesh import Mesh
+
+
+def cluster(device="gb200", **sizes):
+    device = find_device(device, "")
+    return Cluster((device,) * sizes.get("pp", 1), device.devices_per_node, Mesh(**sizes))
+
+
+@pytest.mark.parametrize("expert", [16, 32, 64])
+def test_no_expert_group_is_cut_by_a_rack(expert):
+    racks = cluster(dp=256, pp=4, ep=expert)
+    assert {racks.ring("ep", rank).nodes for rank in range(4)} == {1}
+
+
+def test_a_group_larger_than_a_rack_crosses_the_network():
+    assert cluster(dp=128, ep=128).ring("ep", 0).nodes == 2
+
+
+def test_small_pipeline_ranks_share_a_rack():
+    racks = cluster(tp=4, dp=4, pp=8)
+    crossings = [racks.between(rank, rank + 1).crosses_nodes for rank in range(7)]
+    assert crossings == [False, False, False, True, False, False, False]
+
+
+def test_a_host_is_filled_in_rank_order_even_if_that_cuts_a_group():
+    assert cluster("h100-sxm", tp=6, dp=4).ring("tp", 0).nodes == 2
+
+
+def test_a_power_limit_is_a_share_of_the_presets():
+    assert find_device("h100-sxm", "").power_share == 1
+    assert find_device({"preset": "h100-sxm", "power": "350 W"}, "").power_share == 0.5
