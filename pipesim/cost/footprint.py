@@ -1,5 +1,6 @@
 """What one layer saves for its backward pass, and how high memory rises while it runs."""
 
+from collections.abc import Set
 from typing import NamedTuple
 
 from pipesim.cost.lowering import Lowered
@@ -22,21 +23,32 @@ class LayerMemory(NamedTuple):
         return LayerMemory(0, saved, (False,), self.forward_peak_bytes, rise_bytes)
 
 
-def footprint(lowered: Lowered, recomputes: bool) -> LayerMemory:
-    body, specs = lowered.body, lowered.specs
-    savers = _first_savers(lowered)
-    inner = savers.keys() - {*body.inputs, *body.outputs}
-    inner_bytes = sum(specs[name].size_bytes for name in inner)
-    inner_bytes += sum(work.saved.extra_bytes for work in lowered.work.values())
-    rise_bytes = _backward_rise(lowered, savers)
-    if recomputes:
-        rise_bytes = max(rise_bytes + inner_bytes, _forward_peak(lowered, savers))
-        only_inputs = (True,) * len(body.inputs), (False,) * len(body.outputs)
-        return LayerMemory(0, *only_inputs, _forward_peak(lowered), rise_bytes)
-    saves_inputs = tuple(name in savers for name in body.inputs)
-    saves_outputs = tuple(name in savers for name in body.outputs)
-    peak_bytes = _forward_peak(lowered, savers)
+def footprint(lowered: Lowered, dropped: Set[str] = frozenset()) -> LayerMemory:
+    """The `dropped` nodes run again in backward, from operands that are kept in their place."""
+    body, savers = lowered.body, _first_savers(lowered)
+    inner_bytes = _inner_bytes(lowered, savers.keys())
+    peak_bytes, rise_bytes = _forward_peak(lowered, savers.keys()), _backward_rise(lowered, savers)
+    kept: Set[str] = savers.keys()
+    if dropped:
+        kept = (kept | _starting_points(lowered, dropped)) - dropped
+        whole_bytes, inner_bytes = inner_bytes, _inner_bytes(lowered, kept, dropped)
+        rise_bytes = max(rise_bytes + whole_bytes, peak_bytes) - inner_bytes
+        peak_bytes = _forward_peak(lowered, kept, dropped)
+    saves_inputs = tuple(name in kept for name in body.inputs)
+    saves_outputs = tuple(name in kept for name in body.outputs)
     return LayerMemory(inner_bytes, saves_inputs, saves_outputs, peak_bytes, rise_bytes)
+
+
+def _inner_bytes(lowered: Lowered, kept: Set[str], dropped: Set[str] = frozenset()) -> int:
+    inner = kept - {*lowered.body.inputs, *lowered.body.outputs}
+    extras = (work.saved.extra_bytes for name, work in lowered.work.items() if name not in dropped)
+    return sum(lowered.specs[name].size_bytes for name in inner) + sum(extras)
+
+
+def _starting_points(lowered: Lowered, dropped: Set[str]) -> set[str]:
+    body = lowered.body
+    read = {each for node in body.nodes if node.name in dropped for each in node.operands}
+    return read - body.weights.keys()
 
 
 def _first_savers(lowered: Lowered) -> dict[str, str]:
@@ -53,14 +65,14 @@ def _first_savers(lowered: Lowered) -> dict[str, str]:
     return savers
 
 
-def _forward_peak(lowered: Lowered, savers: dict[str, str] | None = None) -> int:
+def _forward_peak(lowered: Lowered, kept: Set[str], dropped: Set[str] = frozenset()) -> int:
     nodes, specs = lowered.body.nodes, lowered.specs
     last_reader = {name: node.name for node in nodes for name in node.operands}
-    lasting = {*(savers or ()), *lowered.body.outputs}
+    lasting = {*kept, *lowered.body.outputs}
     live_bytes = peak_bytes = 0
     for name, _, operands in nodes:
         work = lowered.work[name]
-        live_bytes += specs[name].size_bytes + (work.saved.extra_bytes if savers else 0)
+        live_bytes += specs[name].size_bytes + work.saved.extra_bytes * (name not in dropped)
         peak_bytes = max(peak_bytes, live_bytes + work.forward_scratch_bytes)
         for each in set(operands):
             if each in lowered.work and last_reader[each] == name and each not in lasting:

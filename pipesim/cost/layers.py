@@ -12,6 +12,7 @@ from pipesim.cost.kernel_rules.experts import ExpertKernels, under_routing
 from pipesim.cost.kernel_rules.fp8 import Fp8, is_quantized
 from pipesim.cost.lowering import Lowered, Settings, lower
 from pipesim.cost.profiles import Profile, profile_for
+from pipesim.cost.recomputation import dropped_nodes, repeats
 from pipesim.cost.state import ModelState
 from pipesim.cost.timing import OpCost, Passes, RankTimer, summed
 from pipesim.errors import ScenarioError
@@ -19,6 +20,7 @@ from pipesim.hardware.cluster import Cluster
 from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.objective import loss_of
+from pipesim.model.recompute import Recompute
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.matmul import Linear
 from pipesim.ops.routing import BalancingLoss
@@ -68,7 +70,7 @@ class LayerCost(NamedTuple):
 
 @dataclass
 class Memo:
-    """Shared by costings of one model whose jobs differ only in layout, batch or recompute."""
+    """Shared by costings of one model whose jobs differ in layout, batch, recompute or overlap."""
 
     kernels: dict[object, tuple[Lowered, tuple[OpCost, ...], LayerMemory]] = field(
         default_factory=dict
@@ -94,11 +96,11 @@ class LayerCosts:
         check_exchange(self.shard, job.runtime.context_exchange)
         self.state = ModelState(job, self.shard, self.profile)
         self.ranks = self._ranks()
-        self._recompute = job.training.recompute if job.training else "none"
+        self._recompute = Recompute.of(job.training)
         self._settings = Settings(
             self.profile,
             job.runtime.attention == "unfused",
-            self._recompute == "selective",
+            "core_attn" in self._recompute.modules and not self.profile.keeps_only_matmuls,
             self.state.gradient_formats,
             job.runtime.context_exchange,
             ExpertKernels(*(getattr(job.runtime, name) for name in ExpertKernels._fields)),
@@ -206,18 +208,20 @@ class LayerCosts:
         graph, state = self.shard, self.state
         chunks = self._chunks.get(layer.name, 1)
         specs = _specs_of_chunk(graph, layer, chunks)
-        recomputes = self._recompute == "full" and graph.recomputes(layer)
         device = self.cluster.devices.index(timer.device)
         rings = [timer.rings[axis] for axis in self.cluster.mesh.layer_axes]
-        key = (graph, layer.name, self._recompute, device, non_matmul_s, *rings)
+        overlaps = self.job.runtime.overlaps("tensor")
+        key = (graph, layer.name, self._recompute, overlaps, device, non_matmul_s, *rings)
         if key not in self._memo.kernels:
             specs = under_routing(layer.body, specs, self.job.runtime.routing)
             settings = self._settings
             if settings.fp8 and not is_quantized(graph, layer):
                 settings = settings._replace(fp8=None)
             lowered = lower(layer.body, specs, graph.gradients_inside(layer), settings)
-            own = tuple(timer.op_costs(lowered, recomputes, non_matmul_s))
-            memory = footprint(lowered, recomputes)
+            dropped = dropped_nodes(self._recompute, graph, layer, self.profile)
+            again = repeats(lowered, dropped, self.profile)
+            own = tuple(timer.op_costs(lowered, again, non_matmul_s))
+            memory = footprint(lowered, dropped)
             if chunks > 1:
                 own = tuple(op.repeated(chunks) for op in own)
                 memory = memory.of_chunk(saves_inputs=layer not in graph.losses)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pipesim.cost.kernel_rules.context_exchange import context_attention
 from pipesim.cost.kernel_rules.experts import ExpertKernels, exchange, router_of
 from pipesim.cost.kernel_rules.fp8 import Fp8, in_fp8
-from pipesim.cost.kernel_rules.unfused_attention import unfused_attention
+from pipesim.cost.kernel_rules.unfused_attention import has_odd_heads, unfused_attention
 from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, own_work
 from pipesim.cost.profiles import Profile
 from pipesim.formats import ITEM_BYTES
@@ -111,8 +111,10 @@ def _widened(site: Site, width: int) -> Site:
 
 def _framework_work(site: Site, settings: Settings) -> Work:
     op, profile, work = site.op, settings.profile, own_work(site)
-    if isinstance(op, Attention) and settings.stores_scores:
-        return unfused_attention(site, work, profile.softmax)
+    if isinstance(op, Attention):
+        is_odd = profile.is_eager and has_odd_heads(op, site)
+        if settings.stores_scores or (is_odd and not profile.pads_heads):
+            return unfused_attention(site, work, profile.softmax, is_odd)
     rule = profile.rules.get(op.kind)
     return rule(site, work) if rule else work
 

@@ -1,6 +1,6 @@
 """What ends a rank's step: reducing gradients, the optimizer, and gathering weights."""
 
-from math import log, sqrt
+from math import ceil, sqrt
 
 from pipesim.cost.layers import LayerCosts
 from pipesim.cost.state import ParameterState
@@ -41,6 +41,8 @@ def gathering_s(costs: LayerCosts, pp_rank: int, held: ParameterState) -> float:
 
 
 def straggling_s(costs: LayerCosts, pp_rank: int, busy_s: float) -> float:
-    """Replicas wait for the slowest of n nodes, which lags by about sqrt(2 ln n) deviations."""
-    deviations = sqrt(2 * log(costs.ranks[pp_rank].rings["dp_cp"].nodes))
-    return busy_s * costs.cluster.devices[pp_rank].tuning.straggle * deviations
+    """Replicas wait for the job's slowest node. Delays have a heavy tail, so the longest of n
+    grows as the root of n."""
+    cluster = costs.cluster
+    nodes = ceil(cluster.mesh.world_size / cluster.devices_per_node)
+    return busy_s * cluster.devices[pp_rank].tuning.straggle * (sqrt(nodes) - 1)

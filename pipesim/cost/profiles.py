@@ -11,8 +11,11 @@ from pipesim.hardware.device import Device
 from pipesim.hardware.tuning import fitted
 from pipesim.job import Job
 from pipesim.model.graph import Graph
+from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op
 from pipesim.ops.losses import CrossEntropy
+from pipesim.ops.norms import RmsNorm
+from pipesim.ops.rotary import Rotary
 
 
 class Overheads(NamedTuple):
@@ -26,7 +29,7 @@ class Overheads(NamedTuple):
     opening_launches: float = 0.0
     """What the host does before a pass over a stage's blocks gets going, in bare launches."""
     collective_launches: float = 0.0
-    """What the host spends on each tensor-parallel collective beyond launching it."""
+    """What the host spends in `torch.distributed` on each of a layer's collectives."""
     exchange_s: float = 0.0
     """What a pipeline transfer that does not overlap costs in synchronising."""
     loss_s: float = 0.0
@@ -75,6 +78,14 @@ class Profile:
     """In fp8, as Transformer Engine does. Otherwise the casts are torchao's."""
     placeholder_gradients: bool = False
     """For each shape of matrix, a 16-bit stand-in for its gradient stays allocated."""
+    pads_heads: bool = True
+    """Fused attention takes any head width. Transformer Engine runs odd ones unfused."""
+    copies_gathered_weights: bool = False
+    """FSDP gathers a layer's weights into one buffer, and copies each out of it."""
+    keeps_only_matmuls: bool = False
+    """Under `recompute: selective`, all but the matmuls runs again, as JAX's policies have it."""
+    is_torch_compiled: bool = False
+    """Blocks run as generated code, without Python's modules and hooks."""
 
     @property
     def is_eager(self) -> bool:
@@ -83,19 +94,39 @@ class Profile:
 
 
 COMPILED = Profile("compiled")
+_XLA = replace(
+    COMPILED,
+    rules=fused.POINTWISE,
+    merges_projections=True,
+    non_reentrant_checkpoint=True,
+    keeps_only_matmuls=True,
+)
+_COMPILERS = {"tpu": _XLA, "ipu": COMPILED}
+_FUSED_BY_INDUCTOR = (RmsNorm, Rotary, Attention, CrossEntropy)
+"""Eager code has chains of kernels for these."""
 _LOSS_CHUNKS = 8
 """The default of torchtune's chunked loss."""
 
 
 def profile_for(job: Job, graph: Graph, device: Device) -> Profile:
     """The framework's kernels with their fitted constants. TPUs and IPUs run compiled graphs."""
-    is_compiled = device.kind in ("tpu", "ipu")
-    profile = COMPILED if is_compiled else job.framework.kernels(job, graph, device)
+    profile = _COMPILERS.get(device.kind) or job.framework.kernels(job, graph, device)
     if profile.is_eager:
         constants = fitted()["constants"]
         overheads = Overheads(**constants["framework"] | constants.get(profile.name, {}))
         profile = replace(profile, overheads=overheads)
-    return _with_loss_kernel(profile, job.runtime.cross_entropy)
+    profile = _with_loss_kernel(profile, job.runtime.cross_entropy)
+    if job.runtime.compile and profile.is_eager:
+        return _torch_compiled(profile, job.runtime.cross_entropy)
+    return profile
+
+
+def _torch_compiled(profile: Profile, cross_entropy: str) -> Profile:
+    """Inductor makes one kernel of each chain between matmuls. It leaves a custom loss alone."""
+    rules = {op: rule for op, rule in profile.rules.items() if op not in _FUSED_BY_INDUCTOR}
+    if cross_entropy == "fused":
+        rules[CrossEntropy] = profile.rules[CrossEntropy]
+    return replace(profile, rules=rules | fused.POINTWISE, softmax="fused", is_torch_compiled=True)
 
 
 def _with_loss_kernel(profile: Profile, cross_entropy: str) -> Profile:

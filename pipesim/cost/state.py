@@ -76,6 +76,9 @@ class ModelState:
         # With master weights, FSDP sums micro-batches in their format, as torchtitan sets it to.
         sums_in_fp32 = profile.fp32_gradients or (under_fsdp and self._has_master)
         self.gradient_formats = {"bf16": "fp32"} if sums_in_fp32 else {}
+        if job.runtime.gradient_dtype:
+            self.gradient_formats[job.dtype] = job.runtime.gradient_dtype
+        self._moment_dtype = job.runtime.moment_dtype
         self._dense = self._sharding(job, mesh, DENSE_REPLICAS)
         self._experts = self._sharding(job, mesh, EXPERT_REPLICAS)
         scatters = zero == 3 or (zero > 0 and profile.scatters_gradients)
@@ -163,7 +166,8 @@ class ModelState:
         own = ITEM_BYTES[spec.dtype]
         gradient = ITEM_BYTES[self.gradient_formats.get(spec.dtype, spec.dtype)]
         has_master = self._has_master and own < _WIDE
-        optimizer = _WIDE * (1 + self._moments) if has_master else own * self._moments
+        moment = ITEM_BYTES[self._moment_dtype or ("fp32" if has_master else spec.dtype)]
+        optimizer = _WIDE * has_master + moment * self._moments
         has_main_grad = has_master and gradient < _WIDE and self._profile.copies_to_main_grad
         sizes = (own, own, gradient, optimizer, _WIDE * has_main_grad, 1)
         whole = ParameterState(*(spec.elements * size for size in sizes))

@@ -1,12 +1,13 @@
 """How long one layer's kernels and collectives take on one rank."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipesim.cost.kernel_rules.experts import dispatch_time_s
 from pipesim.cost.lowering import Lowered
 from pipesim.cost.profiles import Profile
+from pipesim.cost.recomputation import Repeats
 from pipesim.cost.state import ModelState, ParameterState
 from pipesim.formats import TENSOR_CORE_FORMATS
 from pipesim.hardware.cluster import Ring
@@ -64,15 +65,22 @@ class RankTimer:
     profile: Profile
     runtime: Runtime
 
+    @property
+    def launch_s(self) -> float:
+        """The host's time for a bare launch. A CUDA graph replays its kernels without the host."""
+        return 0.0 if self.runtime.cuda_graphs else self.device.tuning.launch_s
+
+    def kernel_s(self, kernel: Kernel) -> float:
+        return kernel_s(kernel, self.device, self.runtime.attention)
+
     def exposed_s(self, traffic_s: float, beside_s: float, traffic: Traffic = "data") -> float:
         """The part of a communication time that is not hidden by overlapping that much compute."""
         overheads = self.profile.overheads
         cost = overheads.tensor_overlap_cost if traffic == "tensor" else overheads.data_overlap_cost
         return traffic_s - min(traffic_s, beside_s) * (1 - cost)
 
-    def op_costs(self, lowered: Lowered, recomputes: bool, non_matmul_s: float) -> list[OpCost]:
+    def op_costs(self, lowered: Lowered, again: Repeats, non_matmul_s: float) -> list[OpCost]:
         """`non_matmul_s` is other kernels' time beside this layer, which eases power throttling."""
-        again = _recomputed(lowered, self.profile) if recomputes else set()
         loads = {
             name: [self._load(each, op.is_module_call) for each in lowered.work[name][:3]]
             for name, op, _ in lowered.body.nodes
@@ -80,7 +88,7 @@ class RankTimer:
         totals = [_total(each) for each in zip(*loads.values(), strict=True)]
         slowdown = self._slowdown(_total(totals), non_matmul_s)
         sent, returned, entered = self._exposed_shares(totals)
-        forward_launch_s, backward_launch_s = self._launch_costs_s(recomputes)
+        forward_launch_s, backward_launch_s = self._launch_costs_s(again.is_hooked)
 
         def time_s(load: _Load, exposed: float = 1.0) -> float:
             compute_s = load.tensor_s * slowdown + load.other_s
@@ -89,7 +97,7 @@ class RankTimer:
         costs = []
         for name, op, _ in lowered.body.nodes:
             forward, of_inputs, of_weights = loads[name]
-            repeat = forward if name in again else _IDLE
+            repeat = forward if name in again.nodes else _IDLE
             input_s = time_s(of_inputs, entered if isinstance(op, RegionInput) else returned)
             times_s = (time_s(forward, sent), time_s(repeat, sent) + input_s, time_s(of_weights))
             host_s = (
@@ -125,6 +133,9 @@ class RankTimer:
         both_s = regather_s + scatter_s
         exposed = both_s and self.exposed_s(both_s, input_s + weight_s) / both_s
         times_s = (gather_s, exposed * regather_s, exposed * scatter_s)
+        if gathered_bytes and self.profile.copies_gathered_weights:
+            copy_s = self.kernel_s(Kernel("elementwise", 0, 2 * gathered_bytes, "fp32"))
+            times_s = summed([times_s, (copy_s, copy_s * regathers, 0.0)])
         moved_bytes = gathered_bytes * (1 + regathers) + scattered_bytes
         yield OpCost("zero", "collective", times_s, moved_bytes=moved_bytes)
 
@@ -133,7 +144,8 @@ class RankTimer:
             return _IDLE
         tensor_s = traffic_s = flops = moved_bytes = dispatch_s = 0.0
         other_s = self._context_s(kernels) if self.rings["cp"].members > 1 else 0.0
-        calls: float = launches(kernels) + _CALL_LAUNCHES * is_module_call
+        is_called = is_module_call and not self.profile.is_torch_compiled
+        calls: float = launches(kernels) + _CALL_LAUNCHES * is_called
         for kernel in kernels:
             flops, moved_bytes = flops + kernel.flops, moved_bytes + kernel.moved_bytes
             if kernel.axis:
@@ -141,11 +153,13 @@ class RankTimer:
                     dispatch_s += dispatch_time_s(kernel, self.rings[kernel.axis])
                 elif kernel.axis != "cp":
                     traffic_s += self.rings[kernel.axis].time_s(kernel.kind, kernel.moved_bytes)
-                calls += self.profile.overheads.collective_launches
+                # An overlapped tensor collective is launched within its matmul's own call.
+                if not (kernel.axis == "tp" and self.runtime.overlaps("tensor")):
+                    calls += self.profile.overheads.collective_launches
             elif kernel.kind in TENSOR_KINDS and kernel.dtype in TENSOR_CORE_FORMATS:
-                tensor_s += kernel_s(kernel, self.device)
+                tensor_s += self.kernel_s(kernel)
             else:
-                other_s += kernel_s(kernel, self.device)
+                other_s += self.kernel_s(kernel)
         return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes, dispatch_s)
 
     def _context_s(self, kernels: Sequence[Kernel]) -> float:
@@ -155,7 +169,7 @@ class RankTimer:
         traffic_s = sum(ring.time_s(each.kind, each.moved_bytes) for each in traffic)
         if not any(each.kind == "ring_pass" for each in traffic):
             return traffic_s
-        compute_s = sum(kernel_s(each, self.device) for each in kernels if not each.axis)
+        compute_s = sum(self.kernel_s(each) for each in kernels if not each.axis)
         return self.exposed_s(traffic_s, compute_s * (ring.members - 1) / ring.members)
 
     def _slowdown(self, load: _Load, non_matmul_s: float) -> float:
@@ -173,10 +187,9 @@ class RankTimer:
             return forward, backward, backward
         return 1.0, 1.0, backward if self.profile.hides_backward_collectives else 1.0
 
-    def _launch_costs_s(self, recomputes: bool) -> tuple[float, float]:
-        overheads, launch_s = self.profile.overheads, self.device.tuning.launch_s
-        hooked = recomputes and self.profile.non_reentrant_checkpoint
-        forward = overheads.hooked_dispatch if hooked else overheads.forward_dispatch
+    def _launch_costs_s(self, is_hooked: bool) -> tuple[float, float]:
+        overheads, launch_s = self.profile.overheads, self.launch_s
+        forward = overheads.hooked_dispatch if is_hooked else overheads.forward_dispatch
         return launch_s * forward, launch_s * overheads.backward_dispatch
 
 
@@ -192,16 +205,3 @@ def launches(kernels: Iterable[Kernel]) -> int:
 
 def _total(loads: Iterable[_Load]) -> _Load:
     return _Load(*map(sum, zip(*loads, strict=True)))
-
-
-def _recomputed(lowered: Lowered, profile: Profile) -> Set[str]:
-    """The nodes that run again. Early stopping skips those after the last saved tensor."""
-    names = list(lowered.work)
-    while profile.non_reentrant_checkpoint and len(names) > 1:
-        saved = lowered.work[names[-1]].saved
-        if saved.output or saved.extra_bytes:
-            break
-        names.pop()
-        if saved.operands:  # they are saved before the kernel would run
-            break
-    return set(names)

@@ -94,7 +94,7 @@ def _times_s(
     """The host queues kernels ahead of the device, which waits wherever it catches up."""
     opening_s = 0.0
     if any(layer.is_block for layer in layers):
-        launch_s = layer_costs.cluster.devices[pp_rank].tuning.launch_s
+        launch_s = layer_costs.ranks[pp_rank].launch_s
         opening_s = launch_s * layer_costs.profile.overheads.opening_launches
     # Nothing runs during the forward's opening, which includes a synchronisation.
     forward = [(cost.host_s[0], cost.forward_s) for cost in costs]

@@ -40,6 +40,7 @@ _KERNELS = Profile(
     fuses_accumulation=False,
     frees_gradients=True,
     buckets_gradients=True,
+    copies_gathered_weights=True,
     non_reentrant_checkpoint=True,
     holds_sent_outputs=True,
     buffers_every_micro_batch=True,

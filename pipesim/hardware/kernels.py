@@ -1,14 +1,15 @@
 """How long a device takes over one kernel."""
 
 from collections.abc import Callable
-from math import ceil, gcd, log2
+from math import ceil, gcd, hypot, log2
 
 from pipesim.formats import NARROW_FORMATS, QUANTIZED_BYTES, SCALED_FP8
 from pipesim.hardware.device import Device
 from pipesim.hardware.sparse import SPARSE_KINDS, sparse_s
 from pipesim.ops.base import Kernel
 
-TENSOR_KINDS = frozenset(("matmul", "matmul_transposed", "attention", "attention_backward"))
+_ATTENTION_KINDS = frozenset(("attention", "attention_backward"))
+TENSOR_KINDS = _ATTENTION_KINDS | {"matmul", "matmul_transposed"}
 
 _TILE = (128, 256)
 """The share of a matmul's result that one multiprocessor takes on at a time."""
@@ -16,21 +17,34 @@ _FRAGMENT = 32
 """Tensor cores round every size up to about this."""
 _VECTOR_BYTES = 16
 """Fast kernels need each row to start at a multiple of this."""
+_MMA_FLOPS = 3.75e12
+"""The most that a multiprocessor gets from Ampere's matrix instructions, which older attention
+kernels use on every chip: an A100's 1,024 multiply-adds a cycle, at an H100's clock."""
+_AMPERE, _DESKTOP_BLACKWELL = 8, 12
+"""Their compute capabilities."""
 
 
-def kernel_s(kernel: Kernel, device: Device) -> float:
-    """In a short burst, before the power limit lowers the clock."""
+def kernel_s(kernel: Kernel, device: Device, attention: str = "flash") -> float:
+    """In a short burst, before the power limit lowers the clock. `attention` is `runtime`'s."""
+    if kernel.kind in _ATTENTION_KINDS:
+        return device.tuning.kernel_s + _attention_s(kernel, device, attention)
     return device.tuning.kernel_s + _MODELS[kernel.kind](kernel, device)
 
 
 def throttled(tensor_share: float, device: Device) -> float:
     """How many times longer matmuls take in a long run that spends this share of its time on them.
 
-    They alone draw more than the power limit, and the limit holds on average.
+    They alone draw more than the power limit. The limit holds on average, so they may spend what
+    the other kernels leave. TPUs and IPUs keep one clock.
     """
     tuning = device.tuning
-    excess = max(0.0, tensor_share - tuning.throttle_onset) / (1 - tuning.throttle_onset)
-    return 1 + excess * (1 / tuning.sustained_clock - 1)
+    if device.kind in ("tpu", "ipu") or not tensor_share:
+        return 1.0
+    onset, excess = tuning.throttle_onset, 1 / tuning.sustained_clock - 1
+    # No kernel leaves more than all of its power, or a slower memory would shorten the step.
+    spare = min(1.0, excess * onset / (1 - onset))
+    clock: float = tuning.sustained_clock * device.power_share**tuning.power_exponent
+    return max(1.0, 1 / clock - spare * (1 - tensor_share) / tensor_share)
 
 
 def _memory_s(moved_bytes: float, efficiency: float, device: Device) -> float:
@@ -116,26 +130,42 @@ def _misalignment(row_length: int) -> float:
     return 1 - log2(gcd(row_length, vector)) / log2(vector)
 
 
-def _attention_s(kernel: Kernel, device: Device) -> float:
+def _attention_s(kernel: Kernel, device: Device, generation: str) -> float:
+    """Tensor cores multiply while other units take the softmax, each hiding much of the other."""
     tuning, (batch, heads, seq, width) = device.tuning, kernel.shape
-    efficiency = tuning.attention_efficiency
-    if kernel.kind == "attention_backward":
-        efficiency *= tuning.attention_backward
-    flops = kernel.flops * (_padded(width) + tuning.attention_softmax) / width
-    flops *= 1 + tuning.attention_edge / seq
-    if device.multiprocessors:  # on average, the kernel ends with one tile of queries running alone
-        flops *= 1 + device.multiprocessors / (batch * heads * ceil(seq / _TILE[0]))
-    compute_s = _compute_s(flops, kernel.dtype, efficiency, device)
     memory_s = _memory_s(kernel.moved_bytes, tuning.memory_efficiency, device)
+    peak = device.peak_flops(kernel.dtype)
+    multiprocessors = device.multiprocessors or peak / _MMA_FLOPS / 2
+    is_odd = bool(device.multiprocessors) and width % (_VECTOR_BYTES // 2) != 0
+    generation = _generation_run(generation, device, is_odd)
+    if generation != "flash":
+        peak = min(peak, multiprocessors * _MMA_FLOPS) * tuning.flash_2_speed
+    scores = kernel.flops / (4 * width)
+    busy_s = hypot(4 * _padded(width) * scores / peak, scores * tuning.softmax_s / multiprocessors)
+    busy_s *= (1 + tuning.attention_edge / seq) / tuning.attention_efficiency
+    if generation == "flash-1":
+        busy_s /= tuning.flash_1_speed
+    if device.multiprocessors:  # on average, the kernel ends with one tile of queries running alone
+        busy_s *= 1 + device.multiprocessors / (batch * heads * ceil(seq / _TILE[0]))
+    padding_s = 2 * memory_s * is_odd  # copies to the next width that the kernel takes, and back
+    if kernel.kind == "attention":
+        return max(busy_s, memory_s) + padding_s
     # The backward has memory-bound kernels before and after its matmuls.
-    return max(compute_s, memory_s) if kernel.kind == "attention" else compute_s + memory_s
+    return busy_s / tuning.attention_backward + memory_s + padding_s
+
+
+def _generation_run(asked: str, device: Device, has_odd_heads: bool) -> str:
+    """The best kernels need a data-centre chip from Hopper on, and FlashAttention 2 Ampere."""
+    major = int(device.compute_capability)
+    if 0 < major < _AMPERE:
+        return "flash-1"
+    lacks_best = major in (_AMPERE, _DESKTOP_BLACKWELL) or has_odd_heads
+    return "flash-2" if asked == "flash" and lacks_best else asked
 
 
 _MODELS: dict[str, Callable[[Kernel, Device], float]] = {
     "matmul": _matmul_s,
     "matmul_transposed": _matmul_s,
-    "attention": _attention_s,
-    "attention_backward": _attention_s,
     **dict.fromkeys(("elementwise", "gather", "accumulate"), _roofline_s),
     "strided": _strided_s,
     **dict.fromkeys(SPARSE_KINDS, sparse_s),

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pipesim.scenario.fields import Positive, Seconds, Section, Share
 
@@ -31,9 +31,12 @@ class Tuning(Section):
     unaligned_store: Efficiency = Field(description="Speed left again when the result has them.")
     sustained_clock: Efficiency = Field(description="Speed of endless matmuls, to a burst's.")
     throttle_onset: Share = Field(description="Share of time in matmuls at which clocks drop.")
-    attention_efficiency: Efficiency = Field(description="Share of peak in fused attention.")
+    power_exponent: Positive = Field(description="Matmuls' speed grows as this power of the limit.")
+    attention_efficiency: Efficiency = Field(description="Of fused attention, in any generation.")
+    flash_2_speed: Efficiency = Field(description="What FlashAttention 2's matmuls reach of that.")
+    flash_1_speed: Efficiency = Field(description="Speed of 2023's kernels, to FlashAttention 2's.")
     attention_backward: Positive = Field(description="Its backward's speed, to its forward's.")
-    attention_softmax: Amount = Field(description="The softmax's cost, as extra head width.")
+    softmax_s: Seconds = Field(description="A multiprocessor's time for one attention score.")
     attention_edge: Amount = Field(description="The diagonal's and set-up's cost, as extra keys.")
     memory_efficiency: Efficiency = Field(description="Share of bandwidth in a plain sweep.")
     reduction_efficiency: Efficiency = Field(description="The same in norms, softmax and sums.")
@@ -50,10 +53,26 @@ class Tuning(Section):
         0.8, description="An all-to-all's speed, to a ring's."
     )
     network_efficiency: Efficiency = Field(description="Share of the network in a collective.")
-    straggle: Share = Field(description="Relative deviation between the speeds of nodes.")
+    straggle: Share = Field(
+        description="Share of a step lost to slow nodes, over root n."
+    )
     block_s: Seconds = Field(0, description="Device time lost for each block and micro-batch.")
     step_s: Seconds = Field(0, description="Time lost once in a training step: data, logging.")
     resident_bytes: Amount = Field(0, description="What a site's software holds on each device.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_first_release(cls, stated: Any) -> Any:
+        """Device files of 0.1.0 give the softmax as extra head width. They keep their rate on
+        heads of 128, of which `softmax_s` now takes a fifth."""
+        if not isinstance(stated, dict):
+            return stated
+        width, efficiency = stated.get("attention_softmax"), stated.get("attention_efficiency")
+        if not (isinstance(width, int | float) and isinstance(efficiency, int | float)):
+            return stated
+        rest = {name: value for name, value in stated.items() if name != "attention_softmax"}
+        share = efficiency * 128 / (128 + max(0, width))
+        return rest | {"attention_efficiency": min(1.0, share / 0.8)}
 
 
 @cache

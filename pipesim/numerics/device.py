@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.cost.stages import StageCosts
+from pipesim.model.recompute import Recompute
 from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.data import Batch, initial_value
 from pipesim.numerics.dtensor import TensorLayout
@@ -47,7 +48,7 @@ class Blueprint:
         self.partition = setup.partition.of_graph(graph)
         """Its layers are the sharded ones."""
         training = setup.job.training
-        self.plans = plan_layers(graph, training.recompute) if training else {}
+        self.plans = plan_layers(graph, Recompute.of(training)) if training else {}
         self.close_calls: list[tuple[Array, Array]] | None = None
         """Where the run is compared with another: see `Context`."""
         self._layouts: dict[str, TensorLayout] = {}

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipesim.model.graph import Graph, Layer, Node, bindings, output_bindings
+from pipesim.model.recompute import Recompute
 from pipesim.numerics.arithmetic import Rounding
 from pipesim.numerics.dtensor import Parts
 from pipesim.numerics.gradients import added
-from pipesim.ops.attention import Attention
 from pipesim.ops.base import Context, Gradients, Op, Wanted
 from pipesim.ops.collectives import GroupOp
 from pipesim.ops.losses import Loss
@@ -103,18 +103,13 @@ class LayerPlan(NamedTuple):
     backward: list[_BackwardNode]
 
 
-def plan_layers(graph: Graph, recompute: str) -> dict[str, LayerPlan]:
+def plan_layers(graph: Graph, recompute: Recompute) -> dict[str, LayerPlan]:
     plans = {}
     for layer in graph.all_layers:
         needed = graph.gradients_inside(layer)
         own = zip(layer.body.weights, layer.weights, strict=True)
         trained = {name: outer for name, outer in own if name in needed}
-        is_whole = recompute == "full" and graph.recomputes(layer)
-        recomputed = [
-            node
-            for node in layer.body.nodes
-            if is_whole or (recompute == "selective" and node.op.kind is Attention)
-        ]
+        recomputed = recompute.nodes(graph, layer)
         read = {name for node in recomputed for name in node.operands}
         backward = [
             _BackwardNode(

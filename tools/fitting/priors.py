@@ -24,7 +24,7 @@ KERNELS = {
     "unaligned_store": 0.8,
     "attention_efficiency": 0.9,
     "attention_backward": 0.8,
-    "attention_softmax": 64,
+    "softmax_s": 5e-11,
     "attention_edge": 512,
     "memory_efficiency": 0.9,
     "reduction_efficiency": 0.6,
@@ -47,7 +47,13 @@ STEPS: Priors = {
     "device": {
         "sustained_clock": share(0.85, 0.1),
         "throttle_onset": Prior(0.4, 0.3, ceiling=0.9),
-        "straggle": Prior(0.01, 0.7),
+        # Power grows with the clock and the voltage's square, until the voltage is at its floor.
+        "power_exponent": share(0.6, 0.3),
+        "flash_2_speed": share(0.8, 0.1),
+        "flash_1_speed": share(
+            0.6, 0.2
+        ),  # FlashAttention 2 about doubled the speed
+        "straggle": Prior(0.002, 0.7),
         "scores_efficiency": share(0.6),
     },
     "framework": {
@@ -55,13 +61,12 @@ STEPS: Priors = {
         "backward_dispatch": Prior(1.5),
         "hooked_dispatch": Prior(3.0),
         "opening_launches": Prior(80, 0.5),
+        "collective_launches": Prior(20, 0.5),
         "exchange_s": Prior(3e-4, 0.7),
         "loss_s": Prior(2e-3, 0.7),
         "tensor_overlap_cost": share(0.5, 0.4),
         "data_overlap_cost": share(0.2, 0.5),
     },
-    # The host's costs belong to the software, so they are the same beside every chip.
-    "megatron": {"collective_launches": Prior(20, 0.5)},
     "a100-80gb": {
         "sustained_clock": share(0.9, 0.1),
         "matmul_depth": Prior(100, 0.5),

@@ -1,7 +1,8 @@
 """Megatron-LM's kernels, and Transformer Engine's."""
 
-from pipesim.cost.kernel_rules.work import Site, Work, casts, in_fp32, memory_bound
-from pipesim.ops.base import Saved
+from pipesim.cost.kernel_rules.work import Rule, Site, Work, casts, in_fp32, memory_bound
+from pipesim.ops.activations import FFN_ACTIVATIONS, Dropout
+from pipesim.ops.base import Op, Saved
 from pipesim.ops.combining import Add, Multiply
 
 
@@ -20,6 +21,14 @@ def gate(site: Site, own: Work) -> Work:
 def dropout(site: Site, own: Work) -> Work:
     """Before a residual sum, it runs inside that sum's kernel."""
     return own._replace(forward=()) if any(isinstance(each, Add) for each in site.readers) else own
+
+
+POINTWISE: dict[type[Op], Rule] = {
+    **{type(op): activation for op in FFN_ACTIVATIONS.values()},
+    Multiply: gate,
+    Dropout: dropout,
+}
+"""The chains that Megatron fuses by hand, and that a compiler finds by itself."""
 
 
 def cross_entropy(site: Site, own: Work) -> Work:

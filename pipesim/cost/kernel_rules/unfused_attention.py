@@ -16,7 +16,14 @@ the shapes that Megatron's kernel takes, and otherwise stepwise."""
 _LONGEST_FUSED = 4096
 
 
-def unfused_attention(site: Site, own: Work, softmax: Softmax) -> Work:
+def has_odd_heads(op: Attention, site: Site) -> bool:
+    """Tensor cores take 16-bit rows in eights."""
+    is_narrow = ITEM_BYTES[site.output.dtype] == 2
+    return is_narrow and any(width % 8 for width in op.shape(site.operands)[3:])
+
+
+def unfused_attention(site: Site, own: Work, softmax: Softmax, is_odd: bool = False) -> Work:
+    """The batched matmuls of odd heads run on the plain cores, at the rate of fp32."""
     op, output = site.op, site.output
     assert isinstance(op, Attention)
     batch, queries, keys, qk_width, value_width = op.shape(site.operands)
@@ -27,7 +34,8 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax) -> Work:
     probs = in_fp32(scores) if softmax == "widened" else scores
 
     def matmul(m: int, n: int, k: int) -> Kernel:
-        return matmul_kernel(matrices, m, n, k, output.dtype)
+        kernel = matmul_kernel(matrices, m, n, k, output.dtype)
+        return kernel._replace(dtype="fp32") if is_odd else kernel
 
     forward = [matmul(queries, keys, qk_width), matmul(queries, value_width, keys)]
     forward += memory_bound("scores", probs, 2) + memory_bound("strided", output, 2)

@@ -26,9 +26,7 @@ from pipesim.hardware.device import Device
 from pipesim.job import Job
 from pipesim.model.families import FAMILIES
 from pipesim.model.graph import Graph
-from pipesim.ops.activations import FFN_ACTIVATIONS, Dropout
 from pipesim.ops.attention import Attention
-from pipesim.ops.combining import Multiply
 from pipesim.ops.embeddings import Embedding
 from pipesim.ops.experts import Unpermute
 from pipesim.ops.losses import CrossEntropy
@@ -44,10 +42,8 @@ _BLACKWELL = 10
 _KERNELS = Profile(
     "megatron",
     {
-        **{type(op): fused.activation for op in FFN_ACTIVATIONS.values()},
-        Multiply: fused.gate,
+        **fused.POINTWISE,
         Unpermute: weighted_in_activation,
-        Dropout: fused.dropout,
         CrossEntropy: fused.cross_entropy,
         Embedding: eager.embedding,
         Rotary: eager.rotary,
@@ -66,6 +62,7 @@ _TRANSFORMER_ENGINE = replace(
     _KERNELS,
     rules={op: rule for op, rule in _KERNELS.rules.items() if op is not Rotary},
     placeholder_gradients=True,
+    pads_heads=False,
 )
 PORTED_KERNELS = replace(
     _KERNELS, fp32_gradients=False, fuses_accumulation=False, hides_backward_collectives=False

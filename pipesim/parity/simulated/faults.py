@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipesim.job import Job
+from pipesim.model.recompute import Recompute
 from pipesim.numerics.data import Feed
 from pipesim.numerics.passes import plan_layers
 from pipesim.parity.diagnosis.causes import Cause
@@ -111,7 +112,7 @@ def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:
     held = [trained.intersection(names) for names in partition.weights_on]
     recomputed = [
         node.op
-        for plan in plan_layers(graph, training.recompute).values()
+        for plan in plan_layers(graph, Recompute.of(training)).values()
         for node in plan.recomputed
         if graph.is_trained(plan.layer)
     ]
