@@ -4,6 +4,8 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from pipesim.cost.lowering import Lowered
+from pipesim.ops.experts import GroupedLinear
+from pipesim.ops.matmul import Linear
 
 
 class LayerMemory(NamedTuple):
@@ -31,6 +33,7 @@ def footprint(lowered: Lowered, dropped: Set[str] = frozenset()) -> LayerMemory:
     kept: Set[str] = savers.keys()
     if dropped:
         kept = (kept | _starting_points(lowered, dropped)) - dropped
+        dropped = dropped | _casts_of(lowered, dropped)
         whole_bytes, inner_bytes = inner_bytes, _inner_bytes(lowered, kept, dropped)
         rise_bytes = max(rise_bytes + whole_bytes, peak_bytes) - inner_bytes
         peak_bytes = _forward_peak(lowered, kept, dropped)
@@ -49,6 +52,18 @@ def _starting_points(lowered: Lowered, dropped: Set[str]) -> set[str]:
     body = lowered.body
     read = {each for node in body.nodes if node.name in dropped for each in node.operands}
     return read - body.weights.keys()
+
+
+def _casts_of(lowered: Lowered, dropped: Set[str]) -> set[str]:
+    """The matmuls on a dropped tensor, which keep no fp8 copy of it either."""
+    gone, matmuls = set(dropped), set()
+    for name, op, operands in lowered.body.nodes:
+        if operands and operands[0] in gone:
+            if lowered.work[name].is_rebuilt:
+                gone.add(name)
+            elif isinstance(op, Linear | GroupedLinear):
+                matmuls.add(name)
+    return matmuls
 
 
 def _first_savers(lowered: Lowered) -> dict[str, str]:

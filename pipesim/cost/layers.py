@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -97,8 +97,10 @@ class LayerCosts:
         self.state = ModelState(job, self.shard, self.profile)
         self.ranks = self._ranks()
         self._recompute = Recompute.of(job.training)
+        # To repeat every second matmul, a model has to keep them apart.
+        merges = self.profile.merges_projections and self._recompute.policy != "selective-op"
         self._settings = Settings(
-            self.profile,
+            replace(self.profile, merges_projections=merges),
             job.runtime.attention == "unfused",
             "core_attn" in self._recompute.modules and not self.profile.keeps_only_matmuls,
             self.state.gradient_formats,
@@ -191,9 +193,9 @@ class LayerCosts:
     def alone_s(self, layer: Layer, pp_rank: int) -> tuple[float, float]:
         """Its forward and its backward, with no other layer to hide the host's time."""
         cost = self.of(layer, pp_rank)
-        forward_s = max(cost.forward_s, cost.host_s[0])
-        backward_s = max(cost.input_grad_s + cost.weight_grad_s, sum(cost.host_s[1:]))
-        return forward_s + cost.dispatch_s[0], backward_s + sum(cost.dispatch_s[1:])
+        forward_s = cost.forward_s + cost.dispatch_s[0]
+        backward_s = cost.input_grad_s + cost.weight_grad_s + sum(cost.dispatch_s[1:])
+        return max(forward_s, cost.host_s[0]), max(backward_s, sum(cost.host_s[1:]))
 
     def _ranks(self) -> list[RankTimer]:
         cluster, known = self.cluster, dict[object, RankTimer]()

@@ -134,7 +134,7 @@ def _work_at(site: Site, settings: Settings) -> Work:
             forward_scratch_bytes=work.forward_scratch_bytes + work.saved.extra_bytes,
             backward_scratch_bytes=work.backward_scratch_bytes + work.saved.extra_bytes,
         )
-    if isinstance(op, RegionInput):  # only the shard is kept, and gathered again
+    if isinstance(op, RegionInput) and settings.profile.gathers_inputs_again:
         work = work._replace(input_grad=[*work.forward, *work.input_grad], is_rebuilt=True)
     if isinstance(op, Linear | GroupedLinear) and not site.of_weights[1]:
         work = work._replace(saved=Saved())  # only that gradient needs the input

@@ -78,6 +78,10 @@ class Profile:
     """In fp8, as Transformer Engine does. Otherwise the casts are torchao's."""
     placeholder_gradients: bool = False
     """For each shape of matrix, a 16-bit stand-in for its gradient stays allocated."""
+    gathers_inputs_again: bool = True
+    """Under sequence parallelism, a matmul keeps only its shard of the tokens for backward."""
+    uses_sdpa: bool = False
+    """Attention is PyTorch's `scaled_dot_product_attention`, and not the chip vendor's library."""
     pads_heads: bool = True
     """Fused attention takes any head width. Transformer Engine runs odd ones unfused."""
     copies_gathered_weights: bool = False
@@ -98,6 +102,7 @@ _XLA = replace(
     COMPILED,
     rules=fused.POINTWISE,
     merges_projections=True,
+    gathers_inputs_again=False,
     non_reentrant_checkpoint=True,
     keeps_only_matmuls=True,
 )
@@ -111,8 +116,10 @@ _LOSS_CHUNKS = 8
 def profile_for(job: Job, graph: Graph, device: Device) -> Profile:
     """The framework's kernels with their fitted constants. TPUs and IPUs run compiled graphs."""
     profile = _COMPILERS.get(device.kind) or job.framework.kernels(job, graph, device)
-    if profile.is_eager:
-        constants = fitted()["constants"]
+    constants = fitted()["constants"]
+    if device.kind == "tpu":
+        profile = replace(profile, overheads=Overheads(**constants["xla"]))
+    elif profile.is_eager:
         overheads = Overheads(**constants["framework"] | constants.get(profile.name, {}))
         profile = replace(profile, overheads=overheads)
     profile = _with_loss_kernel(profile, job.runtime.cross_entropy)

@@ -7,8 +7,11 @@ from pipesim.cost.lowering import Lowered
 from pipesim.cost.profiles import Profile
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.recompute import Recompute
+from pipesim.ops.collectives import RegionOutput
 from pipesim.ops.experts import GroupedLinear
 from pipesim.ops.matmul import Linear
+
+_ENDS_MATMUL = (Linear, GroupedLinear, RegionOutput)
 
 
 def dropped_nodes(recompute: Recompute, graph: Graph, layer: Layer, profile: Profile) -> set[str]:
@@ -17,7 +20,7 @@ def dropped_nodes(recompute: Recompute, graph: Graph, layer: Layer, profile: Pro
     `core_attn` is not among them: its result stays, so `lower` sees to it.
     """
     if recompute.policy == "selective" and profile.keeps_only_matmuls and graph.recomputes(layer):
-        kept = {name for name, op, _ in layer.body.nodes if isinstance(op, Linear | GroupedLinear)}
+        kept = {name for name, op, _ in layer.body.nodes if isinstance(op, _ENDS_MATMUL)}
         by_module = {node.name for node in recompute.nodes(graph, layer)}
         return {node.name for node in layer.body.nodes} - (kept - by_module)
     others = recompute._replace(modules=recompute.modules - {"core_attn"})

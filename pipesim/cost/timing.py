@@ -12,7 +12,7 @@ from pipesim.cost.state import ModelState, ParameterState
 from pipesim.formats import TENSOR_CORE_FORMATS
 from pipesim.hardware.cluster import Ring
 from pipesim.hardware.device import Device
-from pipesim.hardware.kernels import TENSOR_KINDS, kernel_s, throttled
+from pipesim.hardware.kernels import ATTENTION_KINDS, TENSOR_KINDS, kernel_s, throttled
 from pipesim.ops.base import Kernel
 from pipesim.ops.collectives import RegionInput
 from pipesim.ops.expert_parallel import EXPERT_AXES
@@ -71,7 +71,9 @@ class RankTimer:
         return 0.0 if self.runtime.cuda_graphs else self.device.tuning.launch_s
 
     def kernel_s(self, kernel: Kernel) -> float:
-        return kernel_s(kernel, self.device, self.runtime.attention)
+        time_s = kernel_s(kernel, self.device, self.runtime.attention)
+        is_sdpa = kernel.kind in ATTENTION_KINDS and self.profile.uses_sdpa
+        return time_s / self.device.tuning.sdpa_speed if is_sdpa else time_s
 
     def exposed_s(self, traffic_s: float, beside_s: float, traffic: Traffic = "data") -> float:
         """The part of a communication time that is not hidden by overlapping that much compute."""

@@ -97,7 +97,7 @@ def _times_s(
         launch_s = layer_costs.ranks[pp_rank].launch_s
         opening_s = launch_s * layer_costs.profile.overheads.opening_launches
     # Nothing runs during the forward's opening, which includes a synchronisation.
-    forward = [(cost.host_s[0], cost.forward_s) for cost in costs]
+    forward = [(cost.host_s[0], cost.forward_s + cost.dispatch_s[0]) for cost in costs]
     forward_s = _queued_s(forward, 0.0)
     # A loss's backward follows at once, so the host starts on it while the device is still busy.
     lead_s = 0.0
@@ -106,10 +106,19 @@ def _times_s(
     forward_s += opening_s + streaming_s(layer_costs, layers, pp_rank)
     backward = [cost for cost in reversed(costs) if cost.input_grad_s or cost.weight_grad_s]
     start_s = opening_s - lead_s
-    input_s = _queued_s([(cost.host_s[1], cost.input_grad_s) for cost in backward], start_s)
-    both = [(sum(cost.host_s[1:]), cost.input_grad_s + cost.weight_grad_s) for cost in backward]
+    inputs = [(cost.host_s[1], cost.input_grad_s + cost.dispatch_s[1]) for cost in backward]
+    both = [
+        (host_s + cost.host_s[2], device_s + cost.weight_grad_s)
+        for (host_s, device_s), cost in zip(inputs, backward, strict=True)
+    ]
+    input_s = _queued_s(inputs, start_s)
     weight_s = sum([cost.weight_grad_s for cost in backward])
-    return forward_s, input_s, max(weight_s, _queued_s(both, start_s) - input_s)
+    # The host runs on while tokens travel to their experts, but a total lists that time apart.
+    return (
+        forward_s - sum([cost.dispatch_s[0] for cost in costs]),
+        input_s - sum([cost.dispatch_s[1] for cost in backward]),
+        max(weight_s, _queued_s(both, start_s) - input_s),
+    )
 
 
 def _queued_s(layers_s: Iterable[tuple[float, float]], host_s: float) -> float:

@@ -41,6 +41,7 @@ _KERNELS = Profile(
     frees_gradients=True,
     buckets_gradients=True,
     copies_gathered_weights=True,
+    uses_sdpa=True,
     non_reentrant_checkpoint=True,
     holds_sent_outputs=True,
     buffers_every_micro_batch=True,

@@ -8,8 +8,8 @@ from pipesim.hardware.device import Device
 from pipesim.hardware.sparse import SPARSE_KINDS, sparse_s
 from pipesim.ops.base import Kernel
 
-_ATTENTION_KINDS = frozenset(("attention", "attention_backward"))
-TENSOR_KINDS = _ATTENTION_KINDS | {"matmul", "matmul_transposed"}
+ATTENTION_KINDS = frozenset(("attention", "attention_backward"))
+TENSOR_KINDS = ATTENTION_KINDS | {"matmul", "matmul_transposed"}
 
 _TILE = (128, 256)
 """The share of a matmul's result that one multiprocessor takes on at a time."""
@@ -26,7 +26,7 @@ _AMPERE, _DESKTOP_BLACKWELL = 8, 12
 
 def kernel_s(kernel: Kernel, device: Device, attention: str = "flash") -> float:
     """In a short burst, before the power limit lowers the clock. `attention` is `runtime`'s."""
-    if kernel.kind in _ATTENTION_KINDS:
+    if kernel.kind in ATTENTION_KINDS:
         return device.tuning.kernel_s + _attention_s(kernel, device, attention)
     return device.tuning.kernel_s + _MODELS[kernel.kind](kernel, device)
 

@@ -29,12 +29,13 @@ class Tuning(Section):
     wave_loss: Amount = Field(description="How much of a last wave's idle share is really lost.")
     unaligned_load: Efficiency = Field(description="Speed left when operands have odd rows.")
     unaligned_store: Efficiency = Field(description="Speed left again when the result has them.")
-    sustained_clock: Efficiency = Field(description="Speed of endless matmuls, to a burst's.")
+    sustained_clock: Efficiency = Field(description="A GPU's endless matmuls' speed, to a burst's.")
     throttle_onset: Share = Field(description="Share of time in matmuls at which clocks drop.")
     power_exponent: Positive = Field(description="Matmuls' speed grows as this power of the limit.")
     attention_efficiency: Efficiency = Field(description="Of fused attention, in any generation.")
     flash_2_speed: Efficiency = Field(description="What FlashAttention 2's matmuls reach of that.")
     flash_1_speed: Efficiency = Field(description="Speed of 2023's kernels, to FlashAttention 2's.")
+    sdpa_speed: Efficiency = Field(1, description="Of PyTorch's attention, to the vendor's own.")
     attention_backward: Positive = Field(description="Its backward's speed, to its forward's.")
     softmax_s: Seconds = Field(description="A multiprocessor's time for one attention score.")
     attention_edge: Amount = Field(description="The diagonal's and set-up's cost, as extra keys.")
@@ -53,9 +54,7 @@ class Tuning(Section):
         0.8, description="An all-to-all's speed, to a ring's."
     )
     network_efficiency: Efficiency = Field(description="Share of the network in a collective.")
-    straggle: Share = Field(
-        description="Share of a step lost to slow nodes, over root n."
-    )
+    straggle: Share = Field(description="Share of a step lost to slow nodes, over root n.")
     block_s: Seconds = Field(0, description="Device time lost for each block and micro-batch.")
     step_s: Seconds = Field(0, description="Time lost once in a training step: data, logging.")
     resident_bytes: Amount = Field(0, description="What a site's software holds on each device.")

@@ -35,7 +35,8 @@ def test_zero_shards_an_expert_over_its_own_replicas_only():
 
 def test_an_expert_without_replicas_is_not_reduced():
     def reduction_s(expert):
-        program = estimate(parallel__expert=expert, runtime__overlap=False).setup.program
+        steady = {"hardware__device": {"preset": "h100-sxm", "tuning": {"straggle": 0}}}
+        program = estimate(parallel__expert=expert, runtime__overlap=False, **steady).setup.program
         tasks = (task for task, phase in program.phases.items() if phase.kind == "reduce_data")
         return program.workload.duration_s[sorted(tasks)[1]]
 

@@ -7,6 +7,8 @@ import pytest
 
 import pipesim
 from pipesim.hardware.device import find_device
+from pipesim.hardware.kernels import kernel_s
+from pipesim.ops.base import Kernel
 from pipesim.parity.real.dumps import Dump
 from pipesim.scenario.document import Document
 
@@ -39,7 +41,16 @@ def test_a_device_file_keeps_every_constant():
     path = STORED / "device.yaml"
     stated = leaves(Document.read(path).parse())
     del stated["preset",]
-    assert stated.items() <= leaves(find_device(str(path), "").model_dump()).items()
+    device = find_device(str(path), "")
+    # These two now have another form, which gives long attention the rate that it had.
+    softmax, efficiency = (
+        stated.pop(("tuning", f"attention_{x}")) for x in ("softmax", "efficiency")
+    )
+    long = Kernel("attention", 1e15, 0, "bf16", (64, 64, 2**17, 128))
+    rate = efficiency * 989e12 * 128 / (128 + softmax)
+    assert kernel_s(long, device) == pytest.approx(1e15 / rate, rel=0.03)
+    kept = leaves(device.model_dump())
+    assert {key: kept[key] for key in stated} == stated
     scenario = pipesim.load(STORED / "scenario.yaml", {"hardware.device": "device.yaml"})
     assert pipesim.estimate(scenario).fits
 

@@ -50,9 +50,7 @@ STEPS: Priors = {
         # Power grows with the clock and the voltage's square, until the voltage is at its floor.
         "power_exponent": share(0.6, 0.3),
         "flash_2_speed": share(0.8, 0.1),
-        "flash_1_speed": share(
-            0.6, 0.2
-        ),  # FlashAttention 2 about doubled the speed
+        "flash_1_speed": share(0.6, 0.2),  # FlashAttention 2 about doubled the speed
         "straggle": Prior(0.002, 0.7),
         "scores_efficiency": share(0.6),
     },
@@ -71,7 +69,13 @@ STEPS: Priors = {
         "sustained_clock": share(0.9, 0.1),
         "matmul_depth": Prior(100, 0.5),
         "wave_loss": share(0.3, 0.5),
+        "flash_1_speed": share(0.55, 0.2),
     },
+    "xla": {"tensor_overlap_cost": share(0.5, 0.4), "data_overlap_cost": share(0.2, 0.5)},
+    "tpu-v5p": {"matmul_efficiency": share(0.9, 0.05)},
+    "tpu-v5e": {"matmul_efficiency": share(0.9, 0.05)},
+    "mi300x": {"sustained_clock": share(0.8, 0.2)},
+    "mi325x": {"sustained_clock": share(0.9, 0.1)},
     "b200": {"sustained_clock": share(0.7)},
 }
 """Fitted together, to whole steps and to stages."""
@@ -82,6 +86,8 @@ HELD = {
     # The best matmuls that stas00/ml-engineering measured.
     "b200": {"matmul_efficiency": round(1745 / 2250, 3)},
     "a100-80gb": {"matmul_efficiency": round(271.2 / 312, 3)},
+    # On ROCm, PyTorch's attention is written in Triton. Assumed: half of Composable Kernel's speed.
+    **{name: {"sdpa_speed": 0.5} for name in ("mi300x", "mi325x", "mi355x")},
 }
 """Taken from elsewhere, and not fitted."""
 
