@@ -1,13 +1,13 @@
-"""`pipesim.calibrate`: from timings to a device file."""
+"""`pipesim.calibrate`: from measured runs or timed kernels to a device file."""
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -17,12 +17,15 @@ from threadpoolctl import threadpool_limits
 from pipesim import files
 from pipesim.calibration.kernel_fit import burst_times_s, fit_kernels
 from pipesim.calibration.measuring import NumpyBackend, measure
+from pipesim.calibration.runs import SiteCalibration, calibrate_site
 from pipesim.calibration.sparse import SparseBenchmark, benchmark_sparse
 from pipesim.calibration.timings import Timing, read_timings
 from pipesim.errors import ScenarioError, require_extra, suggest
 from pipesim.hardware.device import PRESETS, Device, find_device
 from pipesim.progress import Progress, silent
 from pipesim.results import Result
+from pipesim.scenario import Scenario
+from pipesim.scenario.loading import Source, load
 
 BACKENDS = ("auto", "numpy", "torch")
 _POOR_FIT = 0.3
@@ -48,21 +51,33 @@ class Calibration(Result):
     errors: list[OpError]
 
 
+_Fitted = TypeVar("_Fitted", Calibration, SiteCalibration)
+
+
 def calibrate(
     timings: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = None,
     *,
+    runs: Sequence[Source] | None = None,
     preset: str | None = None,
     backend: str = "auto",
     threads: int | None = None,
     sparse: bool = False,
     progress: Progress = silent,
-) -> Calibration | SparseBenchmark:
-    """Fit a device to a CSV of timings or, without one, to kernels timed on this machine.
+) -> Calibration | SiteCalibration | SparseBenchmark:
+    """Fit a device to `runs`, which are scenarios with `measured`, or to a CSV of kernel timings
+    or, with neither, to kernels timed on this machine.
 
     `preset` gives what timings cannot, such as links. With `sparse`, time sparse products instead.
     """
     _check_choices(timings, output, preset, backend, threads, sparse)
+    path = Path(output) if output else None
+    if runs is not None:
+        if timings or preset or threads or sparse or backend != "auto":
+            raise ScenarioError(
+                "name their own device, and nothing is timed. Give only an output.", "runs"
+            )
+        return _written(calibrate_site(_loaded(runs, path), path))
     if sparse:
         return benchmark_sparse(threads, progress=progress)
     if preset:
@@ -76,13 +91,23 @@ def calibrate(
     if not (preset := preset or stated.get("preset")):
         preset = min(PRESETS, key=lambda name: _errors(rows, find_device(name, "")).mean())
         warnings.append(f"Links and capacity are those of {preset}, the nearest preset in speed.")
-    path = Path(output) if output else None
     name = path.stem if path else f"calibrated {preset}"
     stated = {"name": name, "source": f"Fitted to {source}."} | stated | {"preset": preset}
-    result = _fitted(rows, stated, path, warnings)
-    if path:
+    return _written(_fitted(rows, stated, path, warnings))
+
+
+def _loaded(runs: Sequence[Source] | Source, output: Path | None) -> list[Scenario]:
+    sources = [runs] if isinstance(runs, str | os.PathLike | Mapping | Scenario) else list(runs)
+    paths = (Path(each).resolve() for each in sources if isinstance(each, str | os.PathLike))
+    if output and output.resolve() in paths:
+        raise ScenarioError(f"{output} is one of the runs. Name another file.", "output")
+    return [load(each) for each in sources]
+
+
+def _written(result: _Fitted) -> _Fitted:
+    if result.path:
         YAML().dump(result.device, text := io.StringIO())
-        files.write_text(path, text.getvalue())
+        files.write_text(result.path, text.getvalue())
     return result
 
 

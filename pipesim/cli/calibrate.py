@@ -8,10 +8,11 @@ from pipesim.cli.options import json_option, progress_bar
 from pipesim.errors import ScenarioError
 
 _DEFAULT_OUTPUT = "device.yaml"
+_SCENARIO_ENDINGS = (".yaml", ".yml", ".json")
 
 
 @click.command("calibrate")
-@click.argument("timings", required=False)
+@click.argument("inputs", nargs=-1, metavar="[SCENARIO... | TIMINGS]")
 @click.option("-o", "--output", metavar="FILE.yaml", help=f"Default: {_DEFAULT_OUTPUT}.")
 @click.option("--preset", help="The device whose capacity and links apply. Default: the nearest.")
 @click.option(
@@ -24,7 +25,7 @@ _DEFAULT_OUTPUT = "device.yaml"
 @click.option("--sparse", is_flag=True, help="Instead, time sparse against dense products.")
 @json_option
 def command(
-    timings: str | None,
+    inputs: tuple[str, ...],
     output: str | None,
     preset: str | None,
     backend: str,
@@ -32,11 +33,14 @@ def command(
     sparse: bool,
     as_json: bool,
 ) -> None:
-    """Time kernels on this machine, or read them from a CSV, and write a device file.
+    """Write a device file for your cluster, from measured runs or from kernel timings.
 
-    TIMINGS has the columns op, dtype, shape, device_us and, optionally, eager_us and warm_up.
+    Each SCENARIO has `measured`; one helps, and three are enough. With no argument, kernels are
+    timed on this machine. TIMINGS is a CSV with the columns op, dtype, shape, device_us and,
+    optionally, eager_us and warm_up.
     """
     from pipesim.calibration.api import Calibration, calibrate
+    from pipesim.calibration.runs import SiteCalibration
     from pipesim.report import terminal
     from pipesim.report.terminal import calibration
 
@@ -46,10 +50,14 @@ def command(
             raise ScenarioError(
                 f"{output} exists. Name another with --output, or it to replace it."
             )
+    runs = [each for each in inputs if each.lower().endswith(_SCENARIO_ENDINGS)]
+    if len(inputs) > max(1, len(runs)):
+        raise ScenarioError("give either scenarios, which end in .yaml or .json, or one CSV.")
     with progress_bar() as progress:
         result = calibrate(
-            timings,
+            inputs[0] if inputs and not runs else None,
             output,
+            runs=runs or None,
             preset=preset,
             backend=backend,
             threads=threads,
@@ -62,6 +70,8 @@ def command(
     console = terminal.make_console()
     if isinstance(result, Calibration):
         calibration.show_calibration(console, result)
+    elif isinstance(result, SiteCalibration):
+        calibration.show_site(console, result)
     else:
         calibration.show_sparse_benchmark(console, result)
     terminal.show_remarks(console, result.warnings)

@@ -50,6 +50,7 @@ def summary(result: Result) -> Record:
         values["ok"] = result.ok
     if estimate := estimate_in(result):
         values |= {key: getattr(estimate, key) for key in ("peak_memory_bytes", "peak_in_flight")}
+        values["step_time_low_s"], values["step_time_high_s"] = estimate.step_time_range_s
     return {
         name: plain(value)
         for name, value in values.items()

@@ -153,15 +153,29 @@ def headline(estimate: Estimate) -> Iterator[Fact]:
         fullest = fullest_device(estimate)
         peak, capacity = fullest.peak_memory_bytes or 0, fullest.capacity_bytes or 0
         detail = f"{format_bytes(peak)} of {format_bytes(capacity)} on device {fullest.rank}"
+        if estimate.fit_is_close:
+            detail += "; that is close, within the estimate's own error"
         if estimate.fits:
-            yield Fact("Memory", "fits", detail, "good")
+            yield Fact("Memory", "fits", detail, "doubtful" if estimate.fit_is_close else "good")
         else:
             yield Fact("Memory", "DOES NOT FIT", detail, "bad")
+    yield from _measured(estimate)
     yield from _budget(estimate)
 
 
+def _measured(estimate: Estimate) -> Iterator[Fact]:
+    """What a real run took, beside how far the estimate is from it."""
+    labels = {"step_time_s": "Measured step", "peak_memory_bytes": "Measured peak"}
+    for key, label in labels.items():
+        if real := getattr(estimate.scenario.measured, key, None):
+            own = getattr(estimate, key)
+            detail = "" if own is None else f"the estimate is {own / real - 1:+.1%} off"
+            yield Fact(label, value_of(key, real), detail)
+
+
 def _step_time(estimate: Estimate) -> Fact:
-    details = [f"bubble {estimate.bubble_fraction:.2%}"]
+    likely = value_of("step_time_range_s", estimate.step_time_range_s)
+    details = [f"likely {likely}", f"bubble {estimate.bubble_fraction:.2%}"]
     if estimate.latency_s is not None:
         details.append(f"latency {format_seconds(estimate.latency_s)}")
     if spread := estimate.step_time_spread:

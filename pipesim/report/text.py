@@ -60,6 +60,8 @@ def value_of(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, list | tuple):
+        if key.endswith("_range_s"):
+            return " to ".join(map(format_seconds, value))
         return ", ".join(value_of(key, each) for each in value)
     if not isinstance(value, int | float):
         return one_line(value)

@@ -54,6 +54,12 @@ class Plan:
     scenario: Scenario = field(repr=False)
     estimate: Estimate = field(metadata=PYTHON_ONLY, repr=False)
 
+    derived: ClassVar[tuple[str, ...]] = ("step_time_range_s",)
+
+    @property
+    def step_time_range_s(self) -> list[float]:
+        return self.estimate.step_time_range_s
+
     def save(self, path: str | Path) -> None:
         """As a scenario file that runs from any folder: YAML, or JSON if the name ends so."""
         is_json = Path(path).suffix.lower() == ".json"
@@ -127,6 +133,7 @@ class Row:
     """Its place in the grid, in which the last key varies fastest."""
     point: dict[str, Any]
     step_time_s: float | None = None
+    step_time_range_s: list[float] | None = None
     latency_s: float | None = None
     samples_per_s: float | None = None
     tokens_per_s: float | None = None

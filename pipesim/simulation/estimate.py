@@ -20,7 +20,7 @@ from pipesim.simulation.idle import Idle, Step, busy_s, critical_path, idle_acco
 from pipesim.simulation.layout import TieEstimate
 from pipesim.simulation.overflow import Overflow, Remedy, overflow_of
 from pipesim.simulation.setup import Setup
-from pipesim.simulation.validation import Validation
+from pipesim.simulation.validation import Validation, memory_margin, step_time_range_s
 from pipesim.simulation.variation import Spread, spread
 
 _HOUR_S = 3600
@@ -91,11 +91,30 @@ class Estimate(Result):
     setup: Setup = field(metadata=PYTHON_ONLY, repr=False)
     timeline: Timeline = field(metadata=PYTHON_ONLY, repr=False)
 
-    derived: ClassVar[tuple[str, ...]] = ("critical_path", "by_op")
+    derived: ClassVar[tuple[str, ...]] = (
+        "step_time_range_s",
+        "fit_is_close",
+        "critical_path",
+        "by_op",
+    )
 
     @property
     def job(self) -> Job:
         return self.setup.job
+
+    @property
+    def step_time_range_s(self) -> list[float]:
+        """The low and the high end. It should hold the real time in four runs of five."""
+        return step_time_range_s(self.step_time_s, self.validation)
+
+    @property
+    def fit_is_close(self) -> bool | None:
+        """Whether the peak is within its own error of the capacity, so that `fits` may be wrong."""
+        if self.setup.graph is None:
+            return None
+        fullest = max(self.devices, key=_excess_bytes)
+        error_bytes = memory_margin(self.job, self.setup.graph) * (fullest.peak_memory_bytes or 0)
+        return abs(_excess_bytes(fullest)) <= error_bytes
 
     @cached_property
     def critical_path(self) -> list[Step]:

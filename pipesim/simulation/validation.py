@@ -1,21 +1,30 @@
-"""How far an estimate can be trusted: errors on like runs that were left out of the fit."""
+"""How far an estimate can be trusted: its range, and the left-out errors that it comes from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import exp, hypot
 from statistics import fmean
-from typing import Any
 
 from pipesim.cost.layers import LayerCosts
 from pipesim.cost.profiles import profile_for
 from pipesim.hardware.cluster import devices_of
-from pipesim.hardware.device import Device
+from pipesim.hardware.device import Checked, Device
 from pipesim.hardware.tuning import fitted
 from pipesim.job import Job
 from pipesim.model.graph import Graph
-from pipesim.schedule.catalogue import SCHEDULES
+from pipesim.simulation.evidence import Evidence, bundled_evidence
+from pipesim.simulation.traits import INFERENCE, NO_TRANSFORMER, Traits
 
-_SIZE_MARGIN = 2
-"""How many times smaller or larger than any measured run a like scenario may be."""
+# What was never measured has no errors to go by. So these are judgements, of what each unknown
+# adds to a range's reach. They add in squares, as independent errors do.
+_NEW_TO_DEVICE = 0.03
+_NEW_FEATURE = 0.08
+_NEW_KINDS_OF_JOB = {INFERENCE: 0.2, NO_TRANSFORMER: 0.3}
+_NEW_DEVICE = {"gpu": 0.12, "tpu": 0.12, "ipu": 0.4, "cpu": 0.7}
+
+_LEAST_MEMORY_MARGIN = 0.02
+"""Each framework's peaks were measured on one machine, and a site's own buffers add to them."""
+_UNMEASURED_MEMORY_MARGIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -24,102 +33,83 @@ class Validation:
 
     device: str
     validated: bool
-    """Whether runs like this scenario were measured on it."""
+    """Whether runs with this scenario's features and sizes were measured on it."""
     time_error: float | None
-    """The mean absolute relative error on those runs, with each left out of the fit."""
+    """If so, the mean absolute relative error on like runs, with each left out of the fit."""
     memory_error: float | None
     """The same for the peak, where it was measured. No constant is fitted to memory."""
+    time_factor: float
+    """Four real steps of five are at most this many times longer or shorter than the estimate."""
     statement: str
 
 
-def features(costs: LayerCosts) -> Iterator[str]:
-    """What sets a job apart. Measurements vouch for it only if they had all of these."""
-    job, graph, parallel = costs.job, costs.graph, costs.job.parallel
-    runtime, ranks = job.runtime, costs.ranks
-    name = str(job.pipeline.schedule)
-    schedule = name if name in SCHEDULES else "an unnamed schedule"
-    applies = {
-        "inference": not job.trains,
-        "a model that is no transformer": not graph.family,
-        "an encoder": graph.family and graph.family.is_encoder,
-        graph.dtype: graph.dtype not in ("fp16", "bf16"),
-        "mixed devices": any(each.device != ranks[0].device for each in ranks),
-        "frozen weights": graph.frozen,
-        "a pipeline": job.pipeline_ranks > 1,
-        schedule: job.pipeline_ranks > 1,
-        "blocking sends": runtime.sends == "blocking",
-        "replicas": job.replicas > 1,
-        f"ZeRO {parallel.zero}": parallel.zero and job.replicas > 1,
-        "HSDP": job.zero_ranks < job.weight_replicas,
-        "experts": costs.graph.expert_weights,
-        "context parallelism": parallel.context > 1,
-        "tensor parallelism": parallel.tensor > 1,
-        "tensor parallelism across nodes": any(each.rings["tp"].nodes > 1 for each in ranks),
-        "several nodes": costs.cluster.mesh.world_size > costs.cluster.devices_per_node,
-        f"{runtime.attention} attention": graph.family,
-        "a chunked loss": runtime.cross_entropy == "chunked",
-    }
-    yield f"{costs.profile.name}'s kernels"
-    yield from (feature for feature, holds in applies.items() if holds)
+def step_time_range_s(step_s: float, validations: Sequence[Validation]) -> list[float]:
+    """Profiled costs have no device, and so no validation."""
+    profiled = exp(bundled_evidence().profiled.reach)
+    factor = max((each.time_factor for each in validations), default=profiled)
+    return [step_s / factor, step_s * factor]
 
 
-def sizes(costs: LayerCosts) -> dict[str, int]:
-    """A block's work tells a job that waits for the host from one that waits for the device."""
-    batch, hidden = costs.job.batch, costs.graph.transformer and costs.graph.transformer.hidden
-    cluster, tokens = costs.cluster, batch.micro_batch_size * (batch.seq or 1)
-    found = {
-        "this sequence length": batch.seq or 1,
-        "this much work in a block": tokens * (hidden or 1) ** 2 // cluster.mesh.size("tp"),
-        "this many devices": cluster.mesh.world_size,
-    }
-    if cluster.mesh.world_size > 1:
-        found["this link"] = int((cluster.link or cluster.devices[0].link).bandwidth)
-    if cluster.mesh.world_size > cluster.devices_per_node:
-        found["this network"] = int((cluster.network or cluster.devices[0].network).bandwidth)
-    return found
-
-
-def validation(costs: LayerCosts, device: Device) -> Validation:
+def validation(costs: LayerCosts, device: Device, evidence: Evidence | None = None) -> Validation:
+    evidence, traits = evidence or bundled_evidence(), Traits.of(costs)
     name, checked = device.name, device.checked
-    if checked is None:
-        return _unknown(name, "rests on its datasheet only, so its error is unknown")
-    if not checked.sources:
-        return _unknown(name, f"rests on {checked.against}, so its error on a step is unknown")
-    sources = [fitted()["sources"][source] for source in checked.sources]
-    lacking = [_lacking(source, costs) for source in sources]
-    like = [source for source, lacks in zip(sources, lacking, strict=True) if not lacks]
-    if not like:
-        nearest = min(lacking, key=len)
-        reason = f"has no measured run like this one ({', '.join(nearest)})"
-        return _unknown(name, f"{reason}, so its error is unknown")
-    runs = [source["runs"] for source in like]
-    error = fmean([source["left_out"] for source in like], runs)
-    statement = f"{name}: {error:.1%} mean error in time on {sum(runs)} runs like this one"
-    memory_error = max(filter(None, (source["memory"] for source in like)), default=None)
-    return Validation(name, True, error, memory_error, f"{statement}, each left out of the fit.")
+    if checked and checked.steps:
+        return _calibrated(name, checked, traits, evidence)
+    preset = checked and _measured_preset(checked)
+    like, unknown = (
+        evidence.errors_like(preset or name, traits.features),
+        evidence.unmeasured(traits),
+    )
+    if not (preset and evidence.has_runs_on(preset)):
+        basis = checked.against if checked and not preset else "its datasheet only"
+        reach = hypot(like.reach, _NEW_DEVICE[device.kind], *_reaches(unknown, unknown))
+        return _widened(name, reach, f"rests on {basis}")
+    if new := evidence.unmeasured(traits, preset):
+        reach = hypot(like.reach, *_reaches(new, unknown))
+        return _widened(name, reach, f"has no measured run like this one ({', '.join(new)})")
+    memory_errors = evidence.memory_errors(traits.features)
+    memory_error = fmean(memory_errors) if memory_errors else None
+    statement = f"{name}: {like.mean:.1%} mean error on like runs that were left out of the fit."
+    return Validation(name, True, like.mean, memory_error, exp(like.reach), statement)
 
 
 def memory_margin(job: Job, graph: Graph) -> float:
     """How far a real peak may be from the estimated one, as a share of it."""
     kernels = profile_for(job, graph, devices_of(job.hardware)[0]).name
-    sources = (each for each in fitted()["sources"].values() if each["memory"])
-    is_measured = any(f"{kernels}'s kernels" in each["features"] for each in sources)
-    return 0.02 if is_measured and graph.family and job.trains else 0.05
+    errors = bundled_evidence().memory_errors([f"{kernels} kernels"])
+    if errors and graph.family and job.trains:
+        return max(_LEAST_MEMORY_MARGIN, 2 * fmean(errors))
+    return _UNMEASURED_MEMORY_MARGIN
 
 
-def _lacking(source: dict[str, Any], costs: LayerCosts) -> list[str]:
-    unmeasured = [each for each in features(costs) if each not in source["features"]]
-    ranges = source["sizes"]
-    return unmeasured or [
-        name
-        for name, size in sizes(costs).items()
-        if name not in ranges or not _is_near(size, *ranges[name])
+def _measured_preset(checked: Checked) -> str | None:
+    """A device keeps its preset's `checked` under any name, unless it changes the speed."""
+    presets, stated = fitted()["errors"].items(), checked.model_dump(exclude_defaults=True)
+    return next((name for name, own in presets if own == stated), None)
+
+
+def _calibrated(name: str, checked: Checked, traits: Traits, evidence: Evidence) -> Validation:
+    """How well its own runs were fitted can only widen the range."""
+    on_one, on_three = evidence.calibrated
+    usual = on_three if checked.steps >= 3 else on_one
+    new = sorted(traits.features.difference(checked.features))
+    reach = hypot(usual.reach, checked.time_error, *_reaches(new, evidence.unmeasured(traits)))
+    if new:
+        return _widened(name, reach, f"was calibrated on no run like this one ({', '.join(new)})")
+    statement = (
+        f"{name} was calibrated on {checked.against}. "
+        f"On other clusters that left {usual.mean:.1%} mean error."
+    )
+    return Validation(name, True, usual.mean, None, exp(reach), statement)
+
+
+def _reaches(new_to_device: Iterable[str], unknown: Sequence[str]) -> list[float]:
+    return [
+        _NEW_KINDS_OF_JOB.get(each, _NEW_FEATURE) if each in unknown else _NEW_TO_DEVICE
+        for each in new_to_device
     ]
 
 
-def _is_near(size: int, least: int, most: int) -> bool:
-    return least / _SIZE_MARGIN <= size <= most * _SIZE_MARGIN
-
-
-def _unknown(device: str, reason: str) -> Validation:
-    return Validation(device, False, None, None, f"{device} {reason}.")
+def _widened(device: str, reach: float, reason: str) -> Validation:
+    statement = f"{device} {reason}, so the range is wider."
+    return Validation(device, False, None, None, exp(reach), statement)

@@ -1,20 +1,22 @@
 """Predictions against the project's measurements, and the figures that the docs give."""
 
-from pathlib import Path
+import json
 
 import numpy as np
 import pytest
 from pytest import approx
 
-import pipesim
-from pipesim.cost.profiles import Overheads
+from pipesim.hardware.device import PRESETS, find_device
 from pipesim.hardware.tuning import Tuning, fitted
-from tools.fitting import accuracy, measured
+from pipesim.simulation.evidence import LEFT_OUT_FILE, bundled_evidence
+from tools.fitting import accuracy, bundled, measured, page, priors
+from tools.fitting.joint import JointFit, Unknowns
+from tools.fitting.tables import in_force, merged
 
-ROOT = Path(__file__).parents[2]
-FOLDER = ROOT / "benchmarks" / "measurements"
-DOCS = (ROOT / "docs" / "accuracy.md").read_text()
-RUNS = measured.read_runs(FOLDER)
+RUNS = measured.read_runs(measured.FOLDER)
+BY_SOURCE = measured.grouped(RUNS, lambda run: run.source)
+RECORD = json.loads(LEFT_OUT_FILE.read_bytes())
+TABLE = fitted()["constants"]
 TIME_TARGETS = {
     "h100": 0.03,
     "korthikanti22": 0.02,
@@ -26,42 +28,95 @@ TIME_TARGETS = {
 }
 
 
-@pytest.mark.parametrize("source", TIME_TARGETS)
-def test_a_source_meets_its_targets_and_its_recorded_errors(source):
-    time_errors, memory_errors = [], []
-    for run in (each for each in RUNS if each.source == source):
-        found = pipesim.estimate(run.scenario)
-        assert found.fits == run.fits, run.name
-        assert run.parameters in (None, found.parameters), run.name
-        if run.fits:
-            time_errors.append(abs(found.step_time_s / run.times_s[0] - 1))
-        if run.fits and (peak_bytes := run.scenario.measured.peak_memory_bytes):
-            memory_errors.append(abs(found.peak_memory_bytes / peak_bytes - 1))
-    recorded = fitted()["sources"][source]
-    assert np.mean(time_errors) < TIME_TARGETS[source]
-    assert np.mean(time_errors) == approx(recorded["time"], abs=1e-3)
-    if memory_errors:
-        assert np.mean(memory_errors) < 0.02
-        assert np.mean(memory_errors) == approx(recorded["memory"], abs=1e-3)
+@pytest.mark.parametrize(
+    "source",
+    [s if s in TIME_TARGETS else pytest.param(s, marks=pytest.mark.slow) for s in BY_SOURCE],
+)
+def test_a_source_has_its_recorded_errors(source):
+    runs = BY_SOURCE[source]
+    found = accuracy.figures(accuracy.scores(runs, TABLE, {measured.origin_of(source): TABLE}))
+    for name in ("runs", "fitted", "memory", "wrong_on_fit"):
+        assert found[name] == approx(RECORD["sources"][source][name], abs=1e-3), name
+    for run in runs:
+        assert run.parameters in (None, run.setup.graph.parameters), run.name
+
+
+@pytest.mark.parametrize(("source", "target"), TIME_TARGETS.items())
+def test_a_source_meets_its_targets(source, target):
+    recorded = RECORD["sources"][source]
+    assert recorded["fitted"] < target
+    assert (recorded["memory"] or 0) < 0.02
+    assert not recorded["wrong_on_fit"]
 
 
 def test_stages_match_the_h100s():
-    stages = measured.read_stages(FOLDER)
-    times = np.divide([each.predicted_s() for each in stages], [s.times_s for s in stages])
-    sizes = [
-        each.costs().total(each.stage, 0).activation_bytes / each.activation_bytes
-        for each in stages
-    ]
-    errors = [*np.abs(times - 1).mean(axis=0), np.abs(np.subtract(sizes, 1)).mean()]
-    assert max(errors) < 0.05
-    assert " | ".join(f"{error:.1%}" for error in errors) in DOCS
+    stages = measured.read_stages(measured.FOLDER)
+    times = np.divide([each.predicted_s() for each in stages], [each.times_s for each in stages])
+    sizes = [s.costs().total(s.stage, 0).activation_bytes / s.activation_bytes for s in stages]
+    assert np.abs(times - 1).mean(axis=0).max() < 0.05
+    assert np.abs(np.subtract(sizes, 1)).mean() < 0.02
 
 
 def test_the_docs_give_the_recorded_errors_and_every_constant():
-    for row in accuracy.table_rows(fitted()["sources"]):
-        assert row in DOCS
-    rows = {line.split("`")[1]: line for line in DOCS.splitlines() if line.startswith("| `")}
-    assert rows.keys() >= {*Tuning.model_fields, *Overheads._fields}
-    for constants in fitted()["constants"].values():
-        for name, value in constants.items():
-            assert f"{value:g}" in rows[name], name
+    text = page.PAGE.read_text()
+    assert page.with_tables(text, RECORD, TABLE) == text
+    assert "|  |\n" not in text
+
+
+def test_every_constant_has_a_prior_or_a_source():
+    stated = merged({"device": priors.KERNELS}, priors.COLLECTIVES, priors.STEPS, priors.HELD)
+    stated = merged(stated, {"h100-sxm": {"unaligned_load": 0}})
+    assert {o: set(own) for o, own in TABLE.items()} == {o: set(own) for o, own in stated.items()}
+
+
+def test_no_constant_sits_on_its_bound_without_a_reason():
+    unknowns = Unknowns.of(merged(priors.COLLECTIVES, priors.STEPS), TABLE)
+    strained = {
+        name
+        for (owner, name), prior in unknowns.priors.items()
+        if (value := TABLE[owner][name]) > 0.99 * prior.ceiling or abs(prior.deviations(value)) > 3
+    }
+    at_most_one = {
+        name
+        for name, field in Tuning.model_fields.items()
+        if any(getattr(rule, "le", None) == 1 for rule in field.metadata)
+    }
+    strained |= {name for own in TABLE.values() for name in at_most_one if own.get(name, 0) > 0.99}
+    assert strained <= priors.REASONS.keys()
+
+
+def test_no_constant_differs_tenfold_between_gpus_without_a_reason():
+    devices = (find_device(name, "") for name in PRESETS)
+    tunings = [dict(each.tuning) for each in devices if each.kind == "gpu"]
+    columns = {name: [each[name] for each in tunings] for name in Tuning.model_fields}
+    apart = {name for name, values in columns.items() if max(values) > 10 * min(values)}
+    assert apart <= priors.REASONS.keys()
+
+
+def test_a_source_that_is_left_out_leaves_no_trace():
+    prior = priors.share(0.7)
+    unknowns = Unknowns({("b200", "matmul_efficiency"): prior}, TABLE)
+    fit = JointFit(unknowns, [*BY_SOURCE["simumax"][:2], BY_SOURCE["simumax_modern"][0]])
+    assert fit.table()["b200"]["matmul_efficiency"] != prior.value
+    assert fit.table(without="simumax")["b200"]["matmul_efficiency"] == prior.value
+
+
+def test_another_table_is_in_force_only_inside():
+    run = BY_SOURCE["h100"][0]
+    before_s = run.predicted_s()
+    with in_force(merged(TABLE, {"h100-sxm": {"step_s": 1}})):
+        assert run.predicted_s()[0] == approx(before_s[0] + 1)
+    assert run.predicted_s() == before_s
+
+
+@pytest.mark.slow
+def test_fitting_again_gives_the_bundled_constants_and_left_out_errors():
+    fit = bundled.fit_all(RUNS)
+    for owner, constants in TABLE.items():
+        assert fit.table[owner] == approx(constants, rel=0.1), owner
+    again = bundled.record_of(accuracy.scores(RUNS, *fit), bundled_evidence().calibrated)
+    for source, recorded in RECORD["sources"].items():
+        assert again["sources"][source]["left_out"] == approx(recorded["left_out"], abs=5e-3), (
+            source
+        )
+    assert again["sources"]["all"] == approx(RECORD["sources"]["all"], abs=0.015)

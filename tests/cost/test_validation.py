@@ -1,11 +1,21 @@
-"""An estimate claims an error only from like runs that were left out of the fit."""
+"""An estimate's range and its claimed error come from like runs that were left out of the fit."""
 
+import json
+from math import exp, log1p
+
+import numpy as np
 import pytest
+from click.testing import CliRunner
+from pytest import approx
 from scenario_kit import with_keys
 
 import pipesim
+from pipesim.cli import main
 from pipesim.hardware.device import PRESETS
 from pipesim.hardware.tuning import fitted
+from pipesim.report.text import value_of
+from pipesim.simulation import validation as validating
+from pipesim.simulation.evidence import Cohort, Errors, Evidence, bundled_evidence
 
 SIZES = {"family": "llama", "layers": 12, "hidden": 8192, "heads": 64}
 MEASURED_KIND = {
@@ -18,40 +28,69 @@ MEASURED_KIND = {
 }
 
 
-def validation(**keys):
+def estimate(**keys):
     scenario = with_keys(MEASURED_KIND, **keys)
-    return pipesim.estimate({key: value for key, value in scenario.items() if value}).validation[0]
+    return pipesim.estimate({key: value for key, value in scenario.items() if value})
 
 
-def test_the_error_is_the_left_out_one():
-    found, source = validation(), fitted()["sources"]["simumax"]
-    assert found.validated
-    assert found.time_error == pytest.approx(source["left_out"])
-    assert found.time_error > 5 * source["time"]
-    assert [word for word in found.statement.split() if "%" in word] == [f"{found.time_error:.1%}"]
+def validation(**keys):
+    return estimate(**keys).validation[0]
+
+
+def cohort(source, errors, features=(), device="b200"):
+    return Cohort(source, device, list(features), {}, errors, [])
+
+
+def evidence(*cohorts):
+    bundled = bundled_evidence()
+    return Evidence(list(cohorts), bundled.calibrated, bundled.profiled)
+
+
+def test_the_range_and_the_error_are_those_of_the_left_out_runs():
+    found, errors = estimate(), (np.arange(1, 12) / 100).tolist()
+    costs = found.setup.layout.costs.layers
+    runs = cohort("a", errors, validating.Traits.of(costs).features)
+    own = validating.validation(costs, costs.cluster.devices[0], evidence(runs))
+    assert (own.validated, own.time_error, own.time_factor) == (True, approx(0.06), approx(1.09))
+    factor = found.validation[0].time_factor
+    assert found.step_time_range_s == [found.step_time_s / factor, found.step_time_s * factor]
+    assert f"{found.validation[0].time_error:.1%}" in found.validation[0].statement
+
+
+def test_like_runs_count_for_more_and_a_large_source_does_not_drown_a_small_one():
+    features = frozenset("abcdefghij")
+    two = evidence(cohort("like", [0.02] * 10, features), cohort("unlike", [0.3] * 10))
+    assert two.errors_like("b200", features).reach == approx(log1p(0.02))
+    assert two.errors_like("b200", frozenset()).reach == approx(log1p(0.3))
+    assert two.without(["like"]).errors_like("b200", features).mean == approx(0.3)
+    uneven = evidence(cohort("large", [0.02] * 500), cohort("small", [0.3] * 10))
+    assert uneven.errors_like("b200", frozenset()).reach == approx(log1p(0.3))
+
+
+def test_half_as_long_is_as_far_as_twice_as_long():
+    assert exp(Errors.of([-0.5]).reach) == approx(exp(Errors.of([1.0]).reach)) == 2
 
 
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
         ({"training": None, "parallel__zero": 0}, "inference"),
-        ({"parallel__zero": 3}, "ZeRO 3"),
+        ({"parallel__zero": 2}, "ZeRO 2"),
         ({"model__dtype": "fp32"}, "fp32"),
         ({"runtime__framework": "pytorch"}, "pytorch"),
-        ({"parallel__data": 64}, "several nodes"),
         ({"pipeline__schedule": "pipedream"}, "pipedream"),
         ({"hardware__link": "1 GB/s"}, "this link"),
-        ({"parallel__data": 64, "hardware__devices_per_node": 128}, "this many devices"),
-        ({"batch__seq": 65536}, "sequence length"),
+        ({"batch__seq": 2**19}, "sequence length"),
         ({"model__transformer__hidden": 512}, "work in a block"),
+        ({"hardware__device": "v100"}, "datasheet"),
         ({"hardware__device": {"preset": "b200", "flops": {"bf16": "500 TFLOP/s"}}}, "datasheet"),
     ],
 )
-def test_an_unlike_scenario_gets_no_figure_but_the_reason(keys, reason):
+def test_an_unlike_scenario_gets_a_wider_range_and_the_reason(keys, reason):
     found = validation(**keys)
     assert (found.validated, found.time_error, found.memory_error) == (False, None, None)
     assert reason in found.statement
-    assert "%" not in found.statement
+    assert found.time_factor > validation().time_factor
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -60,8 +99,9 @@ def test_only_measured_presets_claim_an_error(name):
     assert ("datasheet only" in statement) == (name not in fitted()["errors"])
 
 
-def test_another_capacity_leaves_the_claim_alone():
-    assert validation(hardware__device={"preset": "b200", "memory": "90 GiB"}).validated
+def test_another_capacity_or_name_leaves_the_claim_alone():
+    found = validation(hardware__device={"preset": "b200", "memory": "90 GiB", "name": "ours"})
+    assert (found.validated, found.time_factor) == (True, validation().time_factor)
 
 
 def test_a_device_files_own_fit_is_never_given_as_its_error():
@@ -69,3 +109,49 @@ def test_a_device_files_own_fit_is_never_given_as_its_error():
     found = validation(hardware__device={"preset": "b200", "tuning": {}, "checked": checked})
     assert (found.validated, found.time_error) == (False, None)
     assert "%" not in found.statement
+
+
+def test_mixed_devices_get_the_widest_range():
+    found = estimate(hardware__device=["b200", "v100"])
+    assert found.step_time_range_s[1] == found.step_time_s * found.validation[1].time_factor
+
+
+def test_profiled_costs_have_a_narrower_range_than_a_model():
+    found = pipesim.estimate({"model": {"costs": {"forward": 1}}, "batch": {"batches_per_step": 2}})
+    low_s, high_s = found.step_time_range_s
+    assert low_s < found.step_time_s < high_s < found.step_time_s * validation().time_factor
+    assert found.fit_is_close is None
+
+
+@pytest.mark.parametrize(
+    ("room", "fits", "is_close"),
+    [(1.1, True, False), (1.01, True, True), (0.99, False, True), (0.9, False, False)],
+)
+def test_a_peak_within_its_error_of_the_capacity_is_close(room, fits, is_close):
+    memory = room * estimate().peak_memory_bytes
+    found = estimate(hardware__device={"preset": "b200", "memory": memory, "reserved": 0})
+    assert (found.fits, found.to_dict()["fit_is_close"]) == (fits, is_close)
+    assert ("that is close" in found._repr_html_()) == is_close
+
+
+def test_the_range_and_a_measured_figure_are_shown_beside_the_time(tmp_path):
+    found, path = estimate(), tmp_path / "run.json"
+    measured = {"step_time_s": 1.25 * found.step_time_s, "peak_memory_bytes": "50 GiB"}
+    path.write_text(json.dumps(MEASURED_KIND | {"measured": measured}))
+    shown = " ".join(CliRunner().invoke(main, ["estimate", str(path)]).stdout.split())
+    likely = value_of("step_time_range_s", found.step_time_range_s)
+    assert likely in shown
+    assert likely in found._repr_html_()
+    assert "the estimate is -20.0% off" in shown
+    assert "Measured peak 50" in shown
+    assert json.loads(found.to_json())["step_time_range_s"] == found.step_time_range_s
+
+
+def test_a_plan_and_a_resumed_sweep_have_the_range(tmp_path):
+    plans = pipesim.plan(MEASURED_KIND | {"pipeline": {"schedule": "1f1b", "split": "even"}})
+    expected = plans.plans[0].estimate.step_time_range_s
+    assert plans.to_dict()["plans"][0]["step_time_range_s"] == expected
+    for resumed in (0, 1):
+        sweep = pipesim.sweep(MEASURED_KIND, {"batch.seq": [4096]}, output=tmp_path / "rows.csv")
+        assert sweep.resumed == resumed
+        assert sweep.rows[0].step_time_range_s == estimate().step_time_range_s

@@ -1,18 +1,21 @@
-"""How far predictions are from measured runs: by source, by device, and as a plot."""
+"""How far estimates are from measured runs, and how well their ranges hold."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from statistics import fmean
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
-import pipesim
-from pipesim import files
-from pipesim.scenario.measured import Measured
-from pipesim.simulation.validation import features, sizes
-from tools.fitting.measured import MeasuredRun, origin_of
-from tools.fitting.tables import Table, in_force
+import numpy as np
 
+import pipesim
+from pipesim.scenario.measured import Measured
+from pipesim.simulation.evidence import Cohort, Errors, Evidence, worth
+from pipesim.simulation.traits import Traits
+from pipesim.simulation.validation import validation
+from tools.fitting.measured import MeasuredRun, grouped, origin_of
+from tools.fitting.tables import Table, in_force
+from tools.fitting.trials import SIZES, Trial
+
+Figures = dict[str, Any]
 _NOTHING = Measured.model_construct()
 
 
@@ -20,116 +23,141 @@ class Score(NamedTuple):
     """Signed relative errors. None where nothing was measured."""
 
     run: MeasuredRun
-    time: float | None
+    fitted: float | None
     left_out: float | None
     memory: float | None
     fit_is_right: bool
 
 
-def scores(
-    runs: Sequence[MeasuredRun], table: Table, left_out: Mapping[str, Table]
-) -> Iterator[Score]:
+def scores(runs: Sequence[MeasuredRun], table: Table, left_out: Mapping[str, Table]) -> list[Score]:
     """By real estimates. `left_out` has, for each origin, the table that was fitted without it."""
     left_out_s: dict[MeasuredRun, float] = {}
-    for origin, own in left_out.items():
-        with in_force(own):
-            unseen = (run for run in runs if origin_of(run.source) == origin)
+    for origin, unseen in grouped(runs, lambda run: origin_of(run.source)).items():
+        with in_force(left_out[origin]):
             left_out_s |= {run: run.predicted_s()[0] for run in unseen}
     with in_force(table):
-        for run in runs:
-            found, real = pipesim.estimate(run.scenario), run.scenario.measured or _NOTHING
-            yield Score(
-                run,
-                _error(found.step_time_s, real.step_time_s),
-                _error(left_out_s[run], real.step_time_s),
-                _error(found.peak_memory_bytes, real.peak_memory_bytes),
-                found.fits == run.fits,
-            )
+        return [_score(run, left_out_s[run]) for run in runs]
 
 
-def by_source(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
-    return {
-        source: {
-            "runs": len(own),
-            "time": _mean(each.time for each in own),
-            "left_out": _mean(each.left_out for each in own),
-            "memory": _mean(each.memory for each in own),
-            "wrong_on_fit": sum(not each.fit_is_right for each in own),
-            **_coverage([each.run for each in own]),
-        }
-        for source, own in _grouped(scores, lambda run: run.source).items()
-    }
+def _score(run: MeasuredRun, left_out_s: float) -> Score:
+    found, real = pipesim.estimate(run.scenario), run.scenario.measured or _NOTHING
+    return Score(
+        run,
+        _error(found.step_time_s, real.step_time_s),
+        _error(left_out_s, real.step_time_s),
+        _error(found.peak_memory_bytes, real.peak_memory_bytes),
+        found.fits == run.fits,
+    )
 
 
-def _coverage(runs: Sequence[MeasuredRun]) -> dict[str, Any]:
-    """What scenarios these runs can vouch for."""
-    found: defaultdict[str, list[int]] = defaultdict(list)
+def cohorts(scores: Sequence[Score]) -> Iterator[Cohort]:
+    traits = {each.run: Traits.of(each.run.costs().layers) for each in scores if each.run.fits}
+
+    def kind(score: Score) -> tuple[str, str, frozenset[str]]:
+        return score.run.source, score.run.device.name, traits[score.run].features
+
+    timed = (each for each in scores if each.run.fits)
+    for (source, device, features), own in grouped(timed, kind).items():
+        sizes = grouped((s for each in own for s in traits[each.run].sizes.items()), lambda s: s[0])
+        yield Cohort(
+            source,
+            device,
+            sorted(features),
+            {name: [min(found)[1], max(found)[1]] for name, found in sizes.items()},
+            [each.left_out or 0 for each in own],
+            [each.memory for each in own if each.memory is not None],
+        )
+
+
+def calibrated_errors(trials: Sequence[Trial]) -> list[Errors]:
+    """For each of `SIZES`, with no source drowning another."""
+    found = []
+    for size in SIZES:
+        own = [each for each in trials if each.size == size]
+        sources = np.unique([each.source for each in own], return_inverse=True)[1]
+        found.append(Errors.of([each.calibrated for each in own], worth(sources)))
+    return found
+
+
+def profiled_errors(runs: Iterable[MeasuredRun]) -> Errors:
+    """Of steps that are simulated from one stage's profiled passes alone."""
+    errors = []
     for run in runs:
-        for name, size in sizes(run.costs().layers).items():
-            found[name].append(size)
+        if run.middle_stage:
+            forward_s, input_s, backward_s = run.middle_stage.times_s
+            costs = {"forward": forward_s, "input_grad": input_s}
+            job = run.setup.job
+            scenario = {
+                "model": {"costs": costs | {"weight_grad": backward_s - input_s}},
+                "batch": {"batches_per_step": job.micro_batches},
+                "parallel": {"pipeline": job.pipeline_ranks},
+                "pipeline": {"schedule": job.pipeline.schedule},
+            }
+            errors.append(pipesim.estimate(scenario).step_time_s / run.times_s[0] - 1)
+    return Errors.of(errors)
+
+
+def range_factors(runs: Sequence[MeasuredRun], evidence: Evidence) -> dict[MeasuredRun, float]:
+    """Each run's `time_factor`, from the errors of the other origins alone."""
+    factors = {}
+    for own in grouped(runs, lambda run: origin_of(run.source)).values():
+        others = evidence.without(run.source for run in own)
+        for run in own:
+            factors[run] = validation(run.costs().layers, run.device, others).time_factor
+    return factors
+
+
+def figures(scores: Sequence[Score]) -> Figures:
     return {
-        "features": sorted({feature for run in runs for feature in features(run.costs().layers)}),
-        "sizes": {name: [min(each), max(each)] for name, each in found.items()},
+        "runs": sum(each.run.fits for each in scores),
+        "left_out": mean_size(each.left_out for each in scores),
+        "fitted": mean_size(each.fitted for each in scores),
+        "memory": mean_size(each.memory for each in scores),
+        "wrong_on_fit": sum(not each.fit_is_right for each in scores),
     }
 
 
-def by_device(scores: Sequence[Score]) -> dict[str, dict[str, Any]]:
+def range_figures(scores: Sequence[Score], factors: Mapping[MeasuredRun, float]) -> Figures:
+    timed = [(each.left_out or 0, factors[each.run]) for each in scores if each.run.fits]
+    return {
+        "in_range": mean_size(1 / factor <= 1 + error <= factor for error, factor in timed),
+        "range_width": round(median(factor - 1 / factor for _, factor in timed), 4),
+    }
+
+
+def trial_figures(trials: Sequence[Trial]) -> dict[str, Figures]:
+    """By source, and under `all` the mean of the sources."""
+    found: dict[str, Figures] = {}
+    for source, own in grouped(trials, lambda trial: trial.source).items():
+        one, three = ([each for each in own if each.size == size] for size in SIZES)
+        found[source] = {
+            "one_run": mean_size(each.calibrated for each in one),
+            "three_runs": mean_size(each.calibrated for each in three),
+            "one_factor": mean_size(each.one_factor for each in three),
+        }
+    columns = next(iter(found.values()))
+    return {
+        "all": {key: mean_size(each[key] for each in found.values()) for key in columns}
+    } | found
+
+
+def by_device(scores: Sequence[Score]) -> dict[str, Figures]:
     """In the form of a device file's `checked`."""
+    timed = (each for each in scores if each.run.fits)
     return {
         device: {
             "against": f"{len(own)} measured training steps",
-            "time_error": _mean(each.left_out for each in own),
-            "sources": list(dict.fromkeys(each.run.source for each in own)),
+            "time_error": mean_size(each.left_out for each in own),
+            "sources": sorted({each.run.source for each in own}),
         }
-        for device, own in _grouped(scores, lambda run: run.costs().cluster.devices[0].name).items()
+        for device, own in grouped(timed, lambda score: score.run.device.name).items()
     }
 
 
-def table_rows(sources: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    """As they stand in docs/accuracy.md."""
-    for source, figures in sources.items():
-        errors = (figures[name] for name in ("left_out", "time", "memory"))
-        shown = " | ".join("-" if each is None else f"{each:.1%}" for each in errors)
-        yield f"| `{source}` | {figures['runs']} | {shown} |"
-
-
-def plot(scores: Sequence[Score], path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
-    times, errors = figure.subplots(1, 2, sharex=True)
-    for source, own in _grouped(scores, lambda run: run.source).items():
-        pairs = [(each.run.times_s[0], each.left_out or 0) for each in own]
-        measured_s = [time_s for time_s, _ in pairs]
-        times.loglog(measured_s, [s * (1 + error) for s, error in pairs], ".", label=source)
-        errors.plot(measured_s, [100 * error for _, error in pairs], ".")
-    times.plot(*[times.get_xlim()] * 2, color="gray", linewidth=0.5, zorder=0)
-    times.set(xlabel="measured step (s)", ylabel="step predicted when left out (s)")
-    times.legend(frameon=False)
-    errors.axhspan(-5, 5, color="0.92", zorder=0)
-    errors.set(xlabel="measured step (s)", ylabel="error (%); the band is 5%")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        rc_context({"svg.hashsalt": "0", "svg.fonttype": "none"}),
-        files.replacing(path) as scratch,
-    ):
-        figure.savefig(scratch, format="svg", metadata={"Date": None, "Creator": None})
-
-
-def _grouped(scores: Iterable[Score], key: Callable[[MeasuredRun], str]) -> dict[str, list[Score]]:
-    """Without the runs that ran out of memory."""
-    groups: dict[str, list[Score]] = {}
-    for each in scores:
-        if each.run.fits:
-            groups.setdefault(key(each.run), []).append(each)
-    return groups
+def mean_size(errors: Iterable[float | None]) -> float | None:
+    sizes = [abs(error) for error in errors if error is not None]
+    return round(fmean(sizes), 4) if sizes else None
 
 
 def _error(predicted: float | None, measured: float | None) -> float | None:
-    return predicted / measured - 1 if predicted and measured else None
-
-
-def _mean(errors: Iterable[float | None]) -> float | None:
-    sizes = [abs(error) for error in errors if error is not None]
-    return round(fmean(sizes), 6) if sizes else None
+    return round(predicted / measured - 1, 4) if predicted and measured else None

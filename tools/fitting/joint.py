@@ -8,12 +8,11 @@ import numpy as np
 
 from pipesim.calibration.fitting import Prior, Problem, Response, rounded
 from pipesim.ops.tensors import Array
+from pipesim.simulation.evidence import worth
 from tools.fitting.measured import Measurement, origin_of
 from tools.fitting.priors import Priors
 from tools.fitting.tables import Table, in_force, merged
 
-_RUNS_WORTH = 12
-"""A source's runs share their quirks, so that any number of them say no more than this many."""
 _LEAST_SCATTER = 0.02
 """About what repeats of one run differ by."""
 _FIRST_SCATTER = 0.05
@@ -79,10 +78,9 @@ class JointFit:
     def _best(self, response: Response, without: str | None) -> Array:
         """A source counts for less the more its runs scatter about the fit."""
         counts = np.bincount(self._group)
-        worth = (self._origins != without) / (1 + counts / _RUNS_WORTH)[self._group]
         scatter = np.full(len(counts), _FIRST_SCATTER)
         for _ in range(_REWEIGHINGS):
-            weights = worth / scatter[self._group]
+            weights = (self._origins != without) * worth(self._group) / scatter[self._group]
             values = Problem(self._priors, self._measured_s, weights).best(response)
             errors = np.abs(response.times_s(values) / self._measured_s - 1)
             scatter = np.hypot(np.bincount(self._group, errors) / counts, _LEAST_SCATTER)

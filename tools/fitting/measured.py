@@ -2,27 +2,29 @@
 
 import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from pipesim.calibration.site import costs_on, step_time_s
 from pipesim.cost.profiles import profile_for
 from pipesim.cost.stages import StageCosts
 from pipesim.hardware.cluster import Cluster, devices_of
-from pipesim.hardware.device import find_device
+from pipesim.hardware.device import Device, find_device
 from pipesim.parallel.mesh import Mesh
 from pipesim.scenario import Scenario
 from pipesim.scenario.loading import load
 from pipesim.scenario.units import SIZE
 from pipesim.search.prepare import prepare
-from pipesim.simulation.layout import cost_layers
 from pipesim.simulation.setup import Setup
 
 FOLDER = Path(__file__).parents[2] / "benchmarks" / "measurements"
 
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 _ORIGINS = {
     "vtrain": ("vtrain_multi", "vtrain_rest"),
     "simumax": ("simumax", "simumax_modern"),
@@ -34,6 +36,13 @@ _ORIGINS = {
 
 def origin_of(source: str) -> str:
     return next((origin for origin, sources in _ORIGINS.items() if source in sources), source)
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +64,19 @@ class Measurement:
     def setup(self) -> Setup:
         return prepare(self.scenario)
 
+    @property
+    def device(self) -> Device:
+        """With the constants that are in force, as are its costs."""
+        return devices_of(self.scenario.hardware)[0]
+
     def costs(self) -> StageCosts:
-        """With the constants that are in force."""
-        setup = self.setup
-        assert setup.graph
-        return StageCosts(cost_layers(setup.job, setup.graph), setup.partition)
+        return costs_on(self.setup)
 
     def predicted_s(self) -> tuple[float, ...]:
         """A fit mostly moves constants of other chips and frameworks, which costs nothing here."""
         job, graph = self.setup.job, self.setup.graph
         assert graph
-        (device,) = devices_of(job.hardware)
+        device = self.device
         key = (*vars(device.tuning).values(), profile_for(job, graph, device).overheads)
         if key not in self._known_s:
             self._known_s[key] = self._timed_s(self.costs())
@@ -97,8 +108,7 @@ class MeasuredRun(Measurement):
     """Where its passes were profiled."""
 
     def _timed_s(self, costs: StageCosts) -> tuple[float, ...]:
-        program = replace(self.setup.layout, costs=costs).program_for(self.setup.schedule)
-        return (program.run().makespan_s,)
+        return (step_time_s(self.setup, costs),)
 
 
 @dataclass(frozen=True)

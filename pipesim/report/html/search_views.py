@@ -24,7 +24,10 @@ from pipesim.search.results import Plan, Plans, Sweep
 _MOST_ROWS = 1000
 _MOST_COLUMNS = 7
 _OPEN_MARKS = "An open mark does not fit in memory."
-_PLAN_FIGURES = ("step_time_s", "speedup", "mfu", "peak_memory_bytes", "headroom_bytes")
+_PLAN_FIGURES = (
+    *("step_time_s", "step_time_range_s"),
+    *("speedup", "mfu", "peak_memory_bytes", "headroom_bytes"),
+)
 _PLAN_CHOICES = (
     "pipeline",
     "tensor",

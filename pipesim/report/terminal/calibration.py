@@ -3,9 +3,10 @@
 from rich.console import Console
 
 from pipesim.calibration.api import Calibration
+from pipesim.calibration.runs import SiteCalibration
 from pipesim.calibration.sparse import BreakEven, Shape, SparseBenchmark
 from pipesim.report.terminal import table
-from pipesim.report.text import one_line
+from pipesim.report.text import one_line, value_of
 from pipesim.scenario.units import format_seconds
 
 
@@ -13,6 +14,31 @@ def show_calibration(console: Console, result: Calibration) -> None:
     rows = ((op.op, op.timings, f"{op.before:.1%}", f"{op.after:.1%}") for op in result.errors)
     console.print(table(("operator", "timings", "error before", "error after"), rows))
     console.print(f"Mean error {result.mean_error:.1%}.")
+    _show_path(console, result)
+
+
+def show_site(console: Console, result: SiteCalibration) -> None:
+    rows = []
+    for run in result.runs:
+        figures = {
+            "step_time_s": (run.measured_s, run.before_s, run.after_s),
+            "peak_memory_bytes": (run.measured_bytes, run.before_bytes, run.after_bytes),
+        }
+        for key, (measured, *estimates) in figures.items():
+            if measured:
+                errors = (f"{(each or 0) / measured - 1:+.1%}" for each in estimates)
+                rows.append((one_line(run.name), value_of(key, measured), *errors))
+    console.print(table(("run", "measured", "error before", "error after"), rows), "")
+    changes = [
+        (each.constant, *(value_of(each.constant, value) for value in (each.before, each.after)))
+        for each in result.changes
+    ]
+    if changes:
+        console.print(table(("constant", "before", "after"), changes), "")
+    _show_path(console, result)
+
+
+def _show_path(console: Console, result: Calibration | SiteCalibration) -> None:
     if result.path:
         path = one_line(result.path)
         console.print(f"Wrote {path}. Use it with hardware: {{device: {path}}}", soft_wrap=True)

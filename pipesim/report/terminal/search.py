@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _MOST_WARNINGS = 10
 
 _SWEEP_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step_time_s": ("step time", format_seconds),
+    "step_time_range_s": ("likely", partial(value_of, "step_time_range_s")),
     "samples_per_s": ("samples/s", "{:,.1f}".format),
     "mfu": ("MFU", "{:.1%}".format),
     "bubble_fraction": ("bubble", "{:.1%}".format),
@@ -30,6 +32,8 @@ _SWEEP_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 _PLAN_ROWS: dict[str, Callable[[Plan], object]] = {
     "step time": lambda plan: format_seconds(plan.step_time_s),
+    "likely from": lambda plan: format_seconds(plan.step_time_range_s[0]),
+    "likely up to": lambda plan: format_seconds(plan.step_time_range_s[1]),
     "speedup": lambda plan: plan.speedup and f"{plan.speedup:.3f}x",
     "MFU": lambda plan: plan.mfu and f"{plan.mfu:.1%}",
     "headroom": lambda plan: plan.headroom_bytes and format_bytes(plan.headroom_bytes),

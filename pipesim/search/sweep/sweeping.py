@@ -22,7 +22,7 @@ from pipesim.simulation import estimate as estimating
 from pipesim.simulation.setup import Setup
 
 _FIGURES = (
-    *("step_time_s", "latency_s", "samples_per_s", "tokens_per_s"),
+    *("step_time_s", "step_time_range_s", "latency_s", "samples_per_s", "tokens_per_s"),
     *("mfu", "bubble_fraction", "peak_memory_bytes", "fits"),
 )
 

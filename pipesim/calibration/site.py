@@ -1,0 +1,109 @@
+"""The few constants that belong to a site, and their fit to its measured steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from pipesim.calibration.fitting import Prior, Problem, rounded
+from pipesim.calibration.kernel_fit import Constants
+from pipesim.cost.layers import LayerCosts
+from pipesim.cost.stages import StageCosts
+from pipesim.hardware.cluster import Cluster
+from pipesim.hardware.device import Device
+from pipesim.ops.tensors import Array
+from pipesim.simulation.setup import Setup
+
+
+class Cause(NamedTuple):
+    """One way in which sites differ: a factor on some of a device's constants."""
+
+    constants: tuple[str, ...]
+    spread: float
+    """Of the factor's logarithm, from one site to the next."""
+
+
+_MEMORY = ("memory_efficiency", "reduction_efficiency", "scores_efficiency")
+_CAUSES = (
+    Cause(("matmul_efficiency", "attention_efficiency", *_MEMORY), 0.08),
+    Cause(("sustained_clock",), 0.08),
+    Cause(("attention_efficiency",), 0.2),
+    Cause(_MEMORY, 0.2),
+    Cause(("launch_s",), 0.4),
+    Cause(("link_efficiency",), 0.25),
+    Cause(("network_efficiency",), 0.5),
+    Cause(("straggle",), 0.7),
+)
+_STALLS = {"block_s": 0.05, "step_s": 0.03}
+"""Times that only add, each with the share of a step that it may well take."""
+_SHARES = ("efficiency", "clock", "straggle")
+_USUAL_MISS = 0.15
+"""A site that is further than this from its preset has wider priors, in proportion."""
+_REPEAT_ERROR = 0.02
+_ROUNDS = 3
+
+
+def costs_on(setup: Setup, device: Device | None = None) -> StageCosts:
+    """The same stages, costed anew: on that device, or on their own."""
+    assert setup.graph
+    cluster = Cluster.of(setup.job)
+    if device:
+        cluster = replace(cluster, devices=(device,) * len(cluster.devices))
+    return StageCosts(LayerCosts(setup.job, setup.graph, cluster), setup.partition)
+
+
+def step_time_s(setup: Setup, costs: StageCosts) -> float:
+    return Setup.of(replace(setup.layout, costs=costs), setup.schedule).program.run().makespan_s
+
+
+class Site:
+    """A device's constants as a vector: a factor for each cause, and then each stall's length."""
+
+    def __init__(self, device: Device, setups: Sequence[Setup], measured_s: Array):
+        self._device, self._setups, self._measured_s = device, setups, measured_s
+        self._known_s: dict[bytes, Array] = {}
+
+    def fit(self, rounds: int = _ROUNDS) -> Constants:
+        """The constants that moved."""
+        weights = np.full(len(self._setups), 1 / _REPEAT_ERROR)
+        values = Problem(self.priors(), self._measured_s, weights).solve(self.predicted_s, rounds)
+        before = vars(self._device.tuning)
+        after = {name: rounded(value) for name, value in self._constants(values).items()}
+        return {name: value for name, value in after.items() if value != rounded(before[name])}
+
+    def priors(self) -> list[Prior]:
+        unchanged_s = self.predicted_s(np.repeat([1.0, 0.0], [len(_CAUSES), len(_STALLS)]))
+        miss = abs(np.log(unchanged_s / self._measured_s).mean())
+        widening, tuning = max(1, miss / _USUAL_MISS), vars(self._device.tuning)
+        priors = []
+        for (first, *_), spread in _CAUSES:
+            ceiling = 1 / tuning[first] if first.endswith(_SHARES) and tuning[first] else inf
+            priors.append(Prior(1, widening * spread, ceiling))
+        stalls = {"block_s": np.array(list(map(_blocks_run, self._setups))), "step_s": 1}
+        for name, share in _STALLS.items():
+            priors.append(Prior(0, share * float(np.min(self._measured_s / stalls[name]))))
+        return priors
+
+    def predicted_s(self, values: Array) -> Array:
+        if (key := values.tobytes()) not in self._known_s:
+            device = self._device.tuned(self._constants(values))
+            times_s = [step_time_s(each, costs_on(each, device)) for each in self._setups]
+            self._known_s[key] = np.array(times_s)
+        return self._known_s[key]
+
+    def _constants(self, values: Array) -> Constants:
+        tuning, found = vars(self._device.tuning), dict[str, float]()
+        for cause, factor in zip(_CAUSES, values.tolist(), strict=False):
+            found |= {name: found.get(name, tuning[name]) * factor for name in cause.constants}
+        found |= {name: min(1, value) for name, value in found.items() if name.endswith(_SHARES)}
+        stalls_s = zip(_STALLS, values[len(_CAUSES) :].tolist(), strict=True)
+        return found | {name: tuning[name] + time_s for name, time_s in stalls_s}
+
+
+def _blocks_run(setup: Setup) -> float:
+    """By one device in a step."""
+    assert setup.graph
+    blocks = sum(layer.is_block for layer in setup.graph.layers)
+    return max(1, blocks * setup.job.step_micro_batches / setup.job.pipeline_ranks)
