@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pipesim.cost.kernel_rules.context_exchange import context_attention
-from pipesim.cost.kernel_rules.experts import ExpertKernels, exchange, router_of
+from pipesim.cost.kernel_rules.experts import ExpertKernels, exchange, router_of, waiting_for_counts
 from pipesim.cost.kernel_rules.fp8 import Fp8, in_fp8
 from pipesim.cost.kernel_rules.unfused_attention import has_odd_heads, unfused_attention
 from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, own_work
@@ -18,7 +18,7 @@ from pipesim.ops.attention import Attention
 from pipesim.ops.base import Op, Saved
 from pipesim.ops.collectives import RegionInput
 from pipesim.ops.expert_parallel import ExpertExchange
-from pipesim.ops.experts import GroupedLinear
+from pipesim.ops.experts import GroupedLinear, TokensPerExpert
 from pipesim.ops.matmul import Linear
 from pipesim.ops.ring_attention import RingAttention
 from pipesim.ops.tensors import Spec
@@ -67,6 +67,8 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
         done = _work_at(site, settings)
         if isinstance(site.op, ExpertExchange) and (router := router_of(body)):
             done = exchange(site, done, settings.experts, router)
+        if isinstance(site.op, TokensPerExpert) and settings.experts.routing != "padded":
+            done = waiting_for_counts(done, body, specs) if settings.profile.is_eager else done
         for name, is_wanted in zip(node.operands, site.of_inputs, strict=True):
             if is_wanted and gradients_so_far[name]:  # a tensor that is read twice
                 summing = memory_bound("elementwise", specs[name], 3)

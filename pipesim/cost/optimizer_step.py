@@ -34,7 +34,9 @@ def gathering_s(costs: LayerCosts, pp_rank: int, held: ParameterState) -> float:
     """Of the updated weights under ZeRO 1 and 2, before any of it is hidden."""
     rings = costs.ranks[pp_rank].rings
     return sum(
-        rings[shards.axes.shard].time_s("all_gather", own.trained_bytes)
+        rings[shards.axes.shard].time_s(
+            "all_gather", own.trained_bytes * costs.state.gathered_share
+        )
         for shards, own in costs.state.parts(held)
         if shards.optimizer > shards.weights
     )

@@ -30,6 +30,10 @@ class Overheads(NamedTuple):
     """What the host does before a pass over a stage's blocks gets going, in bare launches."""
     collective_launches: float = 0.0
     """What the host spends in `torch.distributed` on each of a layer's collectives."""
+    expert_launches: float = 0.0
+    """What the host spends on each further expert of a grouped matmul or cast, in bare launches."""
+    sync_launches: float = 0.0
+    """How long the device idles once the host has read the experts' counts, in bare launches."""
     exchange_s: float = 0.0
     """What a pipeline transfer that does not overlap costs in synchronising."""
     loss_s: float = 0.0

@@ -4,6 +4,7 @@ from collections import Counter
 from operator import sub
 from typing import NamedTuple
 
+from pipesim.cost.kernel_rules.fp8 import gathered_share
 from pipesim.cost.profiles import Profile
 from pipesim.formats import ITEM_BYTES
 from pipesim.job import Job
@@ -84,6 +85,8 @@ class ModelState:
         scatters = zero == 3 or (zero > 0 and profile.scatters_gradients)
         self.reduction = "reduce_scatter" if scatters else "all_reduce"
         """The collective that sums the replicas' gradients."""
+        self.gathered_share = gathered_share(job, graph)
+        """Of the weights' bytes, what ZeRO has to move to gather them."""
         self._touched = touched_rows(graph, job)
         self._kinds: dict[object, ParameterState] = {}
         self._known: dict[tuple[str, ...], ParameterState] = {}

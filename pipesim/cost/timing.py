@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pipesim.cost.kernel_rules.experts import dispatch_time_s
+from pipesim.cost.kernel_rules.work import HOST_SYNC, PER_EXPERT
 from pipesim.cost.lowering import Lowered
 from pipesim.cost.profiles import Profile
 from pipesim.cost.recomputation import Repeats
@@ -123,7 +124,7 @@ class RankTimer:
             ring = self.rings[shards.axes.shard]
             if shards.weights > 1:
                 gathered_bytes += own.weight_bytes
-                gather_s += ring.time_s("all_gather", own.weight_bytes)
+                gather_s += ring.time_s("all_gather", own.weight_bytes * state.gathered_share)
             if shards.gradients > 1:
                 scattered_bytes += own.gradient_bytes
                 scatter_s += ring.time_s(state.reduction, own.gradient_bytes)
@@ -146,6 +147,7 @@ class RankTimer:
             return _IDLE
         tensor_s = traffic_s = flops = moved_bytes = dispatch_s = 0.0
         other_s = self._context_s(kernels) if self.rings["cp"].members > 1 else 0.0
+        overheads = self.profile.overheads
         is_called = is_module_call and not self.profile.is_torch_compiled
         calls: float = launches(kernels) + _CALL_LAUNCHES * is_called
         for kernel in kernels:
@@ -157,9 +159,15 @@ class RankTimer:
                     traffic_s += self.rings[kernel.axis].time_s(kernel.kind, kernel.moved_bytes)
                 # An overlapped tensor collective is launched within its matmul's own call.
                 if not (kernel.axis == "tp" and self.runtime.overlaps("tensor")):
-                    calls += self.profile.overheads.collective_launches
+                    calls += overheads.collective_launches
             elif kernel.kind in TENSOR_KINDS and kernel.dtype in TENSOR_CORE_FORMATS:
                 tensor_s += self.kernel_s(kernel)
+            elif kernel.kind == PER_EXPERT:
+                other_s += kernel.shape[0] * self.device.tuning.kernel_s
+                calls += kernel.shape[0] * overheads.expert_launches
+            elif kernel.kind == HOST_SYNC:
+                idle = overheads.sync_launches + kernel.shape[0] * overheads.expert_launches
+                other_s += idle * self.device.tuning.launch_s
             else:
                 other_s += self.kernel_s(kernel)
         return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes, dispatch_s)

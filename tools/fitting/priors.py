@@ -51,6 +51,8 @@ STEPS: Priors = {
         "power_exponent": share(0.6, 0.3),
         "flash_2_speed": share(0.8, 0.1),
         "flash_1_speed": share(0.6, 0.2),  # FlashAttention 2 about doubled the speed
+        # The best fp8 products in stas00/ml-engineering reach 1.8 to 2 times those in bf16.
+        "fp8_efficiency": Prior(0.93, 0.1),
         "straggle": Prior(0.002, 0.7),
         "scores_efficiency": share(0.6),
     },
@@ -60,6 +62,8 @@ STEPS: Priors = {
         "hooked_dispatch": Prior(3.0),
         "opening_launches": Prior(80, 0.5),
         "collective_launches": Prior(20, 0.5),
+        "expert_launches": Prior(1.5, 0.5),  # a call into cuBLAS, without Python's
+        "sync_launches": Prior(50, 0.7),  # a copy, a wake-up, and two modules' Python
         "exchange_s": Prior(3e-4, 0.7),
         "loss_s": Prior(2e-3, 0.7),
         "tensor_overlap_cost": share(0.5, 0.4),
@@ -77,14 +81,28 @@ STEPS: Priors = {
     "mi300x": {"sustained_clock": share(0.8, 0.2)},
     "mi325x": {"sustained_clock": share(0.9, 0.1)},
     "b200": {"sustained_clock": share(0.7)},
+    # The B200's, times the gain in watts for each FLOP/s, to the power of 0.6. The B300s also gain
+    # 5% in aiconfigurator's timings of large products.
+    "b300": {"sustained_clock": share(0.78, 0.1)},
+    "gb200": {"sustained_clock": share(0.73, 0.1)},
+    "gb300": {"sustained_clock": share(0.84, 0.1)},
 }
 """Fitted together, to whole steps and to stages."""
 
 HELD = {
     # Few runs show it, and it is bounded by the protocol's headers and acknowledgements.
-    "device": {"network_efficiency": 0.9},
+    "device": {
+        "network_efficiency": 0.9,
+        # aiconfigurator's timings on the H100: NCCL's all-to-all, and products with block scales.
+        "all_to_all_efficiency": 0.8,
+        "scaled_fp8_efficiency": 0.93,
+    },
     # The best matmuls that stas00/ml-engineering measured.
     "b200": {"matmul_efficiency": round(1745 / 2250, 3)},
+    "gb200": {"matmul_efficiency": round(1822 / 2500, 3)},
+    # These take twice as many exponentials a cycle, which aiconfigurator's attention timings show.
+    "b300": {"matmul_efficiency": round(1769 / 2250, 3), "softmax_s": 2.9e-11},
+    "gb300": {"matmul_efficiency": round(1769 / 2250, 3), "softmax_s": 2.9e-11},
     "a100-80gb": {"matmul_efficiency": round(271.2 / 312, 3)},
     # On ROCm, PyTorch's attention is written in Triton. Assumed: half of Composable Kernel's speed.
     **{name: {"sdpa_speed": 0.5} for name in ("mi300x", "mi325x", "mi355x")},

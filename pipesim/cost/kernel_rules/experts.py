@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from math import ceil, comb, log, sqrt
 from typing import NamedTuple
 
-from pipesim.cost.kernel_rules.work import Site, Work, memory_bound
+from pipesim.cost.kernel_rules.work import HOST_SYNC, Site, Work, memory_bound
 from pipesim.hardware.cluster import Ring
 from pipesim.model.graph import Body
 from pipesim.ops.base import Kernel, Saved, streaming
@@ -19,7 +19,7 @@ from pipesim.ops.expert_parallel import (
     ExchangeCounts,
     RowExchange,
 )
-from pipesim.ops.experts import Permute, TokensPerExpert, Unpermute
+from pipesim.ops.experts import GroupedLinear, Permute, TokensPerExpert, Unpermute
 from pipesim.ops.routing import Routing, TopK
 from pipesim.ops.tensors import Spec
 
@@ -82,8 +82,9 @@ def exchange(site: Site, own: Work, kernels: ExpertKernels, router: Routing) -> 
     at_home, at_experts = sides if isinstance(op, Dispatch) else sides[::-1]
     if dispatch == "all-gather":
         return _all_tokens(site, op, at_home, at_experts, router.top_k)
-    # Rows arrive by sender, and are then sorted by expert.
-    sorting = memory_bound("gather", at_experts, 2)
+    # Rows arrive by sender, and are then sorted by expert. DeepEP permutes only on arrival.
+    is_sorted = dispatch == "deepep" or site.operands[1].elements == op.expert_ranks
+    sorting = [] if is_sorted else memory_bound("scatter", at_experts, 2)
     forward, backward = own.forward, own.input_grad
     if dispatch == "deepep":
         shape = (router.top_k, router.groups, router.top_groups)
@@ -111,9 +112,12 @@ def _work(site: Site, forward: list[Kernel], backward: list[Kernel], scratch_byt
     return Work(forward, backward, (), Saved(), scratch_bytes, scratch_bytes)
 
 
-def weighted_in_activation(site: Site, own: Work) -> Work:
-    """Megatron applies the routing weights within the experts, so their result is not saved."""
-    return own._replace(saved=Saved(own.saved.operands[1:])) if 0 in own.saved.operands else own
+def waiting_for_counts(own: Work, body: Body, specs: Mapping[str, Spec]) -> Work:
+    """Without a fixed capacity, the host must read the experts' row counts before it can launch
+    their matmuls. So the device runs dry, and no CUDA graph can reach across."""
+    weight = next(node.operands[1] for node in body.nodes if isinstance(node.op, GroupedLinear))
+    sync = Kernel(HOST_SYNC, 0, 0, "fp32", specs[weight].shape[:1])
+    return own._replace(forward=[*own.forward, sync])
 
 
 def dispatch_time_s(kernel: Kernel, ring: Ring) -> float:

@@ -12,7 +12,7 @@ Each cast is a pass over memory, which is why small layers gain far less than th
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from pipesim.cost.kernel_rules.work import Site, Work, memory_bound
+from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, per_expert
 from pipesim.cost.profiles import Profile
 from pipesim.formats import SCALED_FP8
 from pipesim.hardware.device import Device
@@ -83,6 +83,16 @@ def is_quantized(graph: Graph, layer: Layer) -> bool:
     return not any(each.is_block for each in graph.layers)
 
 
+def gathered_share(job: Job, graph: Graph) -> float:
+    """ZeRO gathers matrices in fp8, unless their scales differ between the two copies."""
+    if not job.model.quantized or job.runtime.fp8_recipe in ("rowwise", "mxfp8"):
+        return 1.0
+    names = {name for layer in graph.layers if is_quantized(graph, layer) for name in layer.weights}
+    specs = (graph.weights[name].spec for name in names)
+    spared_bytes = sum(spec.size_bytes - spec.elements for spec in specs if len(spec.shape) > 1)
+    return 1 - spared_bytes / max(1, sum(each.spec.size_bytes for each in graph.weights.values()))
+
+
 def in_fp8(site: Site, work: Work, fp8: Fp8) -> Work:
     op = site.op
     if _is_linear(op):
@@ -125,6 +135,10 @@ def _linear(site: Site, work: Work, fp8: Fp8) -> Work:
     forward += fp8.cast(own_x if fp8.gathers else x)
     backward = input_grad if any(site.of_inputs) else weight_grad
     backward += fp8.cast(own_gradient if fp8.gathers else site.output)
+    if fp8.is_transformer_engine and isinstance(site.op, GroupedLinear):
+        each_expert = per_expert(weight.shape[0]) * len(fp8.cast(x))
+        forward += each_expert
+        backward += each_expert
     saved = work.saved
     if not fp8.is_transformer_engine:
         forward += fp8.cast(weight)

@@ -38,6 +38,9 @@ class Work(NamedTuple):
 
 Rule = Callable[[Site, Work], Work]
 
+PER_EXPERT, HOST_SYNC = "per_expert", "host_sync"
+"""Kinds that mark overheads and do no work. The first entry of their shape counts experts."""
+
 
 def own_work(site: Site) -> Work:
     """Fully fused, as the operator describes itself."""
@@ -62,6 +65,11 @@ def memory_bound(kind: str, over: Spec, *passes: float) -> list[Kernel]:
     A fill or a sum is 1, `x * 2` is 2, and `x * y` is 3.
     """
     return [Kernel(kind, over.elements, each * over.size_bytes, over.dtype) for each in passes]
+
+
+def per_expert(experts: int) -> list[Kernel]:
+    """Marks a kernel that is really launched once for each expert, from within one call."""
+    return [Kernel(PER_EXPERT, 0, 0, "fp32", (experts - 1,))] if experts > 1 else []
 
 
 def in_fp32(spec: Spec) -> Spec:

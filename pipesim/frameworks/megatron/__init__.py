@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, get_args
 
-from pipesim.cost.kernel_rules import eager, fused
-from pipesim.cost.kernel_rules.experts import weighted_in_activation
+from pipesim.cost.kernel_rules import eager, fused, megatron_experts
 from pipesim.cost.profiles import Profile
 from pipesim.formats import NARROW_FORMATS
 from pipesim.frameworks import flags
@@ -28,7 +27,6 @@ from pipesim.model.families import FAMILIES
 from pipesim.model.graph import Graph
 from pipesim.ops.attention import Attention
 from pipesim.ops.embeddings import Embedding
-from pipesim.ops.experts import Unpermute
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.rotary import Rotary
 from pipesim.partition.stages import Partition, Placement
@@ -43,7 +41,7 @@ _KERNELS = Profile(
     "megatron",
     {
         **fused.POINTWISE,
-        Unpermute: weighted_in_activation,
+        **megatron_experts.RULES,
         CrossEntropy: fused.cross_entropy,
         Embedding: eager.embedding,
         Rotary: eager.rotary,

@@ -21,4 +21,3 @@ devices_per_node: 8
 link: {bandwidth: 900 GB/s, latency: 4 us}
 network: {bandwidth: 6400 Gb/s, latency: 10 us}
 transformer_engine: true
-same_chip: b200
