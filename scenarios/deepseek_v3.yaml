@@ -13,5 +13,10 @@ training:
   mtp_layers: 1
   recompute: selective
   recompute_modules: [layernorm, mla_up_proj, moe_act]
-runtime: {fp8_recipe: blockwise, expert_dispatch: deepep, moment_dtype: bf16, cross_entropy: fused}
+runtime:
+  fp8_recipe: blockwise
+  expert_dispatch: deepep
+  routing: balanced  # by the routers' biases
+  moment_dtype: bf16
+  cross_entropy: fused
 expect: {parity: pass, fits: true}

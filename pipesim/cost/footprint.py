@@ -6,6 +6,8 @@ from typing import NamedTuple
 from pipesim.cost.lowering import Lowered
 from pipesim.ops.experts import GroupedLinear
 from pipesim.ops.matmul import Linear
+from pipesim.ops.experts import GroupedLinear
+from pipesim.ops.matmul import Linear
 
 
 class LayerMemory(NamedTuple):
@@ -34,6 +36,7 @@ def footprint(lowered: Lowered, dropped: Set[str] = frozenset()) -> LayerMemory:
     if dropped:
         kept = (kept | _starting_points(lowered, dropped)) - dropped
         dropped = dropped | _casts_of(lowered, dropped)
+        dropped = dropped | _quantizing_readers(lowered, dropped)
         whole_bytes, inner_bytes = inner_bytes, _inner_bytes(lowered, kept, dropped)
         rise_bytes = max(rise_bytes + whole_bytes, peak_bytes) - inner_bytes
         peak_bytes = _forward_peak(lowered, kept, dropped)
@@ -46,6 +49,18 @@ def _inner_bytes(lowered: Lowered, kept: Set[str], dropped: Set[str] = frozenset
     inner = kept - {*lowered.body.inputs, *lowered.body.outputs}
     extras = (work.saved.extra_bytes for name, work in lowered.work.items() if name not in dropped)
     return sum(lowered.specs[name].size_bytes for name in inner) + sum(extras)
+
+
+def _quantizing_readers(lowered: Lowered, dropped: Set[str]) -> set[str]:
+    """A linear layer keeps no fp8 copy of an input that is computed again."""
+    again, readers = set(dropped), set()
+    for name, op, operands in lowered.body.nodes:
+        if not again.isdisjoint(operands[:1]):
+            if lowered.work[name].is_rebuilt:
+                again.add(name)
+            elif isinstance(op, Linear | GroupedLinear):
+                readers.add(name)
+    return readers
 
 
 def _starting_points(lowered: Lowered, dropped: Set[str]) -> set[str]:
