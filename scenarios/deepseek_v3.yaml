@@ -4,9 +4,9 @@ model:
   dtype: bf16
   matmul_dtype: fp8
 batch: {micro_batch_size: 1, global_size: 15360, seq: 4096}
-hardware: {device: h800}
+hardware: {device: h800, network: 3200 Gb/s}
 parallel: {pipeline: 16, data: 128, expert: 64, zero: 1}
-pipeline: {schedule: dualpipe, split: even}
+pipeline: {schedule: dualpipe, split: [4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 1]}
 training:
   optimizer: adamw
   clip_grad_norm: 1.0

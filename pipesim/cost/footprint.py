@@ -6,8 +6,6 @@ from typing import NamedTuple
 from pipesim.cost.lowering import Lowered
 from pipesim.ops.experts import GroupedLinear
 from pipesim.ops.matmul import Linear
-from pipesim.ops.experts import GroupedLinear
-from pipesim.ops.matmul import Linear
 
 
 class LayerMemory(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pipesim.cost.kernel_rules.context_exchange import context_attention
 from pipesim.cost.kernel_rules.experts import ExpertKernels, exchange, router_of, waiting_for_counts
-from pipesim.cost.kernel_rules.fp8 import Fp8, in_fp8
+from pipesim.cost.kernel_rules.fp8 import Fp8, as_saved, in_fp8
 from pipesim.cost.kernel_rules.unfused_attention import has_odd_heads, unfused_attention
 from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, own_work
 from pipesim.cost.profiles import Profile
@@ -77,7 +77,7 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
         work[node.name] = done
     for name in work.keys() - trained:
         work[name] = work[name]._replace(saved=Saved())
-    return Lowered(body, specs, trained, work)
+    return Lowered(body, as_saved(body, specs, settings.fp8), trained, work)
 
 
 def _site(

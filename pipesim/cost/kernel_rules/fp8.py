@@ -9,7 +9,7 @@ All three matmuls of a layer take quantized operands and give 16-bit results:
 Each cast is a pass over memory, which is why small layers gain far less than the rates promise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from pipesim.cost.kernel_rules.work import Site, Work, memory_bound, per_expert
@@ -18,10 +18,11 @@ from pipesim.formats import SCALED_FP8
 from pipesim.hardware.device import Device
 from pipesim.hardware.quantization import quantized_matmul
 from pipesim.job import Job
-from pipesim.model.graph import Graph, Layer
+from pipesim.model.graph import Body, Graph, Layer
 from pipesim.ops.attention import Attention
 from pipesim.ops.base import Kernel, Op, Saved
 from pipesim.ops.collectives import GatherFromSequenceRegion, ReduceScatterToSequenceRegion
+from pipesim.ops.expert_parallel import Combine, Dispatch
 from pipesim.ops.experts import GroupedLinear
 from pipesim.ops.matmul import Linear
 from pipesim.ops.routing import RouterLinear
@@ -42,6 +43,8 @@ class Fp8(NamedTuple):
     """Whether a cast is one kernel, and not a chain of PyTorch's."""
     copies: int
     """2 where the gradients' matmuls need a transposed copy, or one with scales of its own."""
+    is_deepseeks: bool
+    """Its own framework also sends tokens to their experts, and saves a gate's inputs, in fp8."""
 
     @classmethod
     def of(cls, job: Job, device: Device, profile: Profile) -> Self | None:
@@ -56,6 +59,7 @@ class Fp8(NamedTuple):
             profile.casts_weights_once or not job.trains,
             profile.casts_weights_once or job.runtime.compile or not profile.is_eager,
             1 if is_reusable or not job.trains else 2,
+            recipe == "blockwise" and job.framework.is_ideal,
         )
 
     def cast(self, tensor: Spec) -> list[Kernel]:
@@ -98,6 +102,10 @@ def in_fp8(site: Site, work: Work, fp8: Fp8) -> Work:
     if _is_linear(op):
         is_aligned = not any(size % _ALIGNMENT for size in site.operands[1].shape[-2:])
         return _linear(site, work, fp8) if is_aligned else work
+    if fp8.is_deepseeks and isinstance(op, Dispatch):  # the results come back in 16 bits
+        return work._replace(forward=_narrowed(work.forward, site.output))
+    if fp8.is_deepseeks and isinstance(op, Combine):
+        return work._replace(input_grad=_narrowed(work.input_grad, site.output))
     if not fp8.gathers:
         return work
     if isinstance(op, GatherFromSequenceRegion) and all(map(_is_linear, site.readers)):
@@ -111,6 +119,14 @@ def in_fp8(site: Site, work: Work, fp8: Fp8) -> Work:
             else work._replace(input_grad=_narrowed(work.input_grad, site.output))
         )
     return work
+
+
+def as_saved(body: Body, specs: Mapping[str, Spec], fp8: Fp8 | None) -> Mapping[str, Spec]:
+    """The body's tensors, each in the format in which it would wait for the backward pass."""
+    if not (fp8 and fp8.is_deepseeks):
+        return specs
+    halves = (node.name for node in body.nodes if node.name.endswith((".gate", ".up")))
+    return {**specs, **{name: Spec(specs[name].shape, "uint8") for name in halves}}
 
 
 def _is_linear(op: Op | None) -> bool:
