@@ -24,6 +24,7 @@ class Overheads(NamedTuple):
     forward_dispatch: float = 1.0
     """Host time for each kernel of a forward pass, in bare launches."""
     backward_dispatch: float = 1.0
+    """The same for a backward pass."""
     hooked_dispatch: float = 1.0
     """The forward's, where hooks intercept every saved tensor."""
     opening_launches: float = 0.0
@@ -39,8 +40,11 @@ class Overheads(NamedTuple):
     loss_s: float = 0.0
     """How long a trainer stops the device to fetch a micro-batch's targets and report its loss."""
     tensor_overlap_cost: float = 0.0
+    """The share of overlapped tensor traffic's time that compute loses all the same."""
     data_overlap_cost: float = 0.0
-    """The share of overlapped traffic's time that compute loses all the same."""
+    """The same for other traffic, such as the replicas' at the ends of a step."""
+    zero_overlap_cost: float = 0.0
+    """The same for the collectives of each layer under ZeRO, of their time on the node's link."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +88,10 @@ class Profile:
     """For each shape of matrix, a 16-bit stand-in for its gradient stays allocated."""
     gathers_inputs_again: bool = True
     """Under sequence parallelism, a matmul keeps only its shard of the tokens for backward."""
-    uses_sdpa: bool = False
-    """Attention is PyTorch's `scaled_dot_product_attention`, and not the chip vendor's library."""
+    uses_stock_kernels: bool = False
+    """Matmuls and attention are those that PyTorch picks, and not the chip vendor's tuned ones."""
+    flash: str = "flash"
+    """The generation of kernel that `runtime.attention: flash` gets."""
     pads_heads: bool = True
     """Fused attention takes any head width. Transformer Engine runs odd ones unfused."""
     copies_gathered_weights: bool = False

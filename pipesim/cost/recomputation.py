@@ -22,7 +22,7 @@ def dropped_nodes(recompute: Recompute, graph: Graph, layer: Layer, profile: Pro
     if recompute.policy == "selective" and profile.keeps_only_matmuls and graph.recomputes(layer):
         kept = {name for name, op, _ in layer.body.nodes if isinstance(op, _ENDS_MATMUL)}
         by_module = {node.name for node in recompute.nodes(graph, layer)}
-        return {node.name for node in layer.body.nodes} - (kept - by_module)
+        return {node.name for node in layer.body.nodes} - (kept - by_module) - {*layer.body.outputs}
     others = recompute._replace(modules=recompute.modules - {"core_attn"})
     return {node.name for node in others.nodes(graph, layer)}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from pipesim.cost.kernel_rules.experts import dispatch_time_s
@@ -72,9 +73,16 @@ class RankTimer:
         return 0.0 if self.runtime.cuda_graphs else self.device.tuning.launch_s
 
     def kernel_s(self, kernel: Kernel) -> float:
-        time_s = kernel_s(kernel, self.device, self.runtime.attention)
-        is_sdpa = kernel.kind in ATTENTION_KINDS and self.profile.uses_sdpa
-        return time_s / self.device.tuning.sdpa_speed if is_sdpa else time_s
+        time_s, tuning = kernel_s(kernel, self.device, self._attention), self.device.tuning
+        if self.profile.uses_stock_kernels and kernel.kind in TENSOR_KINDS:
+            time_s /= tuning.sdpa_speed if kernel.kind in ATTENTION_KINDS else tuning.blas_speed
+        return time_s
+
+    @cached_property
+    def _attention(self) -> str:
+        """The generation of the fused kernel."""
+        asked = self.runtime.attention
+        return {"flash": self.profile.flash, "fused": "flash"}.get(asked, asked)
 
     def exposed_s(self, traffic_s: float, beside_s: float, traffic: Traffic = "data") -> float:
         """The part of a communication time that is not hidden by overlapping that much compute."""
@@ -132,15 +140,26 @@ class RankTimer:
             return
         regathers = any(beside_s[1:])
         forward_s, input_s, weight_s = beside_s if self.runtime.overlaps("data") else (0, 0, 0)
-        regather_s, gather_s = gather_s * regathers, self.exposed_s(gather_s, forward_s)
-        both_s = regather_s + scatter_s
-        exposed = both_s and self.exposed_s(both_s, input_s + weight_s) / both_s
+        regather_s, backward_bytes = (
+            gather_s * regathers,
+            gathered_bytes * regathers + scattered_bytes,
+        )
+        exposed = self._prefetched(regather_s + scatter_s, backward_bytes, input_s + weight_s)
+        gather_s *= self._prefetched(gather_s, gathered_bytes, forward_s)
         times_s = (gather_s, exposed * regather_s, exposed * scatter_s)
         if gathered_bytes and self.profile.copies_gathered_weights:
             copy_s = self.kernel_s(Kernel("elementwise", 0, 2 * gathered_bytes, "fp32"))
             times_s = summed([times_s, (copy_s, copy_s * regathers, 0.0)])
-        moved_bytes = gathered_bytes * (1 + regathers) + scattered_bytes
-        yield OpCost("zero", "collective", times_s, moved_bytes=moved_bytes)
+        yield OpCost("zero", "collective", times_s, moved_bytes=gathered_bytes + backward_bytes)
+
+    def _prefetched(self, traffic_s: float, moved_bytes: float, beside_s: float) -> float:
+        """The share of ZeRO's traffic that shows. Its kernels take multiprocessors and memory
+        bandwidth for each byte that they move, and not for waiting on a slow network."""
+        if not traffic_s:
+            return 0.0
+        busy = min(1.0, moved_bytes / self.device.link.bandwidth / traffic_s)
+        hidden = min(1.0, beside_s / traffic_s)
+        return 1 - hidden * (1 - busy * self.profile.overheads.zero_overlap_cost)
 
     def _load(self, kernels: Sequence[Kernel], is_module_call: bool = True) -> _Load:
         if not kernels:

@@ -35,6 +35,7 @@ class Tuning(Section):
     attention_efficiency: Efficiency = Field(description="Of fused attention, in any generation.")
     flash_2_speed: Efficiency = Field(description="What FlashAttention 2's matmuls reach of that.")
     flash_1_speed: Efficiency = Field(description="Speed of 2023's kernels, to FlashAttention 2's.")
+    blas_speed: Efficiency = Field(1, description="Of PyTorch's matmuls, to the vendor's tuned.")
     sdpa_speed: Efficiency = Field(1, description="Of PyTorch's attention, to the vendor's own.")
     attention_backward: Positive = Field(description="Its backward's speed, to its forward's.")
     softmax_s: Seconds = Field(description="A multiprocessor's time for one attention score.")

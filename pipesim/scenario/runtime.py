@@ -113,10 +113,11 @@ class Runtime(Section):
     skip_tensors: Choice[Literal["sent", "dropped"]] = Field(
         "sent", description="Whether tensors that skip a stage are sent."
     )
-    attention: Choice[Literal["flash", "flash-2", "flash-1", "unfused"]] = Field(
+    attention: Choice[Literal["flash", "fused", "flash-2", "flash-1", "unfused"]] = Field(
         "flash",
-        description="Timing and memory only: the best fused kernel on the device; FlashAttention "
-        "2; the kernels of 2023, Triton's too; or none, so that the scores are stored.",
+        description="Timing and memory only. `flash` and `fused` (cuDNN's) are the best kernel on "
+        "the device, but under torchtitan on Hopper `flash` is PyTorch's backend of that name, "
+        "FlashAttention 2. `flash-1` is 2023's, Triton's too. `unfused` stores the scores.",
     )
     cross_entropy: Choice[Literal["unfused", "fused", "chunked"]] = Field(
         "unfused",

@@ -68,17 +68,21 @@ STEPS: Priors = {
         "loss_s": Prior(2e-3, 0.7),
         "tensor_overlap_cost": share(0.5, 0.4),
         "data_overlap_cost": share(0.2, 0.5),
+        "zero_overlap_cost": share(0.4, 0.4),
     },
+    # Its pipeline engine has its own transfers, and keeps the loss on the device.
+    "deepspeed": {"exchange_s": Prior(3e-4, 0.7), "loss_s": Prior(1e-3, 0.7)},
     "a100-80gb": {
         "sustained_clock": share(0.9, 0.1),
-        "matmul_depth": Prior(100, 0.5),
-        "wave_loss": share(0.3, 0.5),
+        # A tile takes as long to fill as on an H100, whose tensor cores are 2.6 times as fast.
+        "matmul_depth": Prior(50, 0.5),
+        "wave_loss": share(0.6, 0.4),  # its libraries do not split the last wave's tiles
         "flash_1_speed": share(0.55, 0.2),
     },
-    "xla": {"tensor_overlap_cost": share(0.5, 0.4), "data_overlap_cost": share(0.2, 0.5)},
+    "xla": {"tensor_overlap_cost": share(0.5, 0.4), "zero_overlap_cost": share(0.2, 0.5)},
     "tpu-v5p": {"matmul_efficiency": share(0.9, 0.05)},
     "tpu-v5e": {"matmul_efficiency": share(0.9, 0.05)},
-    "mi300x": {"sustained_clock": share(0.8, 0.2)},
+    "mi300x": {"blas_speed": share(0.8, 0.2)},
     "mi325x": {"sustained_clock": share(0.9, 0.1)},
     "b200": {"sustained_clock": share(0.7)},
     # The B200's, times the gain in watts for each FLOP/s, to the power of 0.6. The B300s also gain

@@ -28,7 +28,11 @@ class Torchtitan(Framework):
     title = "torchtitan"
     # Its loop divides by the step's targets, and clips by the norm over all stages. It has no code
     # for a weight that two stages hold.
-    switches: ClassVar = {"tie_gradient": "none", "context_exchange": "all-gather"}
+    switches: ClassVar = {
+        "tie_gradient": "none",
+        "attention": "fused",
+        "context_exchange": "all-gather",
+    }
     schedules = PYTORCH.schedules
     recompute_policies = ("none", "selective-op", "full")
     device_kinds = ("gpu", "cpu")

@@ -1,5 +1,7 @@
 """The kernels of torchtitan's own models."""
 
+from dataclasses import replace
+
 from pipesim.cost.kernel_rules import eager
 from pipesim.cost.profiles import Profile
 from pipesim.hardware.device import Device
@@ -8,6 +10,9 @@ from pipesim.model.graph import Graph
 from pipesim.ops.embeddings import Embedding
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.rotary import Rotary
+
+_HOPPER = 9
+"""Its compute capability."""
 
 _EAGER = Profile(
     "torchtitan",
@@ -18,7 +23,7 @@ _EAGER = Profile(
     frees_gradients=True,
     copies_gathered_weights=True,
     gathers_inputs_again=False,
-    uses_sdpa=True,
+    uses_stock_kernels=True,
     non_reentrant_checkpoint=True,
     holds_sent_outputs=True,
     buffers_every_micro_batch=True,
@@ -26,4 +31,7 @@ _EAGER = Profile(
 
 
 def kernels(job: Job, graph: Graph, device: Device) -> Profile:
-    return _EAGER
+    """PyTorch's `FLASH_ATTENTION` backend is FlashAttention 2. It was torchtitan's first choice on
+    Hopper in all its published benchmarks; v0.2.2 tries cuDNN first, which is `fused`."""
+    is_hopper = int(device.compute_capability) == _HOPPER
+    return replace(_EAGER, flash="flash-2") if is_hopper else _EAGER
