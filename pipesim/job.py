@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
@@ -13,10 +13,12 @@ from pipesim.scenario.hardware import Hardware
 from pipesim.scenario.layout import Batch, Parallel, Pipeline, Variation
 from pipesim.scenario.model import Model
 from pipesim.scenario.runtime import FRAMEWORKS, Runtime
+from pipesim.scenario.serving import Serving
 from pipesim.scenario.training import Training
 
 if TYPE_CHECKING:
     from pipesim.frameworks.base import Framework
+    from pipesim.frameworks.serving_engine import ServingEngine
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,13 @@ class Job:
     def scenario(self) -> Scenario:
         """As results show it. The framework's defaults can be read, but stay unstated."""
         runtime = self.stated.runtime.with_defaults(dict(self.runtime))
-        return self.stated.model_copy(update={"runtime": runtime, "training": self.training})
+        shown = {"runtime": runtime, "training": self.training}
+        if self.serving:  # the length that its graph is built for follows from the requests
+            batch = {key: value for key, value in self.batch.given().items() if key != "seq"}
+            return self.stated.model_copy(
+                update={**shown, "serving": self.serving, "batch": Batch.model_construct(**batch)}
+            )
+        return self.stated.model_copy(update=shown)
 
     @cached_property
     def pipeline_ranks(self) -> int:
@@ -149,6 +157,19 @@ class Job:
             return None
         steps = {"steps": training.resume.step + 1} if training.resume else {}
         return training.with_defaults(self.framework.training_defaults(self) | steps)
+
+    @cached_property
+    def engine(self) -> "ServingEngine":
+        """Who serves. Where the scenario names no framework, the most widely used engine does."""
+        named = FRAMEWORKS.table["vllm"] if self.framework.is_ideal else self.framework
+        return cast("ServingEngine", named)
+
+    @cached_property
+    def serving(self) -> Serving | None:
+        if (serving := self.stated.serving) is None:
+            return None
+        own = {"requests": serving.request_count, "kv_dtype": self.dtype}
+        return serving.with_defaults(own | self.engine.defaults_for(self))
 
     @property
     def zero_stage(self) -> int:

@@ -1,4 +1,4 @@
-"""What is known of each training framework, in one module each.
+"""What is known of each training framework and inference engine, in one module each.
 
 A module's name is the value of `runtime.framework`, and its `FRAMEWORK` is an instance of
 `base.Framework`. Other packages ask `job.framework`, and never test for a name.
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pipesim.frameworks.base import Framework
 
-_SHARED_MODULES = ("base", "exportable", "flags")
+_SHARED_MODULES = ("base", "exportable", "flags", "serving_engine")
 
 
 class _Modules(Mapping[str, "Framework"]):
@@ -22,7 +22,8 @@ class _Modules(Mapping[str, "Framework"]):
         self.imported: dict[str, Framework] = {}
 
     def __iter__(self) -> Iterator[str]:
-        return (each.name for each in iter_modules(__path__) if each.name not in _SHARED_MODULES)
+        modules = (each.name for each in iter_modules(__path__))
+        return (name.replace("_", "-") for name in modules if name not in _SHARED_MODULES)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -31,7 +32,8 @@ class _Modules(Mapping[str, "Framework"]):
         if name not in self.imported:
             if name not in iter(self):
                 raise KeyError(name)
-            self.imported[name] = import_module(f"{__name__}.{name}").FRAMEWORK
+            module = name.replace("-", "_")
+            self.imported[name] = import_module(f"{__name__}.{module}").FRAMEWORK
         return self.imported[name]
 
 

@@ -131,6 +131,7 @@ Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_flag), AfterValidator(_n
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_flag), AfterValidator(_not_huge)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_flag)]
 Share = Annotated[float, Field(ge=0, lt=1), _quantity(units.NUMBER)]
+Portion = Annotated[float, Field(gt=0, le=1), _quantity(units.NUMBER)]
 Seconds = Annotated[float, Field(ge=0, le=1e9), _quantity(units.TIME)]
 Bytes = Annotated[float, Field(ge=0), _quantity(units.SIZE)]
 Bandwidth = Annotated[float, Field(ge=1), _quantity(units.BANDWIDTH)]

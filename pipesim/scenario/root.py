@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from pipesim.errors import DeadlockError, ScenarioError
 from pipesim.scenario.document import Document
@@ -16,6 +16,7 @@ from pipesim.scenario.layout import Batch, Parallel, Pipeline, Variation
 from pipesim.scenario.measured import Measured
 from pipesim.scenario.model import Model
 from pipesim.scenario.runtime import Runtime
+from pipesim.scenario.serving import Serving
 from pipesim.scenario.training import Training
 from pipesim.scenario.validation import validate
 
@@ -37,6 +38,7 @@ class Scenario(Section):
     parallel: Parallel = _optional("Degrees of parallelism.")
     pipeline: Pipeline = _optional("Stages, their devices and the order of work.")
     training: Training | None = Field(None, description="Absent for inference.")
+    serving: Serving | None = Field(None, description="The requests, for generation.")
     runtime: Runtime = _optional("How the user's framework behaves.")
     variation: Variation = _optional("Slow devices and jitter.")
     measured: Measured | None = Field(None, description="What a real run of it took.")
@@ -63,6 +65,13 @@ class Scenario(Section):
                 "is empty. Remove it for inference, or give it a key, such as `optimizer: adamw`."
             )
         return training
+
+    @field_validator("serving", mode="before")
+    @classmethod
+    def _does_not_train(cls, serving: Any, info: ValidationInfo) -> Any:
+        if info.data.get("training"):
+            raise ValueError("takes the place of `training`. Remove one of them.")
+        return {} if serving is None else serving
 
     @property
     def folder(self) -> Path:
@@ -100,6 +109,7 @@ class Scenario(Section):
         sections = {
             "runtime": self.runtime,
             "training": self.training,
+            "serving": self.serving,
             "model.transformer": self.model.transformer,
         }
         defaults = {

@@ -13,6 +13,10 @@ from pipesim.simulation.setup import Setup
 
 
 def prepare(scenario: Scenario) -> Setup:
+    if scenario.serving:
+        from pipesim.search.serving import prepared
+
+        return prepared(scenario)
     if scenario.pipeline.split == "memory" and not scenario.model.costs:
         from pipesim.search.auto.memory import packed
 

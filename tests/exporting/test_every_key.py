@@ -31,7 +31,7 @@ WITHOUT_BEARING = {
 # These are written whole or refused whole, which tests of their own show.
 OTHER_SOURCES = ["model.layers.*", "model.inputs.*", "model.recsys.*", "model.onnx"]
 OTHER_SOURCES += ["model.module", "model.trace"]
-OTHER_SOURCES += ["model.huggingface"]
+OTHER_SOURCES += ["model.huggingface", "serving.*"]
 # A schedule file is the order of work and no more. Everything else is in the user's own loop.
 IN_A_SCHEDULE_FILE = [
     *("batch.batches_per_step", "batch.global_size", "parallel.pipeline"),

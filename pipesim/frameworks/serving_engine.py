@@ -1,0 +1,74 @@
+"""What an inference engine answers, beyond what any framework does."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pipesim.cost.profiles import Profile
+from pipesim.frameworks.base import Framework, Refusal
+from pipesim.frameworks.generic import borrowed_kernels
+from pipesim.hardware.cluster import devices_of
+from pipesim.hardware.device import Device
+from pipesim.job import Job
+from pipesim.model.graph import Graph
+
+GIB = 2**30
+
+
+class Rules(NamedTuple):
+    """All that one engine's scheduler does differently from another's."""
+
+    block_tokens: int
+    """In one page of the KV cache."""
+    reserved_output: int
+    """How many of a request's output tokens have their blocks set aside at admission."""
+    mixes_phases: bool
+    """Whether prompts join a batch of decodes. Otherwise they run first, and decoding waits."""
+    cuts_to_fit: bool
+    """Whether a batch's last prompt is cut to fill the budget. A first one always is."""
+    chunks_follow: bool
+    """Whether a prompt's next chunk may enter the pipeline while the one before is in it."""
+    request_limit: Literal["shared", "divided", "each"]
+    """Whether the batches in flight share `max_batch_requests` freely, have equal parts of it, or
+    may each have that many."""
+    victim: Literal["last admitted", "least output"] = "last admitted"
+    """Who is preempted when a request gets no block."""
+
+
+class ServingEngine(Framework):
+    rules: ClassVar[Rules]
+    deals_stages_in_order = True
+
+    @property
+    def name(self) -> str:
+        return super().name.replace("_", "-")
+
+    def defaults_for(self, job: Job) -> dict[str, Any]:
+        return self.serving_defaults(job, devices_of(job.hardware)[0])
+
+    def serving_defaults(self, job: Job, device: Device) -> dict[str, Any]:
+        """`max_batch_tokens`, `max_batch_requests` and `memory_share`."""
+        raise NotImplementedError
+
+    def cache_bytes(self, share: float, device: Device, weights: int, activations: int) -> float:
+        """What `memory_share` leaves for the KV cache, beside so many bytes of each."""
+        raise NotImplementedError
+
+    def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
+        return borrowed_kernels(job, graph, device)
+
+    def schedule_limits(self, *_: Any, **__: Any) -> Iterator[Refusal]:
+        """It has no schedule: its batches are made as requests come."""
+        return iter(())
+
+    def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
+        if not job.stated.serving:
+            reason = "it only generates text. Give the scenario a `serving` section"
+            yield Refusal("runtime.framework", reason)
+        yield from super().parallelism_limits(job, graph)
+
+
+def with_extra_blocks(blocks: int, stages: int, last_favoured: int) -> list[int] | None:
+    """Equal shares. The remainder goes, one each, to that stage and those just before it."""
+    share, remainder = divmod(blocks, stages)
+    favoured = range(last_favoured, last_favoured - remainder, -1)
+    return [share + (stage in favoured) for stage in range(stages)] if share else None

@@ -1,0 +1,34 @@
+"""vLLM 0.21, as `vllm serve` runs it."""
+
+from typing import Any
+
+from pipesim.frameworks.serving_engine import GIB, Rules, ServingEngine, with_extra_blocks
+from pipesim.hardware.device import Device
+from pipesim.job import Job
+
+
+class Vllm(ServingEngine):
+    title = "vLLM"
+    rules = Rules(
+        block_tokens=16,
+        reserved_output=0,
+        mixes_phases=True,
+        cuts_to_fit=True,
+        chunks_follow=True,
+        request_limit="shared",
+    )
+
+    def serving_defaults(self, job: Job, device: Device) -> dict[str, Any]:
+        is_large = device.memory >= 70 * GIB and "a100" not in device.name.lower()
+        tokens, requests = (8192, 1024) if is_large else (2048, 256)
+        return {"max_batch_tokens": tokens, "max_batch_requests": requests, "memory_share": 0.92}
+
+    def cache_bytes(self, share: float, device: Device, weights: int, activations: int) -> float:
+        """`gpu_memory_utilization` covers everything, the runtime's own memory included."""
+        return (share - device.reserved) * device.memory - weights - activations
+
+    def own_split(self, blocks: int, stages: int) -> list[int] | None:
+        return with_extra_blocks(blocks, stages, last_favoured=stages - 2)
+
+
+FRAMEWORK = Vllm()

@@ -1,0 +1,1 @@
+"""Generation: requests are admitted against a paged KV cache, and batched through the stages."""

@@ -1,0 +1,162 @@
+"""A model laid out for serving: what each stage holds, and the KV cache that is left room for."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+from typing import Any, NamedTuple, Self
+
+from pipesim.cost.layers import LayerCosts
+from pipesim.job import Job
+from pipesim.model.graph import Body, Layer
+from pipesim.partition.stages import Partition
+from pipesim.scenario.serving import Serving
+from pipesim.serving.constants import Constants
+from pipesim.serving.kernels import LayerKernels
+from pipesim.serving.scheduler import Pool, Scheduler
+from pipesim.serving.server import Server
+from pipesim.serving.timing import BatchTimes
+from pipesim.serving.workload import Workload, workload_of
+from pipesim.simulation.layout import Layout, ModelLayout
+
+
+class StageMemory(NamedTuple):
+    """On one of the stage's devices."""
+
+    weights_bytes: int
+    activations_bytes: int
+    """Of the largest batch."""
+    room_bytes: int
+    """What the engine would give the cache. Negative if the rest does not fit."""
+    full_bytes: float
+    local_bytes: float
+    """A token's, in the layers that see all tokens and in those with a window."""
+
+    def cache_bytes(self, tokens: float, window: int) -> float:
+        """Of one request."""
+        return tokens * self.full_bytes + min(tokens, window) * self.local_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    costs: LayerCosts
+    partition: Partition
+    kernels: dict[str, LayerKernels]
+    """By layer. They do not depend on the split."""
+
+    @classmethod
+    def of(cls, layout: Layout) -> Self:
+        assert isinstance(layout, ModelLayout)
+        costs, serving = layout.costs.layers, layout.job.serving
+        family, sizes = costs.graph.family, costs.graph.transformer
+        assert family and sizes and serving and serving.kv_dtype
+        by_body: dict[Body, LayerKernels] = {}
+        blocks = 0
+        for layer in costs.shard.layers:
+            if layer.body not in by_body:
+                latent = family.block(sizes, blocks).attention.latent if layer.is_block else None
+                by_body[layer.body] = LayerKernels(costs, layer, latent, serving.kv_dtype)
+            blocks += layer.is_block
+        kernels = {layer.name: by_body[layer.body] for layer in costs.shard.layers}
+        return cls(costs, layout.partition, kernels)
+
+    @property
+    def job(self) -> Job:
+        return self.costs.job
+
+    @property
+    def serving(self) -> Serving:
+        assert self.job.serving
+        return self.job.serving
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The engine's, on a batch's tokens and on requests."""
+        return self.serving.max_batch_tokens or 0, self.serving.max_batch_requests or 0
+
+    @cached_property
+    def memory(self) -> list[StageMemory]:
+        return [self._memory(rank, each.layers) for rank, each in enumerate(self.partition.stages)]
+
+    @cached_property
+    def window(self) -> int:
+        return max(each.window for each in self.kernels.values())
+
+    @cached_property
+    def tightest(self) -> int:
+        """The stage that holds the fewest of the longest requests, and so sizes the pool."""
+
+        def requests_held(memory: StageMemory) -> float:
+            need = memory.cache_bytes(self.serving.longest_tokens, self.window)
+            if memory.room_bytes < 0:
+                return memory.room_bytes
+            return memory.room_bytes / need if need else float("inf")
+
+        return self.memory.index(min(self.memory, key=requests_held))
+
+    @cached_property
+    def pool(self) -> Pool:
+        memory, block_tokens = self.memory[self.tightest], self.job.engine.rules.block_tokens
+        full, local = round(memory.full_bytes), round(memory.local_bytes)
+        unit_bytes = gcd(full, local) or 1
+        blocks = max(memory.room_bytes, 0) // (unit_bytes * block_tokens)
+        is_chunked = any(each.attention and each.attention.chunk for each in self.kernels.values())
+        shares = (full // unit_bytes, local // unit_bytes) if full or local else (1, 0)
+        return Pool(blocks, block_tokens, *shares, self.window, is_chunked)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the weights do, and beside them the longest request."""
+        return self.pool.blocks_for(self.serving.longest_tokens) <= self.pool.blocks
+
+    @cached_property
+    def times(self) -> BatchTimes:
+        return self.timed()
+
+    def timed(self, table: dict[str, Any] | None = None) -> BatchTimes:
+        """By default, with the bundled constants."""
+        costs, slow = self.costs, self.job.variation.slow_devices
+        stages: list[defaultdict[LayerKernels, float]] = []
+        for rank, stage in enumerate(self.partition.stages):
+            stages.append(defaultdict(float))
+            for layer in stage.layers:
+                factor = costs.factors.get(layer.name, (1.0, 1.0))[0]
+                stages[-1][self.kernels[layer.name]] += factor * slow.get(rank, 1.0)
+        head = self.kernels[costs.graph.outputs[0]]
+        constants = [Constants.of(self.job.engine.name, d, table) for d in costs.cluster.devices]
+        return BatchTimes(costs, stages, (head, stages[-1].pop(head)), constants)
+
+    def server(self, workload: Workload | None = None, pool: Pool | None = None) -> Server:
+        """Ready to run. By default, with the scenario's own requests and cache."""
+        workload, pool = workload or workload_of(self.serving, self.job.seed), pool or self.pool
+        longest = max(map(int.__add__, workload.prompt_tokens, workload.output_tokens)) - 1
+        if pool.blocks_for(longest) > pool.blocks:
+            raise ValueError(f"a request of {longest} tokens would wait for ever for its blocks")
+        scheduler = Scheduler(self.job.engine.rules, pool, self.partition.devices, *self.limits)
+        return Server(scheduler, self.times, workload)
+
+    def _memory(self, rank: int, layers: tuple[Layer, ...]) -> StageMemory:
+        own = [self.kernels[layer.name] for layer in layers]
+        sizes = {each: each.weight_bytes() for each in set(own)}
+        by_name: dict[str, float] = {}  # a tied weight counts once
+        for layer, kernels in zip(layers, own, strict=True):
+            by_name.update(zip(layer.weights, sizes[kernels], strict=True))
+        weights, (tokens, requests) = round(sum(by_name.values())), self.limits
+        head = self.kernels[self.costs.graph.outputs[0]]
+        activations = max(
+            # The logits exist for one position of each request: gathered, and again in fp32.
+            3 * self.job.parallel.tensor * each.activation_bytes(min(tokens, requests))
+            if each is head
+            else each.activation_bytes(tokens)
+            for each in sizes
+        )
+        device = self.costs.cluster.devices[rank]
+        share = self.serving.memory_share or 0.0
+        room = self.job.engine.cache_bytes(share, device, weights, activations)
+        return StageMemory(
+            weights,
+            activations,
+            int(min(room, device.capacity_bytes - weights - activations)),
+            sum(each.cache_bytes for each in own if not each.window),
+            sum(each.cache_bytes for each in own if each.window),
+        )
