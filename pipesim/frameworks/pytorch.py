@@ -33,7 +33,7 @@ from pipesim.ops.rotary import Rotary
 from pipesim.partition.stages import Partition, Placement
 from pipesim.schedule.actions import Kind, Schedule
 
-_KERNELS = Profile(
+KERNELS = Profile(
     "pytorch",
     {Embedding: eager.embedding, CrossEntropy: eager.cross_entropy},
     softmax="stepwise",
@@ -99,7 +99,7 @@ class PyTorch(Framework):
         return {"master_weights": False}
 
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
-        kernels = _hugging_face(graph.family) if graph.family else _KERNELS
+        kernels = _hugging_face(graph.family) if graph.family else KERNELS
         if graph.traced and graph.traced.widens_logits:
             kernels = replace(kernels, rules={CrossEntropy: eager.widened_cross_entropy})
         if job.framework is not self or (job.parallel.zero > 1 and job.weight_replicas > 1):
@@ -153,7 +153,7 @@ class PyTorch(Framework):
 
 def _hugging_face(family: Family) -> Profile:
     rules: dict[type[Op], Rule] = {
-        **_KERNELS.rules,
+        **KERNELS.rules,
         RmsNorm: eager.rms_norm,
         GeluTanh: eager.gelu_tanh,
         Rotary: eager.rotary,
@@ -162,7 +162,7 @@ def _hugging_face(family: Family) -> Profile:
     }
     # The rotary families follow Llama's code.
     return replace(
-        _KERNELS,
+        KERNELS,
         rules=rules,
         softmax="widened" if family.rotary else "stepwise",
         merges_projections=family.fuses_projections,
