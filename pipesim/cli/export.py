@@ -10,7 +10,7 @@ from pipesim.cli.options import json_option, load_scenario, module_option, set_o
 
 @click.command("export")
 @click.argument("file")
-@click.option("--to", required=True, metavar="megatron|deepspeed|torch|torch-csv")
+@click.option("--to", required=True, metavar="megatron|torchtitan|deepspeed|torch|torch-csv")
 @click.option("-o", "--output", metavar="FILE", help="Write here instead of to standard output.")
 @set_option
 @module_option

@@ -40,9 +40,11 @@ def _launch(framework: Framework, source: Setup) -> Export:
     retargeting.refuse_limits(framework, framework.limits(setup.job, setup.partition))
     retargeting.refuse_overflow(setup)
     launch = framework.launch(setup.job, setup.partition)
+    # The file itself says where it is not what the user stated.
+    changes = (note for note in notes if any(key in note for key in framework.newer_switches))
     return Export(
         to=framework.name,
-        text=launch.text,
+        text=launch.text + "".join(f"# {note}\n" for note in changes),
         settings=launch.settings,
         notes=[*notes, *launch.notes],
         scenario=setup.scenario,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pipesim.frameworks.base import Framework
 
-_SHARED_MODULES = ("base", "exportable", "flags", "serving_engine")
+_SHARED_MODULES = ("base", "exportable", "flags", "reading", "serving_engine", "settings", "shape")
 
 
 class _Modules(Mapping[str, "Framework"]):

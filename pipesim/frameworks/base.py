@@ -1,6 +1,6 @@
 """The questions that a framework answers. The answers here are those of one with no quirks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, get_args
 
 from pipesim.cost.profiles import COMPILED, Profile
@@ -13,7 +13,7 @@ from pipesim.schedule.actions import Schedule
 from pipesim.schedule.catalogue import SCHEDULES, Entry, entry_for
 
 if TYPE_CHECKING:
-    from pipesim.frameworks.flags import Flag
+    from pipesim.frameworks.flags import Flag, SplitJob
 
 ALWAYS, NEVER, EITHER = (True,), (False,), (False, True)
 Overlaps = dict[Traffic, tuple[bool, ...]]
@@ -25,6 +25,14 @@ class Refusal(NamedTuple):
 
     key: str
     reason: str
+
+
+Rule = tuple[str, object, str]
+"""A refusal's key, whether the job meets with it, and its reason."""
+
+
+def broken(rules: Iterable[Rule]) -> Iterator[Refusal]:
+    return (Refusal(key, reason) for key, applies, reason in rules if applies)
 
 
 class Ties(NamedTuple):
@@ -63,6 +71,10 @@ class Framework:
     """The names of those that it has built in."""
     recompute_policies: ClassVar[Sequence[str]] = ("none", "selective", "full")
     """The values of `training.recompute` that it has a setting for, from least to most saving."""
+    recomputes_modules: ClassVar[bool] = False
+    """Whether it takes `training.recompute_modules`."""
+    optional_axes: ClassVar[Sequence[str]] = ("expert",)
+    """Which of `context`, `expert` and `shard` it has settings for."""
     loads_schedules: ClassVar[bool] = False
     """Whether it also runs an order of work that it is given as data."""
     deals_stages_in_order: ClassVar[bool] = False
@@ -76,16 +88,22 @@ class Framework:
     """Whether it stands for no real software, and so refuses nothing."""
     fixes: ClassVar[Mapping[str, str]] = {}
     """By the code of a diagnosed cause, how to mend it in this framework's own terms."""
-    flags: ClassVar[Sequence["Flag"]] = ()
+    flags: ClassVar[Sequence["Flag[SplitJob]"]] = ()
     """Its own settings. One table serves for writing them and for reading them."""
     has_export: ClassVar[bool] = False
     """Whether `plan` should say what an export to it would refuse."""
     exported_switches: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """By dotted key, what an export can run where that is not just the sound value."""
+    newer_switches: ClassVar[Sequence[str]] = ()
+    """Keys that the exported release lacks. A stated value gives way too, with a note."""
 
     @property
     def name(self) -> str:
         return type(self).__module__.rpartition(".")[2]
+
+    def has_axis(self, axis: str) -> bool:
+        """Whether `plan` may search it, and an export can write it."""
+        return self.is_ideal or axis in self.optional_axes
 
     # Defaults. These may not read `job.runtime` or `job.training`, which are made from them.
 
@@ -202,6 +220,16 @@ class Framework:
             each = job.batch.micro_batch_size * job.replicas * job.batch.rounds
             reason = f"its micro-batches have one size. Make `global_size` a multiple of {each}"
             yield Refusal("batch.global_size", reason)
+        training = job.training
+        is_selective = training and training.recompute == "selective"
+        if (
+            training
+            and is_selective
+            and training.recompute_modules != ["core_attn"]
+            and not self.recomputes_modules
+        ):
+            reason = "its selective recompute is of attention. Remove `training.recompute_modules`"
+            yield Refusal("training.recompute_modules", reason)
         yield from self._overlap_limits(job, "tensor", "data")
 
     def recompute_limits(self, job: Job) -> Iterator[Refusal]:
@@ -223,7 +251,9 @@ class Framework:
     def overlap_choices(self, job: Job) -> Overlaps:
         """For each kind of traffic that the job has."""
         own = self.overlaps(job)
-        kinds = (each for each in get_args(Traffic) if getattr(job.parallel, each) > 1)
+        degrees = dict(job.parallel) | {"data": job.weight_replicas}
+        degrees["expert"] *= job.parallel.expert_tensor
+        kinds = (each for each in get_args(Traffic) if degrees[each] > 1)
         return {traffic: own.get(traffic, EITHER) for traffic in kinds}
 
     def _overlap_limits(self, job: Job, *kinds: Traffic) -> Iterator[Refusal]:

@@ -1,7 +1,8 @@
 """DeepSpeed 0.20.4."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from math import log2
 from typing import Any, ClassVar
 
@@ -13,20 +14,23 @@ from pipesim.frameworks.base import (
     Framework,
     Overlaps,
     Refusal,
+    Rule,
+    broken,
     key_head_limits,
     pipelined_zero_limits,
 )
 from pipesim.frameworks.exportable import loss_objections
 from pipesim.frameworks.flags import (
-    Condition,
     Flag,
     Keys,
-    Settings,
     SplitJob,
     choice,
+    constant,
+    count,
     switch,
     value,
 )
+from pipesim.frameworks.settings import Settings
 from pipesim.hardware.device import Device
 from pipesim.job import Job
 from pipesim.model.graph import Graph
@@ -38,7 +42,7 @@ def _trains(source: SplitJob) -> bool:
     return source.job.training is not None
 
 
-def _trains_in(dtype: str) -> Condition:
+def _trains_in(dtype: str) -> Callable[[SplitJob], bool]:
     return lambda source: _trains(source) and source.job.dtype == dtype
 
 
@@ -52,12 +56,18 @@ def _read_clipping(norm: float | None, config: Settings) -> Keys:
     return {"training.clip_grad_norm": norm} if norm and "optimizer.type" in config else {}
 
 
+def _read_loss_scale(power: Any, config: Settings) -> Keys:
+    if power is None:
+        return {}
+    return {"training.loss_scale": 2.0 ** min(config.number("fp16.initial_scale_power"), 127)}
+
+
 # The keys of its JSON config, dotted.
-_CONFIG = (
-    value("train_batch_size", "batch.global_size", write=lambda s: s.job.global_batch_size),
-    value("train_micro_batch_size_per_gpu", "batch.micro_batch_size"),
-    value("gradient_accumulation_steps", "batch.batches_per_step"),
-    value("zero_optimization.stage", "parallel.zero"),
+_CONFIG: tuple[Flag[SplitJob], ...] = (
+    count("train_batch_size", "batch.global_size", write=lambda s: s.job.global_batch_size),
+    count("train_micro_batch_size_per_gpu", "batch.micro_batch_size"),
+    count("gradient_accumulation_steps", "batch.batches_per_step"),
+    value("zero_optimization.stage", "parallel.zero", kind=partial(Settings.count, least=0)),
     value(
         "zero_optimization.overlap_comm",
         "runtime.overlap.data",
@@ -70,7 +80,7 @@ _CONFIG = (
     Flag(
         "fp16.initial_scale_power",
         lambda s: int(_loss_scale_power(s.job)) if _trains_in("fp16")(s) else None,
-        lambda power, _: {"training.loss_scale": None if power is None else 2.0**power},
+        _read_loss_scale,
     ),
     Flag("fp16.hysteresis", lambda s: 1 if _trains_in("fp16")(s) else None),
     switch("bf16.enabled", {"model.dtype": "bf16"}),
@@ -86,9 +96,11 @@ _CONFIG = (
         lambda s: s.get("training.clip_grad_norm") or 0.0 if _trains(s) else None,
         _read_clipping,
     ),
-    choice("optimizer.type", "training.optimizer", {"sgd": "SGD", "adamw": "AdamW"}),
-    value("optimizer.params.lr", "training.lr", when=lambda s: s.states("training.lr")),
-    value(
+    choice("optimizer.type", "training.optimizer", {"SGD": "sgd", "AdamW": "adamw"})._replace(
+        is_vital=False
+    ),
+    constant("optimizer.params.lr", "training.lr", when=lambda s: s.states("training.lr")),
+    constant(
         "optimizer.params.weight_decay",
         "training.weight_decay",
         write=lambda s: s.get("training.decay_rate"),
@@ -148,6 +160,8 @@ class DeepSpeed(Framework):
         if job.parallel.sequence and job.parallel.tensor > 1:
             reason = "it has no sequence parallelism over the tensor group"
             yield Refusal("parallel.sequence", f"{reason}. Remove `parallel.sequence`")
+        yield from broken(_rules(job))
+        yield from self.recompute_limits(job)
         yield from key_head_limits(job, graph)
         yield from super().parallelism_limits(job, graph)
 
@@ -162,6 +176,25 @@ class DeepSpeed(Framework):
         if _loss_scale_power(job) % 1:
             reason = "DeepSpeed has no setting for a scale that is no power of 2."
             yield Refusal("training.loss_scale", reason)
+
+
+def _rules(job: Job) -> Iterator[Rule]:
+    parallel = job.parallel
+    yield (
+        "parallel.context",
+        parallel.context > 1 and parallel.tensor * job.pipeline_ranks > 1,
+        "its Ulysses combines with neither tensor ranks nor a pipeline. Remove one of them",
+    )
+    yield (
+        "parallel.expert",
+        parallel.expert > 1 and parallel.zero == 3,
+        "it does not spread experts under ZeRO-3. Use `parallel.zero: 2`",
+    )
+    yield (
+        "parallel.shard",
+        job.zero_ranks < job.weight_replicas and parallel.zero < 3,
+        "it has several ZeRO groups only under ZeRO-3, as MiCS. Remove `parallel.shard`",
+    )
 
 
 def _has_bf16_optimizer(job: Job) -> bool:

@@ -51,7 +51,9 @@ _SOUND_SWITCHES: Switches = {
     "runtime.sends": ("async",),
     "training.master_weights": (True,),
     "training.recompute": ("none", "selective", "full"),
-    "training.recompute_modules": (["core_attn"],),
+    "runtime.routing": ("learned",),
+    "runtime.expert_dispatch": ("all-to-all",),
+    "runtime.grouped_gemm": (True,),
 }
 """What every target can run. Each adds its `exported_switches`."""
 
@@ -64,10 +66,10 @@ def objections(
     framework: Framework, job: Job, graph: Graph | None, switches: Switches
 ) -> Iterator[Refusal]:
     """What the job states that an export to the framework would refuse."""
-    yield from _unwritten(job)
+    yield from _unwritten(framework, job)
     yield from framework.inexpressible(job, graph)
     for key, found in chosen(job).items():
-        if found not in switches[key]:
+        if found not in switches[key] and key not in framework.newer_switches:
             message = f"is {spelled(found)}, which an export to {framework.title} cannot run."
             yield Refusal(key, f"{message} Use {' or '.join(map(spelled, switches[key]))}.")
 
@@ -87,17 +89,20 @@ def _model_objections(job: Job, graph: Graph, to: str) -> Iterator[Refusal]:
         yield Refusal("model.frozen", f"`--to {to}` cannot freeze only a part of {name}.")
 
 
-def _unwritten(job: Job) -> Iterator[Refusal]:
-    """What no export writes."""
+def _unwritten(framework: Framework, job: Job) -> Iterator[Refusal]:
+    has_groups = job.zero_ranks < job.weight_replicas
     for key, applies, what in (
-        ("parallel.context", job.parallel.context > 1, "context parallelism"),
-        ("parallel.shard", job.zero_ranks < job.weight_replicas, "several ZeRO groups"),
-        ("model.matmul_dtype", job.model.quantized, "quantized matmuls"),
-        ("batch.rounds", job.batch.rounds > 1, "several calls of a schedule"),
+        (
+            "parallel.context",
+            job.parallel.context > 1 and not framework.has_axis("context"),
+            "context parallelism",
+        ),
+        ("parallel.shard", has_groups and not framework.has_axis("shard"), "several ZeRO groups"),
         ("batch.global_size", job.has_short_micro_batch, "a shorter last micro-batch"),
     ):
         if applies:
-            yield Refusal(key, f"no export writes {what}. Export without it, and add it yourself.")
+            reason = f"an export to {framework.title} cannot write {what}."
+            yield Refusal(key, f"{reason} Export without it, and add it yourself.")
 
 
 def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]:
@@ -109,6 +114,14 @@ def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]
     is_sharded_error = job.training.loss.op != "cross_entropy" and job.parallel.tensor > 1
     is_early = graph.losses[0].inputs[0] != graph.layers[-1].name and not graph.traced
     for key, applies, what in (
+        ("batch.rounds", job.batch.rounds > 1, "several calls of a schedule"),
+        ("model.matmul_dtype", job.model.quantized, "quantized matmuls"),
+        (
+            "training.recompute_modules",
+            job.training.recompute == "selective"
+            and job.training.recompute_modules != ["core_attn"],
+            "other recompute_modules than core_attn",
+        ),
         ("training.mtp_layers", job.training.mtp_layers, "more than one loss"),
         ("model.lora", job.model.lora, "adapters"),
         (
@@ -131,7 +144,7 @@ def values(job: Job, switches: Switches) -> dict[str, Any]:
         "runtime.clip_norm": training and training.clip_grad_norm and job.pipeline_ranks > 1,
         "runtime.decayed_weights": training and training.decay_rate,
         "training.recompute": training,
-        "training.recompute_modules": training and training.recompute == "selective",
+        "runtime.context_loss": job.stated.runtime.states("context_loss"),
         "runtime.loss_scaling": training,
         "runtime.cross_entropy": training,
         "runtime.context_exchange": job.stated.runtime.states("context_exchange"),

@@ -1,20 +1,21 @@
 """A table of a framework's settings, which `write` fills from a job and `read` turns back.
 
-    value("num-layers", "model.transformer.layers")
+    count("micro-batch-size", "batch.micro_batch_size")
     switch("bf16", on={"model.dtype": "bf16"})
 
-Rows are read in order, so a later one overrides the keys of an earlier one.
+Rows are read in order, so a later one overrides the keys of an earlier one. A table of a model's
+sizes is written from a `Shape`, and its keys are those of `model.transformer`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from pipesim.errors import ScenarioError
+from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.shape import Shape
 from pipesim.job import Job
-from pipesim.model.families.blocks import Sizes
 from pipesim.partition.stages import Partition
 
-Settings = Mapping[str, Any]
-"""By the framework's own names. A flag that takes no value is True."""
 Keys = Mapping[str, Any]
 """By dotted scenario key. `runtime.overlap.data` says whether that traffic is in the list."""
 
@@ -28,18 +29,20 @@ class SplitJob(NamedTuple):
     partition: Partition
 
     @property
-    def sizes(self) -> Sizes:
+    def shape(self) -> Shape:
         """Wherever the model came from."""
-        assert self.partition.graph and self.partition.graph.transformer
-        return self.partition.graph.transformer
+        assert self.partition.graph
+        return Shape.of(self.job, self.partition.graph)
 
     def get(self, key: str) -> Any:
         """None where the key's section is absent."""
         if key.startswith(_OVERLAP):
             traffic: Any = key.removeprefix(_OVERLAP)
-            return getattr(self.job.parallel, traffic) > 1 and self.job.runtime.overlaps(traffic)
+            return traffic in self.job.framework.overlap_choices(self.job) and (
+                self.job.runtime.overlaps(traffic)
+            )
         name = key.removeprefix("model.transformer.")
-        found: Any = self.job if name == key else self.sizes
+        found: Any = self.job if name == key else self.shape.sizes
         for part in name.split("."):
             found = None if found is None else getattr(found, part)
         return found
@@ -49,67 +52,112 @@ class SplitJob(NamedTuple):
         return bool((found := self.get(section)) and found.states(name))
 
 
-Condition = Callable[[SplitJob], object]
+class Source(Protocol):
+    def get(self, key: str) -> Any: ...
 
 
-class Flag(NamedTuple):
+S = TypeVar("S", bound=Source)
+
+
+class Flag(NamedTuple, Generic[S]):
     name: str
-    write: Callable[[SplitJob], Any]
+    write: Callable[[S], Any] = lambda source: None
     """None leaves the flag out."""
     read: Callable[[Any, Settings], Keys] = lambda found, settings: {}
     """From its value, or None if it is absent, and all the settings."""
+    is_vital: bool = True
+    """Otherwise a value that cannot be read is left out, and the rest is still a job."""
 
 
 def value(
     name: str,
     key: str,
     *,
-    when: Condition = lambda source: True,
-    write: Callable[[SplitJob], Any] | None = None,
+    when: Callable[[S], object] = lambda source: True,
+    write: Callable[[S], Any] | None = None,
     absent: Any = None,
-) -> Flag:
+    kind: Callable[[Settings, str], Any] = Settings.get,
+) -> Flag[S]:
     """A flag whose value is one key's. `absent` is what the framework assumes without it."""
 
-    def written(source: SplitJob) -> Any:
+    def written(source: S) -> Any:
         return (write(source) if write else source.get(key)) if when(source) else None
 
     def read(found: Any, settings: Settings) -> Keys:
-        return {key: absent if found is None else found}
+        return {key: absent if found is None else kind(settings, name)}
 
     return Flag(name, written, read)
 
 
-def switch(name: str, on: Keys, off: Keys | None = None, when: Condition | None = None) -> Flag:
+def count(name: str, key: str, **options: Any) -> Flag[Any]:
+    return value(name, key, kind=Settings.count, **options)
+
+
+def constant(name: str, key: str, **options: Any) -> Flag[Any]:
+    """A number that decides no size, such as a learning rate."""
+    return value(name, key, kind=Settings.number, **options)._replace(is_vital=False)
+
+
+def switch(
+    name: str, on: Keys, off: Keys | None = None, when: Callable[[S], object] | None = None
+) -> Flag[S]:
     """A flag with no value, which means the keys `on`. By default it is written if they hold."""
 
-    def write(source: SplitJob) -> bool | None:
+    def write(source: S) -> bool | None:
         holds = when(source) if when else all(source.get(key) == on[key] for key in on)
         return True if holds else None
 
     return Flag(name, write, lambda found, settings: on if found else off or {})
 
 
-def choice(name: str, key: str, words: Mapping[Any, str], absent: Any = None) -> Flag:
-    """`words` has the framework's word for each value of the key. Others leave the flag out."""
-    values = {word: each for each, word in words.items()}
-    return Flag(
-        name,
-        lambda source: words.get(source.get(key)),
-        lambda found, settings: {key: absent if found is None else values.get(found, found)},
-    )
+def choice(name: str, key: str, meanings: Mapping[str, Any], absent: Any = None) -> Flag[Any]:
+    """`meanings` has the key's value for each of the framework's words. The first word for a value
+    is written, and a value without one leaves the flag out."""
+
+    def write(source: Source) -> str | None:
+        own = source.get(key)
+        return next((word for word in meanings if own and meanings[word] == own), None)
+
+    def read(found: Any, settings: Settings) -> Keys:
+        return {key: absent if found is None else settings.meaning(name, meanings)}
+
+    return Flag(name, write, read)
 
 
-def write(table: Sequence[Flag], job: Job, partition: Partition) -> dict[str, Any]:
-    source = SplitJob(job, partition)
+def only(holds: Callable[[S], object], is_on: str, *rows: Flag[S]) -> list[Flag[S]]:
+    """Rows that are written only where `holds`, and read only beside the setting `is_on`. A log
+    lists their defaults, whether they are in force or not."""
+
+    def guarded(flag: Flag[S]) -> Flag[S]:
+        return flag._replace(
+            write=lambda source: flag.write(source) if holds(source) else None,
+            read=lambda found, settings: flag.read(found, settings) if settings.get(is_on) else {},
+        )
+
+    return [*map(guarded, rows)]
+
+
+def written(table: Sequence[Flag[S]], source: S) -> dict[str, Any]:
     return {flag.name: found for flag in table if (found := flag.write(source)) is not None}
 
 
-def read(table: Sequence[Flag], settings: Settings) -> dict[str, Any]:
-    """The dotted keys that `load` takes. Values may still be text, which it converts."""
+def write(table: Sequence[Flag[SplitJob]], job: Job, partition: Partition) -> dict[str, Any]:
+    return written(table, SplitJob(job, partition))
+
+
+def read(table: Sequence[Flag[S]], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The dotted keys that `load` takes."""
+    settings = given if isinstance(given, Settings) else Settings(given)
     keys: dict[str, Any] = {}
     for flag in table:
-        found = flag.read(settings.get(flag.name), settings)
-        keys |= {key: each for key, each in found.items() if each is not None}
+        try:
+            found = flag.read(settings.get(flag.name), settings)
+        except ScenarioError as error:
+            if flag.is_vital:
+                raise
+            settings.left_out[error.key] = f"It {error.message}"
+        else:
+            keys |= {key: each for key, each in found.items() if each is not None}
     if kinds := [key for key in keys if key.startswith(_OVERLAP)]:
         keys["runtime.overlap"] = [key.removeprefix(_OVERLAP) for key in kinds if keys.pop(key)]
     return keys

@@ -129,6 +129,8 @@ CHANGES = {
     "runtime.framework": ({}, ["popart"]),
     "runtime.overlap": ({"parallel": {"tensor": 2, "data": 2}}, [False, ["data"], ["tensor"]]),
 }
+CONTEXTS = {"runtime.fp8_recipe": {"model.matmul_dtype": "fp8", "hardware.device": "b200"}}
+"""What a switch needs beside it."""
 # The keys that only some families take, with a value for each.
 FAMILY_KEYS = {
     "mistral": {"window": 3},
@@ -148,6 +150,11 @@ for family, sizes in FAMILY_KEYS.items():
         CHANGES[f"model.transformer.{name}"] = ({"model.transformer.family": family}, [size])
 for key in ("parallel.expert", "parallel.expert_tensor", "training.aux_loss"):
     CHANGES[key] = ({"model.transformer.family": "mixtral"}, [2])
+CHANGES["model.transformer.temperature_scale"][0]["model.transformer.temperature_interval"] = 2
+CHANGES["model.transformer.expert_groups"][0]["model.transformer.groups_per_token"] = 1
+CHANGES["model.transformer.groups_per_token"][0]["model.transformer.expert_groups"] = 2
+for key in ("runtime.routing", "runtime.expert_dispatch", "runtime.grouped_gemm"):
+    CONTEXTS[key] = {"model.transformer.family": "mixtral", "parallel.expert": 2}
 YARN = {"kind": "yarn", "factor": 4}
 LONGROPE = {"kind": "longrope", "factor": 4, "short_factors": [1] * 4, "long_factors": [1] * 4}
 SCALING_KEYS = [
@@ -166,6 +173,12 @@ BASE = tiny_lm(
     parallel__data=2,
     training={"optimizer": "adamw", "lr": 0.1, "clip_grad_norm": 1},
 )
+# torchtitan has no GPT-2, no tie across stages, and no replicas without FSDP beside a pipeline.
+BASES = {
+    "torchtitan": with_keys(
+        BASE, **LLAMA, model__transformer__tied=False, parallel__zero=3, batch__seq=8
+    )
+}
 
 
 def types_in(annotation):
@@ -198,6 +211,8 @@ def matches(key, patterns):
 def bears(key, to):
     if matches(key, [each for keys in WITHOUT_BEARING.values() for each in keys] + OTHER_SOURCES):
         return False
+    if to == "torchtitan":  # its positions rotate, and it has one value for each numerical switch
+        return key not in ("model.transformer.positions", "runtime.framework")
     return (
         to != "torch-csv" or key in IN_A_SCHEDULE_FILE or not matches(key, NOT_IN_A_SCHEDULE_FILE)
     )
@@ -212,7 +227,7 @@ def outcome(scenario, to):
 
 @cache
 def plain_export(to):
-    return pipesim.export(BASE, to)
+    return pipesim.export(BASES.get(to, BASE), to)
 
 
 KEYS = dict(leaves(Scenario))
@@ -221,15 +236,15 @@ BEARING = [(key, to) for to in targets() for key in KEYS if bears(key, to)]
 
 @pytest.mark.parametrize(("key", "to"), BEARING)
 def test_no_two_values_of_a_key_give_the_same_export(key, to):
-    context, values = CHANGES.get(key, ({}, switch_values(KEYS[key])))
+    context, values = CHANGES.get(key, (CONTEXTS.get(key, {}), switch_values(KEYS[key])))
     assert values, f"Say in CHANGES how to vary {key}, or in WITHOUT_BEARING why it has none."
-    base = with_keys(BASE, **context)
+    base = with_keys(BASES.get(to, BASE), **context)
     first = outcome(base, to) if context else plain_export(to)
     path = "pipeline.stages" if key.startswith("pipeline.stages") else key
     texts = {}
     if not isinstance(first, Exception) and key in CHANGES and key != "runtime.overlap":
         texts[first.text] = "the first"
-    for value in values:
+    for value in (x for x in values if not texts or with_keys(base, **{path: x}) != base):
         found = outcome(with_keys(base, **{path: value}), to)
         if isinstance(found, Exception):
             is_named = (

@@ -1,14 +1,12 @@
 """Megatron-LM and Megatron-Core."""
 
-import shlex
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, get_args
 
 from pipesim.cost.kernel_rules import eager, fused, megatron_experts
 from pipesim.cost.profiles import Profile
-from pipesim.formats import NARROW_FORMATS
-from pipesim.frameworks import flags
 from pipesim.frameworks.base import (
     ALWAYS,
     EITHER,
@@ -17,13 +15,12 @@ from pipesim.frameworks.base import (
     Launch,
     Overlaps,
     Refusal,
+    broken,
     pipelined_zero_limits,
 )
-from pipesim.frameworks.megatron import arguments
-from pipesim.hardware.cluster import devices_of
+from pipesim.frameworks.megatron import arguments, launch, limits
 from pipesim.hardware.device import Device
 from pipesim.job import Job
-from pipesim.model.families import FAMILIES
 from pipesim.model.graph import Graph
 from pipesim.ops.attention import Attention
 from pipesim.ops.embeddings import Embedding
@@ -34,8 +31,6 @@ from pipesim.scenario.runtime import Runtime, Traffic
 from pipesim.schedule.catalogue import Entry
 
 _LOSS_SCALE = 2.0**32
-_BLACKWELL = 10
-"""Its compute capability."""
 
 _KERNELS = Profile(
     "megatron",
@@ -79,7 +74,9 @@ class Megatron(Framework):
     device_kinds = ("gpu", "cpu")
     deals_stages_in_order = has_export = True
     flags = arguments.ARGUMENTS
-    exported_switches: ClassVar = {"runtime.decayed_weights": ("matrices",)}
+    optional_axes = ("context", "expert", "shard")
+    recomputes_modules = True
+    exported_switches: ClassVar = launch.SWITCHES
     fixes: ClassVar = {
         "tie-gradient-not-reduced": "Set finalize_model_grads_func on the config that the model "
         "uses, and have get_embedding_ranks list every holder.",
@@ -102,11 +99,11 @@ class Megatron(Framework):
         return super().training_defaults(job) | {"loss_scale": loss_scale}
 
     def overridden(self, job: Job, runtime: Runtime) -> dict[str, Any]:
-        """It turns `overlap_p2p_comm` off unless it interleaves."""
-        if job.interleaves or not runtime.overlaps("pipeline"):
-            return {}
-        rest = [each for each in get_args(Traffic) if each != "pipeline" and runtime.overlaps(each)]
-        return {"overlap": rest or False}
+        """It turns `overlap_p2p_comm` off unless it interleaves, and its FSDP always overlaps."""
+        asked = [each for each in get_args(Traffic) if runtime.overlaps(each)]
+        kept = [each for each in asked if each != "pipeline" or job.interleaves]
+        kept += ["data"] * (_uses_fsdp(job) and "data" not in kept)
+        return {} if kept == asked else {"overlap": kept or False}
 
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
         return _TRANSFORMER_ENGINE if device.transformer_engine else _KERNELS
@@ -128,24 +125,23 @@ class Megatron(Framework):
 
     def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         yield from pipelined_zero_limits(job)
-        if job.training and not job.training.master_weights and job.dtype in NARROW_FORMATS:
-            reason = "its optimizers always keep master weights. Remove `training.master_weights`"
-            yield Refusal("training.master_weights", reason)
-        uses_sgd = job.training and job.training.optimizer == "sgd"
-        if uses_sgd and job.parallel.zero and job.weight_replicas > 1:
-            reason = "its distributed optimizer takes Adam, not SGD"
-            yield Refusal("parallel.zero", f"{reason}. Use adamw, or `parallel.zero: 0`")
-        has_experts = job.training and graph and graph.expert_weights
-        if has_experts and job.parallel.tensor > 1 and not job.parallel.sequence:
-            reason = "it trains experts on tensor ranks only with `parallel.sequence`. Turn that on"
-            yield Refusal("parallel.sequence", reason)
+        yield from self.recompute_limits(job)
+        yield from broken(limits.rules(job, graph))
         yield from super().parallelism_limits(job, graph)
 
     def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
         yield from super().split_limits(job, partition)
-        last_layers = [layer.name for layer in partition.stages[-1].layers]
-        if partition.graph and partition.graph.transformer and "norm" not in last_layers:
+        if not partition.graph or not partition.graph.transformer:
+            return
+        stage_of = {x.name: n for n, stage in enumerate(partition.stages) for x in stage.layers}
+        predictors = {n for name, n in stage_of.items() if re.fullmatch(r"mtp\.\d+", name)}
+        last = len(partition.stages) - 1
+        if stage_of["norm"] not in (last, *predictors):
             reason = "it keeps the final norm with the head. Put `norm` in the last stage"
+            yield Refusal("pipeline.stages", reason)
+        is_early = min(predictors, default=last) <= last - job.pipeline_ranks
+        if len(predictors) > 1 or is_early or stage_of["head"] != last:
+            reason = "its heads are in the last stage, and its `mtp` layers in one rank's last"
             yield Refusal("pipeline.stages", reason)
 
     def overlaps(self, job: Job) -> Overlaps:
@@ -154,45 +150,19 @@ class Megatron(Framework):
         return {
             "tensor": EITHER if job.parallel.sequence else NEVER,
             "pipeline": interleaved if job.interleaves else NEVER,
-            "expert": EITHER if job.interleaves or job.pipeline_ranks == 1 else NEVER,
+            "data": ALWAYS if _uses_fsdp(job) else EITHER,
+            "expert": EITHER if limits.can_hide_dispatch(job) else NEVER,
         }
 
     def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
-        sizes, model = graph and graph.transformer, job.model
-        if not sizes or FAMILIES[sizes.family].is_encoder or job.training is None:
-            key = "model.transformer.family" if model.transformer else f"model.{model.source}"
-            reason = "Megatron's arguments describe the training of a GPT or a Llama."
-            yield Refusal(key if job.training else "training", reason)
-            return
-        for key, what in arguments.without_argument(sizes, job).items():
-            if what:
-                yield Refusal(key, f"Megatron has no argument for {what}.")
+        return launch.inexpressible(job, graph)
 
     def launch(self, job: Job, partition: Partition) -> Launch:
-        groups = arguments.spelled(flags.write(self.flags, job, partition))
-        environment = _environment(job)
-        exports = [f"# Before launching: export {name}={to}\n" for name, to in environment.items()]
-        settings = {
-            "world_size": job.world_size,
-            "layout": arguments.layout(partition),
-            "arguments": [word for group in groups for word in group],
-            "environment": environment,
-        }
-        notes = []
-        if flags.SplitJob(job, partition).sizes.padding_index is not None:
-            notes = ["Megatron's embedding has no padding row: that token trains as the others do."]
-        text = " \\\n".join(map(shlex.join, groups)) + "\n" + "".join(exports)
-        return Launch(text, settings, notes)
+        return launch.launch(job, partition)
 
 
-def _environment(job: Job) -> dict[str, str]:
-    """Megatron asserts both: one connection for tensor parallelism, and more than one for FSDP."""
-    if job.parallel.zero > 1 and job.replicas > 1:
-        return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}  # CUDA's default
-    is_blackwell = all(each.compute_capability >= _BLACKWELL for each in devices_of(job.hardware))
-    if job.parallel.tensor > 1 and not is_blackwell:
-        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    return {}
+def _uses_fsdp(job: Job) -> bool:
+    return job.trains and arguments.zero_stage(job) > 1
 
 
 FRAMEWORK = Megatron()

@@ -1,214 +1,249 @@
-"""The arguments of pretrain_gpt.py. Names and rules are those of Megatron-LM d98e8a64dd."""
+"""The arguments of pretrain_gpt.py that say how a model trains.
 
-from collections.abc import Sequence
-from operator import attrgetter
+Names and rules are those of Megatron-LM d98e8a64dd. `model` has those of the model itself.
+"""
+
 from typing import Any
 
-from pipesim.frameworks.flags import Flag, Keys, Settings, SplitJob, choice, switch, value
+from pipesim.frameworks.flags import (
+    Flag,
+    Keys,
+    SplitJob,
+    choice,
+    constant,
+    count,
+    only,
+    switch,
+    value,
+)
+from pipesim.frameworks.megatron.spellings import parsed
+from pipesim.frameworks.megatron.stages import LAYOUT, layout
+from pipesim.frameworks.settings import Settings
 from pipesim.job import Job
-from pipesim.model.families import FAMILIES
-from pipesim.model.families.base import Family
-from pipesim.model.families.blocks import AttentionSpec, BlockSpec, FfnSpec, Sizes
-from pipesim.model.families.special_parts import special_parts
-from pipesim.ops.norms import LayerNorm
-from pipesim.partition.stages import Partition
 
-_SIZES = "model.transformer"
-_LETTERS = {"embed": "E", "norm": "", "head": "L"}
-# pretrain_gpt.py takes --rope-scaling-factor, but never passes it on to the model.
-_LLAMA3_SCALING = {
-    "factor": 8,
-    "low_frequency_factor": 1,
-    "high_frequency_factor": 4,
-    "original_positions": 8192,
-}
+__all__ = ["ARGUMENTS", "parsed", "prediction_layers", "zero_stage"]
+
+_FORMATS = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
+_FORMATS |= {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "uint8": "fp8"}
+_STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+_MODULES = ("core_attn", "mlp", "moe", "moe_act", "layernorm", "mla_up_proj")
 
 
-def layout(partition: Partition) -> str:
-    """E is the embedding, t a block, and L the final norm with the head and the loss."""
-    return "|".join(
-        "".join(_LETTERS.get(layer.name, "t") for layer in stage.layers)
-        for stage in partition.stages
-    )
+def zero_stage(job: Job) -> int:
+    """0 where there is nothing to shard over."""
+    return job.parallel.zero if job.weight_replicas > 1 else 0
 
 
-def _read_layout(text: str | None, settings: Settings) -> Keys:
-    if text is None:
-        return {}
-    split = [stage.count("t") for stage in text.split("|")]
-    interleaves = len(split) > int(settings["pipeline-model-parallel-size"])
-    return {
-        "pipeline.split": split,
-        "pipeline.schedule": "interleaved-1f1b" if interleaves else "1f1b",
-        "runtime.overlap.pipeline": interleaves,
-    }
-
-
-def _family(source: SplitJob) -> Family:
-    return FAMILIES[source.sizes.family]
-
-
-def _has_plain_blocks(sizes: Sizes) -> bool:
-    """Whether they are all alike, and hold nothing that the sizes do not say."""
-    first, *others = {FAMILIES[sizes.family].block(sizes, index) for index in range(sizes.layers)}
-    attention = AttentionSpec.of(sizes, packs_qkv=first.attention.packs_qkv)
-    return not others and first == BlockSpec(attention, FfnSpec.of(sizes, gated=_is_gated(sizes)))
-
-
-def _is_gated(sizes: Sizes) -> bool:
-    ffn = FAMILIES[sizes.family].block(sizes, 0).ffn
-    return not isinstance(ffn, FfnSpec) or ffn.gated
-
-
-def _is_grouped(source: SplitJob) -> bool:
-    return source.sizes.kv_heads != source.sizes.heads
-
-
-def _scales_rope(source: SplitJob) -> str | None:
-    scaling = source.sizes.rope_scaling
-    return scaling.kind if scaling else None
-
-
-def _read_linear_rope(factor: Any, settings: Settings) -> Keys:
-    return {f"{_SIZES}.rope_scaling": factor and {"kind": "linear", "factor": factor}}
-
-
-def _read_gelu(is_unfused: bool | None, settings: Settings) -> Keys:
-    """The kernel that fuses the bias with GELU is the tanh form."""
-    is_exact = is_unfused or "disable-bias-linear" in settings
-    return {f"{_SIZES}.activation": "gelu" if is_exact else "gelu_tanh"}
-
-
-def _biases(present: bool) -> Keys:
-    return {f"{_SIZES}.{name}": present for name in ("qkv_bias", "output_bias", "ffn_bias")}
-
-
-def _dropout(name: str, *keys: str) -> Flag:
-    def write(source: SplitJob) -> float:
-        rate = source.job.model.dropout
-        return getattr(source.sizes, keys[0]) if rate is None else rate
-
-    def read(rate: Any, settings: Settings) -> Keys:
-        return {f"{_SIZES}.{key}": 0.1 if rate is None else rate for key in keys}
-
-    return Flag(name, write, read)
+def prediction_layers(source: SplitJob) -> int:
+    return int(source.get("training.mtp_layers") or source.shape.sizes.extra_heads)
 
 
 def _zero(source: SplitJob) -> int:
-    return source.job.parallel.zero if source.job.replicas > 1 else 0
+    return zero_stage(source.job)
 
 
 def _splits_sequence(source: SplitJob) -> bool:
     return source.job.parallel.sequence and source.job.parallel.tensor > 1
 
 
-def _is_fp16(source: SplitJob) -> bool:
-    return source.job.dtype == "fp16"
+def _read_sequence(is_on: Any, settings: Settings) -> Keys:
+    return {
+        "parallel.sequence": bool(is_on) and settings.count("tensor-model-parallel-size", 1) > 1
+    }
 
 
-def _recomputes_blocks(source: SplitJob) -> bool:
-    return bool(source.get("training.recompute") == "full")
+def _read_fsdp2(is_on: Any, settings: Settings) -> Keys:
+    keeps_weights = settings.get("torch-fsdp2-no-reshard-after-forward")
+    return (
+        {"parallel.zero": 2 if keeps_weights else 3, "runtime.overlap.data": True} if is_on else {}
+    )
 
 
-_SHARDING_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
-_SHARDING = choice("data-parallel-sharding-strategy", "parallel.zero", _SHARDING_STRATEGIES)
+def _read_strategy(found: Any, settings: Settings) -> Keys:
+    zero = settings.meaning("data-parallel-sharding-strategy", _STRATEGIES, "optim_grads_params")
+    return {"parallel.zero": zero, "runtime.overlap.data": zero > 1 or None}
 
-_MODEL = (
-    value("num-layers", f"{_SIZES}.layers"),
-    value("hidden-size", f"{_SIZES}.hidden"),
-    value("ffn-hidden-size", f"{_SIZES}.ffn"),
-    value("num-attention-heads", f"{_SIZES}.heads"),
-    value("kv-channels", f"{_SIZES}.head_width"),
-    switch("group-query-attention", {}, when=_is_grouped),
-    value("num-query-groups", f"{_SIZES}.kv_heads", when=_is_grouped),
-    value("vocab-size", f"{_SIZES}.vocab"),
+
+def _read_context_exchange(found: Any, settings: Settings) -> Keys:
+    if settings.count("context-parallel-size", 1) == 1:
+        return {}
+    kinds = {
+        "p2p": "ring",
+        "a2a": "all-to-all",
+        "allgather": "all-gather",
+        "all_gather": "all-gather",
+    }
+    first, *others = map(str, settings.listed("cp-comm-type") or ["p2p"])
+    if first not in kinds or {*others} - {first}:
+        settings.leave_out("cp-comm-type", "All blocks exchange their keys in one way.")
+    return {"runtime.context_exchange": kinds.get(first, "ring")}
+
+
+def _write_context_exchange(source: SplitJob) -> str | None:
+    words = {"ring": "p2p", "all-to-all": "a2a", "all-gather": "all_gather"}
+    is_used = source.job.parallel.context > 1 or source.states("runtime.context_exchange")
+    return words[source.job.runtime.context_exchange] if is_used else None
+
+
+def _write_groups(source: SplitJob) -> int | None:
+    groups = source.job.weight_replicas // source.job.zero_ranks
+    return groups if groups > 1 else None
+
+
+_PARALLELISM: list[Flag[SplitJob]] = [
+    count("tensor-model-parallel-size", "parallel.tensor"),
+    Flag("sequence-parallel", lambda s: _splits_sequence(s) or None, _read_sequence),
+    count("context-parallel-size", "parallel.context", when=lambda s: s.job.parallel.context > 1),
+    Flag("cp-comm-type", _write_context_exchange, _read_context_exchange),
+    count("pipeline-model-parallel-size", "parallel.pipeline", absent=1),
+    Flag(LAYOUT, lambda s: layout(s.partition) if s.job.pipeline_ranks > 1 else None),
     switch(
-        "untie-embeddings-and-output-weights", {f"{_SIZES}.tied": False}, {f"{_SIZES}.tied": True}
+        "no-overlap-p2p-communication",
+        {"runtime.overlap.pipeline": False},
+        {"runtime.overlap.pipeline": True},
+        when=lambda s: s.job.interleaves and not s.job.runtime.overlaps("pipeline"),
     ),
-    value("seq-length", "batch.seq"),
-    value(
-        "max-position-embeddings",
-        f"{_SIZES}.positions",
-        write=lambda s: max(s.sizes.positions or 0, s.job.batch.seq or 0),
-    ),
-    Flag("position-embedding-type", lambda s: "rope" if _family(s).rotary else "learned_absolute"),
-    value(
-        "rotary-base",
-        f"{_SIZES}.rope_theta",
-        write=lambda s: s.sizes.rope_theta and int(s.sizes.rope_theta),
-    ),
-    switch(
-        "use-rope-scaling",
-        {f"{_SIZES}.rope_scaling": {"kind": "llama3", **_LLAMA3_SCALING}},
-        when=lambda s: _scales_rope(s) == "llama3",
-    ),
-    Flag(
-        "rope-scaling-factor",
-        lambda s: s.get(f"{_SIZES}.rope_scaling.factor") if _scales_rope(s) == "llama3" else None,
-    ),
-    Flag(
-        "rotary-seq-len-interpolation-factor",
-        lambda s: (
-            int(s.get(f"{_SIZES}.rope_scaling.factor")) if _scales_rope(s) == "linear" else None
-        ),
-        _read_linear_rope,
-    ),
-    Flag("no-bias-gelu-fusion", lambda s: s.sizes.activation == "gelu" or None, _read_gelu),
-    switch(
-        "swiglu",
-        {f"{_SIZES}.family": "llama", f"{_SIZES}.activation": "silu"},
-        {f"{_SIZES}.family": "gpt2"},
-        when=lambda s: _is_gated(s.sizes),
-    ),
-    Flag("normalization", lambda s: "LayerNorm" if _family(s).norm is LayerNorm else "RMSNorm"),
-    value("norm-epsilon", f"{_SIZES}.norm_epsilon", absent=1e-5),
-    switch("disable-bias-linear", _biases(False), _biases(True), lambda s: not s.sizes.ffn_bias),
-    switch(
-        "add-qkv-bias",
-        {f"{_SIZES}.qkv_bias": True},
-        when=lambda s: s.sizes.qkv_bias and not s.sizes.ffn_bias,
-    ),
-    _dropout("hidden-dropout", "residual_dropout", "embedding_dropout"),
-    _dropout("attention-dropout", "attention_dropout"),
-    switch("bf16", {"model.dtype": "bf16"}),
-    switch("fp16", {"model.dtype": "fp16"}),
-)
-_PARALLELISM = (
-    value("tensor-model-parallel-size", "parallel.tensor"),
-    switch("sequence-parallel", {"parallel.sequence": True}, when=_splits_sequence),
-    value("pipeline-model-parallel-size", "parallel.pipeline", absent=1),
-    Flag(
-        "pipeline-model-parallel-layout",
-        lambda s: layout(s.partition) if s.job.pipeline_ranks > 1 else None,
-        _read_layout,
-    ),
-    switch("use-distributed-optimizer", {"parallel.zero": 1}, when=_zero),
-    switch("use-megatron-fsdp", {}, when=lambda s: _zero(s) > 1),
-    _SHARDING._replace(write=lambda s: _SHARDING_STRATEGIES.get(_zero(s))),
-    Flag("ckpt-format", lambda s: "fsdp_dtensor" if _zero(s) > 1 else None),
-    switch("overlap-grad-reduce", {"runtime.overlap.data": True}),
-    switch("overlap-param-gather", {}, when=lambda s: s.get("runtime.overlap.data") and _zero(s)),
     switch(
         "tp-comm-overlap",
         {"runtime.overlap.tensor": True},
         when=lambda s: s.get("runtime.overlap.tensor") and _splits_sequence(s),
     ),
+    switch("overlap-grad-reduce", {"runtime.overlap.data": True}),
+    switch("overlap-param-gather", {}, when=lambda s: s.get("runtime.overlap.data") and _zero(s)),
     switch(
-        "no-overlap-p2p-communication",
-        {"runtime.overlap.pipeline": False},
-        when=lambda s: s.job.interleaves and not s.job.runtime.overlaps("pipeline"),
+        "use-distributed-optimizer",
+        {"parallel.zero": 1},
+        when=lambda s: _zero(s) or (s.job.parallel.zero and s.get("training.optimizer") != "sgd"),
     ),
-    choice("attention-backend", "runtime.attention", {"unfused": "unfused"}),
+    Flag("num-distributed-optimizer-instances", _write_groups),
+    Flag("use-torch-fsdp2", read=_read_fsdp2),
+    *only(
+        lambda s: _zero(s) > 1,
+        "use-megatron-fsdp",
+        Flag("use-megatron-fsdp", lambda s: True),
+        Flag("data-parallel-sharding-strategy", lambda s: [*_STRATEGIES][_zero(s)], _read_strategy),
+        Flag("ckpt-format", lambda s: "fsdp_dtensor"),
+    ),
+]
+
+
+def _read_expert_tensor(found: Any, settings: Settings) -> Keys:
+    tensor = settings.count("tensor-model-parallel-size", 1)
+    return {"parallel.expert_tensor": settings.count("expert-tensor-parallel-size", tensor)}
+
+
+def _read_capacity(pads: Any, settings: Settings) -> Keys:
+    if (factor := settings.get(name := "moe-expert-capacity-factor")) and not (
+        pads and factor == 1
+    ):
+        settings.leave_out(
+            name, "Experts either take all their tokens, or are padded to a capacity of 1."
+        )
+    return {"runtime.routing": "padded"} if pads else {}
+
+
+def _aux_loss(source: SplitJob) -> float:
+    stated = source.get("training.aux_loss")
+    return float((source.shape.sizes.aux_loss if stated is None else stated) or 0)
+
+
+def _read_aux_loss(found: Any, settings: Settings) -> Keys:
+    kinds = settings.listed("moe-router-load-balancing-type") or ["aux_loss"]
+    weights = zip(kinds, settings.listed("moe-aux-loss-coeff"), strict=False)
+    return {
+        "training.aux_loss": next((x for kind, x in weights if x and "aux_loss" in str(kind)), None)
+    }
+
+
+_DISPATCHERS = {"alltoall": "all-to-all", "allgather": "all-gather", "flex": "deepep"}
+_EXPERTS: list[Flag[SplitJob]] = only(
+    lambda s: s.shape.moe,
+    "num-experts",
+    count("expert-model-parallel-size", "parallel.expert"),
+    Flag(
+        "expert-tensor-parallel-size", lambda s: s.job.parallel.expert_tensor, _read_expert_tensor
+    ),
+    choice(
+        "moe-token-dispatcher-type",
+        "runtime.expert_dispatch",
+        _DISPATCHERS | {"alltoall_seq": "all-to-all"},
+        absent="all-gather",
+    ),
+    # DeepEP sends the routing weights only in fp32.
+    Flag(
+        "moe-router-dtype", lambda s: "fp32" if s.job.runtime.expert_dispatch == "deepep" else None
+    ),
+    switch("moe-grouped-gemm", {"runtime.grouped_gemm": True}, {"runtime.grouped_gemm": False}),
+    switch("moe-router-force-load-balancing", {"runtime.routing": "balanced"}),
+    Flag(
+        "moe-expert-capacity-factor", lambda s: 1.0 if s.job.runtime.routing == "padded" else None
+    ),
+    Flag(
+        "moe-pad-expert-input-to-capacity",
+        lambda s: s.job.runtime.routing == "padded" or None,
+        _read_capacity,
+    ),
+    switch("overlap-moe-expert-parallel-comm", {"runtime.overlap.expert": True}),
+    Flag("moe-router-load-balancing-type", lambda s: "aux_loss" if _aux_loss(s) else "none"),
+    Flag("moe-aux-loss-coeff", lambda s: _aux_loss(s) or None, _read_aux_loss, is_vital=False),
 )
+
+
+def _is_bf16(source: SplitJob) -> bool:
+    return source.job.dtype == "bf16"
+
+
+def _is_fp8(source: SplitJob) -> bool:
+    return source.job.model.quantized == "fp8"
+
+
+def _is_fp16(source: SplitJob) -> bool:
+    return source.job.dtype == "fp16"
+
+
+def _recomputes(source: SplitJob, policy: str) -> bool:
+    return bool(source.get("training.recompute") == policy)
+
+
+def _write_modules(source: SplitJob) -> list[str] | None:
+    modules: list[str] = source.get("training.recompute_modules")
+    return modules if _recomputes(source, "selective") and modules != ["core_attn"] else None
+
+
+def _read_modules(found: Any, settings: Settings) -> Keys:
+    if settings.get("recompute-granularity") != "selective":
+        return {}
+    modules = settings.listed("recompute-modules") or ["core_attn"]
+    modules += ["moe"] * bool(settings.get("moe-layer-recompute") and "moe" not in modules)
+    if others := [str(each) for each in modules if each not in _MODULES]:
+        settings.leave_out("recompute-modules", f"There is no recompute of {', '.join(others)}.")
+    known = [each for each in modules if each in _MODULES]
+    if not known:
+        return {"training.recompute": "none"}
+    return {"training.recompute_modules": None if known == ["core_attn"] else known}
+
+
 # Most of these are written because Megatron's own default is another.
-_TRAINING = (
-    value("micro-batch-size", "batch.micro_batch_size"),
-    value("global-batch-size", "batch.global_size", write=lambda s: s.job.global_batch_size),
-    choice("optimizer", "training.optimizer", {"sgd": "sgd", "adamw": "adam"}, absent="adamw"),
+_TRAINING: list[Flag[SplitJob]] = [
+    count("seq-length", "batch.seq"),
+    count("micro-batch-size", "batch.micro_batch_size"),
+    Flag("global-batch-size", lambda s: s.job.global_batch_size),
+    Flag(
+        "mtp-num-layers",
+        lambda s: prediction_layers(s) or None,
+        lambda _, given: {"training.mtp_layers": given.count("mtp-num-layers", 0, least=0) or None},
+    ),
+    # It divides this among the layers, whose losses each count in full here.
+    Flag("mtp-loss-scaling-factor", lambda s: float(prediction_layers(s)) or None),
+    Flag(
+        "optimizer",
+        lambda s: "sgd" if s.get("training.optimizer") == "sgd" else "adam",
+        lambda name, _: {"training.optimizer": "sgd" if name == "sgd" else "adamw"},
+    ),
     Flag("sgd-momentum", lambda s: 0.0 if s.get("training.optimizer") == "sgd" else None),
-    value("lr", "training.lr", when=lambda s: s.states("training.lr")),
+    constant("lr", "training.lr", when=lambda s: s.states("training.lr")),
     Flag("lr-decay-style", lambda s: "constant" if s.states("training.lr") else None),
-    value(
+    constant(
         "weight-decay",
         "training.weight_decay",
         write=lambda s: s.get("training.decay_rate"),
@@ -217,81 +252,134 @@ _TRAINING = (
     Flag(
         "clip-grad",
         lambda s: s.get("training.clip_grad_norm") or 0.0,
-        lambda norm, _: {"training.clip_grad_norm": 1.0 if norm is None else float(norm) or None},
+        lambda _, settings: {"training.clip_grad_norm": settings.number("clip-grad", 1.0) or None},
+        is_vital=False,
     ),
-    value("initial-loss-scale", "training.loss_scale", when=_is_fp16),
-    Flag("hysteresis", lambda s: 1 if _is_fp16(s) else None),
     switch("calculate-per-token-loss", {"runtime.loss_scaling": "per-token"}),
     choice(
         "recompute-granularity", "training.recompute", {"selective": "selective", "full": "full"}
     ),
-    Flag("recompute-method", lambda s: "uniform" if _recomputes_blocks(s) else None),
-    Flag("recompute-num-layers", lambda s: 1 if _recomputes_blocks(s) else None),
-)
-ARGUMENTS = (*_MODEL, *_PARALLELISM, *_TRAINING)
+    Flag("recompute-modules", _write_modules, _read_modules),
+    Flag("recompute-method", lambda s: "uniform" if _recomputes(s, "full") else None),
+    Flag("recompute-num-layers", lambda s: 1 if _recomputes(s, "full") else None),
+]
 
 
-def spelled(settings: Settings) -> list[list[str]]:
-    """The words of each argument."""
-    return [
-        [f"--{name}"] if found is True else [f"--{name}", str(found)]
-        for name, found in settings.items()
-    ]
+def _gradients_in(dtype: str, name: str) -> Flag[SplitJob]:
+    return switch(name, {"runtime.gradient_dtype": dtype})
 
 
-def parsed(words: Sequence[str]) -> Settings:
+def _moment_dtype(source: SplitJob) -> str | None:
+    return source.job.runtime.moment_dtype
+
+
+def _narrows_moments(source: SplitJob) -> bool:
+    return _moment_dtype(source) not in (None, "fp32")
+
+
+def _read_moments(is_on: Any, settings: Settings) -> Keys:
+    first, second = (settings.meaning(f"exp-avg{x}-dtype", _FORMATS, "fp32") for x in ("", "-sq"))
+    if first != second or first == "fp8":
+        settings.leave_out("exp-avg-dtype", "Both moments have one format, of 16 bits or more.")
+    moments = "fp32" if "fp32" in (first, second) else second.replace("fp8", "bf16")
+    gradients = settings.meaning("main-grads-dtype", _FORMATS, "fp32")
+    keys = {"runtime.moment_dtype": moments, "runtime.gradient_dtype": gradients}
+    return {key: each for key, each in keys.items() if each != "fp32"}
+
+
+def _write_recipe(source: SplitJob) -> str:
+    """Megatron's own default is delayed scaling, which `tensorwise` stands for when read."""
+    return source.job.runtime.fp8_recipe or "tensorwise"
+
+
+_RECIPES = {each: each for each in ("tensorwise", "blockwise", "mxfp8")}
+_RECIPES |= dict.fromkeys(("delayed", "custom"), "tensorwise")
+_PRECISION: list[Flag[SplitJob]] = [
+    switch("bf16", {"model.dtype": "bf16"}, {"model.dtype": "fp32"}),
+    *only(
+        _is_bf16,
+        "bf16",
+        _gradients_in("bf16", "grad-reduce-in-bf16"),
+    ),
+    *only(
+        _is_fp16,
+        "fp16",
+        switch("fp16", {"model.dtype": "fp16"}),
+        constant("initial-loss-scale", "training.loss_scale"),
+        Flag("hysteresis", lambda s: 1),
+        _gradients_in("fp32", "accumulate-allreduce-grads-in-fp32"),
+    ),
+    *only(
+        _narrows_moments,
+        "use-precision-aware-optimizer",
+        Flag("use-precision-aware-optimizer", _narrows_moments, _read_moments),
+        Flag("exp-avg-dtype", _moment_dtype),
+        Flag("exp-avg-sq-dtype", _moment_dtype),
+    ),
+    *only(
+        _is_fp8,
+        "fp8-format",
+        Flag(
+            "fp8-format",
+            lambda s: "hybrid" if _write_recipe(s) == "tensorwise" else "e4m3",
+            lambda found, _: {"model.matmul_dtype": "fp8"},
+        ),
+        choice("fp8-recipe", "runtime.fp8_recipe", _RECIPES, absent="tensorwise")._replace(
+            write=_write_recipe
+        ),
+    ),
+]
+
+
+def _read_attention(found: Any, settings: Settings) -> Keys:
+    backends = dict.fromkeys(("auto", "flash", "fused"), True) | {"unfused": False, "local": False}
+    is_fused = settings.meaning("attention-backend", backends, "auto")
+    if not is_fused or (
+        settings.get("transformer-impl") == "local" and not settings.get("use-flash-attn")
+    ):
+        return {"runtime.attention": "unfused"}
     return {
-        word.removeprefix("--"): after.startswith("--") or after
-        for word, after in zip(words, [*words[1:], "--"], strict=True)
-        if word.startswith("--")
+        "runtime.attention": "flash-2" if settings.get("flash-attention-version") == 2 else None
     }
 
 
-def without_argument(sizes: Sizes, job: Job) -> dict[str, Any]:
-    """By dotted key, what no argument can say, or else something false."""
-    assert job.training
-    model, loss, scaling = job.model, job.training.loss, sizes.rope_scaling
-    gelus = ("gelu", "gelu_tanh") if sizes.ffn_bias else ("gelu",)  # tanh is its fused bias + GELU
-    activations = ("silu",) if _is_gated(sizes) else gelus
-    dropouts_differ = model.dropout is None and sizes.embedding_dropout != sizes.residual_dropout
-    parts = special_parts(sizes, job.batch.seq or 0)
-    of_sizes: dict[str, object] = {
-        "family": parts or not _has_plain_blocks(sizes),
-        "activation": sizes.activation not in activations,
-        "output_bias": sizes.output_bias != sizes.ffn_bias,
-        "qkv_bias": sizes.ffn_bias and not sizes.qkv_bias,
-        "embedding_dropout": dropouts_differ,
-        "distinct_blocks": sizes.distinct_blocks not in (None, sizes.layers),
-        "extra_heads": sizes.extra_heads,
-        "padding_index": model.transformer and sizes.padding_index is not None,
-        "rope_theta": (sizes.rope_theta or 0) % 1,
-    }
-    if scaling and scaling.kind == "linear":
-        of_sizes["rope_scaling.factor"] = scaling.factor % 1
-    elif scaling and scaling.kind != "llama3":
-        of_sizes["rope_scaling.kind"] = True
-    elif scaling:
-        for name, only in _LLAMA3_SCALING.items():
-            of_sizes[f"rope_scaling.{name}"] = getattr(scaling, name) != only
-    beside = {
-        "family": f", with its {' and '.join(parts)}" if parts else "",
-        "activation": "" if sizes.ffn_bias or _is_gated(sizes) else " without ffn_bias",
-        "output_bias": f" beside ffn_bias {sizes.ffn_bias}",
-        "qkv_bias": f" beside ffn_bias {sizes.ffn_bias}",
-        "embedding_dropout": f" beside residual_dropout {sizes.residual_dropout}",
-    }
-    faults = {
-        f"model.transformer.{key}" if model.transformer else "model.huggingface": (
-            f"{key} {attrgetter(key)(sizes)}{beside.get(key, '')}".lower()
-        )
-        for key, applies in of_sizes.items()
-        if applies
-    }
-    return faults | {
-        "model.lora": model.lora and "adapters",
-        "training.mtp_layers": job.training.mtp_layers and "multi-token prediction",
-        "model.frozen": model.frozen and "frozen weights",
-        "model.dtype": model.dtype == "fp64" and "fp64",
-        "training.loss.op": loss.op != "cross_entropy" and f"a {loss.op} loss",
-        "training.loss.output": loss.output not in (None, "head") and "a loss before the head",
-    }
+def _read_loss_kernel(is_fused: Any, settings: Settings) -> Keys:
+    if is_fused and settings.get("cross-entropy-fusion-impl") == "te":
+        return {"runtime.cross_entropy": "fused"}
+    if is_fused:
+        reason = "The native fusion is costed as the plain loss, whose fp32 logits it also keeps."
+        settings.leave_out("cross-entropy-loss-fusion", reason)
+    return {}
+
+
+def _captures_step(source: SplitJob) -> bool:
+    """Only a graph of the whole step can hold recomputed blocks."""
+    return _recomputes(source, "full")
+
+
+_KERNELS: list[Flag[SplitJob]] = [
+    Flag(
+        "attention-backend",
+        lambda s: {"unfused": "unfused", "flash-2": "flash"}.get(s.job.runtime.attention),
+        _read_attention,
+    ),
+    Flag("flash-attention-version", lambda s: 2 if s.job.runtime.attention == "flash-2" else None),
+    Flag("cross-entropy-loss-fusion", read=_read_loss_kernel),
+    *only(
+        lambda s: s.job.runtime.cuda_graphs,
+        "cuda-graph-impl",
+        value(
+            "cuda-graph-impl",
+            "runtime.cuda_graphs",
+            write=lambda s: "full_iteration" if _captures_step(s) else "transformer_engine",
+            kind=lambda settings, name: True,
+        ),
+        switch("no-check-for-nan-in-loss-and-grad", {}, when=_captures_step),
+        # How many tokens an expert takes is known only as the step runs.
+        Flag(
+            "cuda-graph-modules",
+            lambda s: ["attn"] if s.shape.moe and s.job.runtime.routing != "padded" else None,
+        ),
+    ),
+]
+ARGUMENTS = (*_PRECISION, *_PARALLELISM, *_EXPERTS, *_TRAINING, *_KERNELS)

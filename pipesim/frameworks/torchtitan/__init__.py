@@ -9,12 +9,16 @@ from pipesim.frameworks.base import (
     EITHER,
     NEVER,
     Framework,
+    Launch,
     Overlaps,
     Refusal,
+    Rule,
     Ties,
+    broken,
     key_head_limits,
 )
 from pipesim.frameworks.pytorch import FRAMEWORK as PYTORCH
+from pipesim.frameworks.torchtitan import config, launch
 from pipesim.frameworks.torchtitan.kernels import kernels
 from pipesim.frameworks.torchtitan.split import blocks_by_stage
 from pipesim.hardware.device import Device
@@ -36,6 +40,11 @@ class Torchtitan(Framework):
     schedules = PYTORCH.schedules
     recompute_policies = ("none", "selective-op", "full")
     device_kinds = ("gpu", "cpu")
+    optional_axes = ("context", "expert", "shard")
+    has_export = True
+    flags = config.CONFIG
+    exported_switches: ClassVar = launch.SWITCHES
+    newer_switches = launch.NEWER_SWITCHES
     fixes: ClassVar = {
         "tie-gradient-not-reduced": "torchtitan cannot tie weights across stages. Set "
         "enable_weight_tying = False in the flavor, or pipeline_parallel_degree = 1.",
@@ -87,7 +96,7 @@ class Torchtitan(Framework):
     def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         yield from key_head_limits(job, graph)
         yield from self.recompute_limits(job)
-        yield from (Refusal(key, reason) for key, broken, reason in _rules(job, graph) if broken)
+        yield from broken(_rules(job, graph))
         yield from super().parallelism_limits(job, graph)
 
     def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
@@ -98,19 +107,32 @@ class Torchtitan(Framework):
     def overlaps(self, job: Job) -> Overlaps:
         pairs = self.pairs_passes(entry_for(job.pipeline.schedule)) and not _recomputes(job)
         return {
-            "tensor": EITHER if job.parallel.sequence else NEVER,
+            "tensor": EITHER if job.parallel.sequence and job.runtime.compile else NEVER,
             "data": ALWAYS,
             "pipeline": ALWAYS,
             "expert": EITHER if pairs else NEVER,
         }
+
+    def defects(self, job: Job) -> Iterator[str]:
+        has_masters = job.training and job.training.master_weights and job.dtype == "bf16"
+        if has_masters and job.weight_replicas == 1 and job.world_size > 1:
+            yield (
+                "With one replica there is no FSDP, and torchtitan v0.2.2 then computes in fp32. "
+                "The figures are for later releases, which keep bf16."
+            )
+
+    def inexpressible(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
+        return launch.inexpressible(job, graph)
+
+    def launch(self, job: Job, partition: Partition) -> Launch:
+        return launch.launch(job, partition)
 
 
 def _recomputes(job: Job) -> bool:
     return bool(job.stated.training and job.stated.training.recompute != "none")
 
 
-def _rules(job: Job, graph: Graph | None) -> Iterator[tuple[str, object, str]]:
-    """Each rule's key, whether the job breaks it, and why."""
+def _rules(job: Job, graph: Graph | None) -> Iterator[Rule]:
     parallel, training = job.parallel, job.training
     yield "model.dtype", job.dtype not in ("bf16", "fp32"), "it computes in bf16 or fp32"
     yield (
@@ -128,7 +150,24 @@ def _rules(job: Job, graph: Graph | None) -> Iterator[tuple[str, object, str]]:
         not parallel.zero and job.trains and (parallel.context > 1 or parallel.expert > 1),
         "it has context and expert ranks only under FSDP. Use `parallel.zero: 3`",
     )
+    is_replicated = job.trains and job.replicas > 1 and (not parallel.zero or job.zero_ranks == 1)
+    yield (
+        "parallel.zero",
+        is_replicated and job.world_size > job.replicas,
+        "in v0.2.2, its DDP combines with no other parallelism. Use `parallel.zero: 3`",
+    )
+    yield (
+        "runtime.fp8_recipe",
+        job.runtime.fp8_recipe == "blockwise",
+        "it has no blockwise fp8_recipe. Use tensorwise, rowwise or mxfp8",
+    )
     if graph and graph.expert_weights:
+        yield (
+            "runtime.expert_dispatch",
+            job.runtime.expert_dispatch == "deepep"
+            and (parallel.expert == 1 or parallel.expert_tensor > 1),
+            "its deepep needs whole experts on several ranks. Use all-to-all",
+        )
         yield (
             "parallel.expert_tensor",
             parallel.expert_tensor not in (1, parallel.tensor),

@@ -1,0 +1,137 @@
+"""A job as the arguments of pretrain_gpt.py, and what those cannot say."""
+
+import shlex
+from collections.abc import Iterator
+
+from pipesim.errors import ScenarioError
+from pipesim.frameworks import flags
+from pipesim.frameworks.base import Launch, Refusal, Rule
+from pipesim.frameworks.megatron.arguments import ARGUMENTS, zero_stage
+from pipesim.frameworks.megatron.model import MODEL, read_model
+from pipesim.frameworks.megatron.spellings import canonical, spelled
+from pipesim.frameworks.megatron.stages import layout
+from pipesim.frameworks.shape import Shape, beyond_a_language_model, unsaid
+from pipesim.hardware.cluster import devices_of
+from pipesim.job import Job
+from pipesim.model.graph import Graph
+from pipesim.partition.stages import Partition
+
+_BLACKWELL = 10
+"""Its compute capability."""
+
+
+SWITCHES = {
+    "runtime.decayed_weights": ("matrices",),
+    "runtime.context_loss": ("global", "per-shard"),
+    "runtime.attention": ("flash", "flash-2", "unfused"),
+    "runtime.cuda_graphs": (False, True),
+    "runtime.gradient_dtype": (None, "fp32", "bf16", "fp16"),
+    "runtime.moment_dtype": (None, "fp32", "bf16", "fp16"),
+    "runtime.fp8_recipe": (None, "tensorwise", "blockwise", "mxfp8"),
+    "runtime.context_exchange": ("ring", "all-to-all", "all-gather"),
+    "runtime.routing": ("learned", "balanced", "padded"),
+    "runtime.expert_dispatch": ("all-to-all", "all-gather", "deepep"),
+    "runtime.grouped_gemm": (True, False),
+}
+
+
+def launch(job: Job, partition: Partition) -> Launch:
+    shape = flags.SplitJob(job, partition).shape
+    groups = spelled(flags.written(MODEL, shape) | flags.write(ARGUMENTS, job, partition))
+    environment = _environment(job)
+    exports = [f"# Before launching: export {name}={to}\n" for name, to in environment.items()]
+    words = [word for group in groups for word in group]
+    settings = {
+        "world_size": job.world_size,
+        "layout": layout(partition),
+        "arguments": words,
+        "environment": environment,
+    }
+    text = " \\\n".join(map(shlex.join, groups)) + "\n" + "".join(exports)
+    return Launch(text, settings, [*_notes(shape, words)])
+
+
+def _notes(shape: Shape, words: list[str]) -> Iterator[str]:
+    if shape.sizes.padding_index is not None:
+        yield "Megatron's embedding has no padding row: that token trains as the others do."
+    if "--moe-aux-loss-coeff" in words:
+        yield (
+            "Megatron adds a balancing loss for each expert layer, where transformers has one for "
+            "all, so the same weight pulls by another amount."
+        )
+
+
+def _environment(job: Job) -> dict[str, str]:
+    """Megatron asserts both: one connection for tensor or context ranks, and more for FSDP."""
+    if zero_stage(job) > 1:
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}  # CUDA's default
+    if job.hides_dispatch:
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}  # as it advises, or the streams take turns
+    is_blackwell = all(each.compute_capability >= _BLACKWELL for each in devices_of(job.hardware))
+    if job.parallel.ranks_per_layer > 1 and not is_blackwell:
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    return {}
+
+
+def inexpressible(job: Job, graph: Graph | None) -> Iterator[Refusal]:
+    if not graph or not graph.family or graph.family.is_encoder or job.training is None:
+        key = "model.transformer.family" if job.model.transformer else f"model.{job.model.source}"
+        reason = "Megatron's arguments describe the training of a decoder, as of a GPT or a Llama."
+        yield Refusal(key if job.training else "training", reason)
+        return
+    shape = Shape.of(job, graph)
+    for key, what in (*_unsaid_sizes(job, shape), *beyond_a_language_model(job)):
+        yield Refusal(key, f"Megatron has no argument for {what}.")
+    for key, applies, reason in _unsaid_switches(job, shape):
+        if applies:
+            yield Refusal(key, f"Megatron {reason}.")
+
+
+def _unsaid_sizes(job: Job, shape: Shape) -> Iterator[tuple[str, str]]:
+    settings = canonical(flags.written(MODEL, shape) | {"seq-length": shape.seq})
+    try:
+        said = Shape.from_keys(read_model(settings), shape.seq)
+    except ScenarioError as error:  # as when a factor below 1 is rounded down
+        yield f"model.{job.model.source}", f"this model ({error})"
+    else:
+        yield from unsaid(job, shape, said)
+
+
+def _unsaid_switches(job: Job, shape: Shape) -> Iterator[Rule]:
+    assert job.training
+    runtime, each_round = job.runtime, job.batch.batches_per_step or 1
+    yield "model.dtype", job.dtype == "fp64", "has no argument for fp64"
+    yield (
+        "batch.rounds",
+        job.batch.rounds > 1 and job.pipeline_ranks > 1,
+        f"runs its pipeline once in a step. Use 1 round of {each_round * job.batch.rounds}",
+    )
+    is_global = runtime.loss_scaling == "per-token" or job.parallel.context == 1
+    yield (
+        "runtime.context_loss",
+        runtime.states("context_loss") and (runtime.context_loss == "global") != is_global,
+        "counts the context ranks' targets together with `loss_scaling: per-token`, and only then",
+    )
+    yield "model.matmul_dtype", job.model.quantized not in (None, "fp8"), "is exported only in fp8"
+    has_yarn = shape.get("rope_scaling.kind") == "yarn" and not shape.attention.latent
+    yield (
+        "training.mtp_layers" if job.training.mtp_layers else "model.transformer.extra_heads",
+        (job.training.mtp_layers or shape.sizes.extra_heads)
+        and (has_yarn or not shape.family.rotary),
+        "has multi-token prediction only with plain rotary positions",
+    )
+    yield (
+        "runtime.gradient_dtype",
+        runtime.gradient_dtype not in (None, "fp32", job.dtype),
+        "keeps gradients in fp32, or in the model's format",
+    )
+    yield (
+        "runtime.moment_dtype",
+        runtime.moment_dtype not in (None, "fp32") and job.training.optimizer == "sgd",
+        "narrows only Adam's moments",
+    )
+    yield (
+        "runtime.fp8_recipe",
+        runtime.fp8_recipe and job.model.matmul_dtype != "fp8",
+        "takes a recipe only for fp8 matmuls",
+    )

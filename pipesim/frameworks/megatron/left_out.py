@@ -1,0 +1,70 @@
+"""Arguments that change a job's time, memory or weights, and that no scenario key expresses."""
+
+from pipesim.frameworks.settings import NOT_OFFLOADED, Settings, Unknown, typed
+
+_REASONS = {
+    "The blocks are plain attention and feed-forward ones here.": (
+        *("hybrid-layer-pattern", "hybrid-override-pattern", "experimental-attention-variant"),
+        *("heterogeneous-layers-config-path", "enable-mhc-connections", "attention-output-gate"),
+        *("moe-latent-size", "spec", "yaml-cfg", "retro-add-retriever"),
+    ),
+    "No family has this part.": (
+        *("embed-layernorm", "xielu", "apply-residual-connection-post-layernorm"),
+        *("mtp-use-repeated-layer", "fp32-residual-connection"),
+    ),
+    NOT_OFFLOADED: (
+        *("optimizer-cpu-offload", "cpu-offloading-num-layers", "cpu-optimizer"),
+        *("fine-grained-activation-offloading", "checkpoint-in-cpu", "moe-paged-stash"),
+    ),
+    "Each tensor rank keeps a recomputed block's whole input here.": (
+        *("distribute-saved-activations", "distribute-checkpointed-activations"),
+        "partition-activations",
+    ),
+    "The schedule is the plain one here.": (
+        *("defer-embedding-wgrad-compute", "delay-wgrad-compute", "enable-zbh1-pipeline"),
+        *("overlap-param-gather-with-optimizer-step", "moe-shared-expert-overlap"),
+    ),
+    "Ranks fill the nodes in the order tensor, context, data, pipeline here.": (
+        "use-tp-pp-dp-mapping",
+    ),
+    "Every sequence is shared by all context ranks, and is whole on them here.": (
+        *("hybrid-context-parallel", "ds-sequence-parallel-fpdt", "mlp-chunks-for-training"),
+    ),
+    "Weights are stored and gathered in 16 bits here.": ("fp8-param-gather", "fp4-param-gather"),
+    "Every block has the same number format here.": ("first-last-layers-bf16",),
+    "Training in fp4 is not modelled, so the matmuls take 16 bits.": ("fp4-format",),
+    "Attention spans the whole sequence here, so packed documents run faster than estimated.": (
+        "dataloader-inter-document-masking",
+    ),
+    "Weights are sharded only over the tensor ranks and by ZeRO here.": (
+        *("gtp-weight-remat-size", "expert-gtp-weight-remat-size", "enable-full-sharding-in-hsdp"),
+    ),
+    "The batch is at its final size here.": ("rampup-batch-size", "step-batch-size-schedule"),
+    "All weights train here.": ("freeze-all-layers",),
+    "The sizes are the arguments' here, and not the checkpoint's.": ("use-checkpoint-args",),
+}
+_IDLE = {
+    "cpu-offloading-num-layers": 0,
+    **dict.fromkeys(("mlp-chunks-for-training", "gtp-weight-remat-size"), 1),
+    "expert-gtp-weight-remat-size": 1,
+}
+"""The values with which these do nothing."""
+
+
+def leave_out_the_rest(settings: Settings) -> None:
+    for reason, names in _REASONS.items():
+        for name in names:
+            if name in settings and (
+                name not in _IDLE or typed(settings.given[name]) != _IDLE[name]
+            ):
+                settings.leave_out(name, reason)
+    if settings.get("optimizer", "adam") not in ("adam", "sgd"):
+        settings.leave_out("optimizer", "Its state and its update are Adam's here.")
+    if settings.get("position-embedding-type") in ("alibi", "relative"):
+        settings.leave_out("position-embedding-type", "The scores get no bias here.")
+    ranks = settings.count("pipeline-model-parallel-size", 1)
+    if settings.get(name := "microbatch-group-size-per-virtual-pipeline-stage", ranks) != ranks:
+        settings.leave_out(name, "A group has one micro-batch for each rank here.")
+    for name, found in settings.given.items():
+        if isinstance(found, list) and isinstance(found[-1], Unknown) and "path" not in name:
+            settings.notes.append(f"Any arguments in {found[-1]}, after --{name}, are not read.")
