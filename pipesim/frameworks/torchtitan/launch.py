@@ -139,8 +139,8 @@ def _rules(job: Job, shape: Shape, flavor: Flavor) -> Iterator[Rule]:
     yield (
         "parallel.pipeline",
         job.pipeline_ranks > 1 and flavor.model in ("qwen3", "gpt_oss"),
-        f"has no pipeline for {flavor.model}. Of its models, only llama3, llama4 and deepseek_v3 "
-        "have one, and llama3 has no experts, QK norm, tied head or head_width of its own",
+        f"has no pipeline for {flavor.model}, its model for this family. Its llama3 has one, "
+        "but no experts, QK norm, tied head or head_width of its own",
     )
     has_flex_attention = flavor.name in ("16B", "236B", "671B") or flavor.name.endswith("irope")
     yield (
