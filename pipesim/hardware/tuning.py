@@ -64,7 +64,7 @@ class Tuning(Section):
     @classmethod
     def _from_first_release(cls, stated: Any) -> Any:
         """Device files of 0.1.0 give the softmax as extra head width. They keep their rate on
-        heads of 128, of which `softmax_s` now takes a fifth."""
+        heads of 128, of which `softmax_s` now takes a sixth."""
         if not isinstance(stated, dict):
             return stated
         width, efficiency = stated.get("attention_softmax"), stated.get("attention_efficiency")
@@ -72,7 +72,7 @@ class Tuning(Section):
             return stated
         rest = {name: value for name, value in stated.items() if name != "attention_softmax"}
         share = efficiency * 128 / (128 + max(0, width))
-        return rest | {"attention_efficiency": min(1.0, share / 0.8)}
+        return rest | {"attention_efficiency": min(1.0, share * 6 / 5)}
 
 
 @cache
