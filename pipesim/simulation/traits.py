@@ -24,6 +24,7 @@ def _features(costs: LayerCosts) -> Iterator[str]:
     runtime, ranks = job.runtime, costs.ranks
     name = str(job.pipeline.schedule)
     schedule = name if name in SCHEDULES else "an unnamed schedule"
+    attention = "flash" if runtime.attention == "fused" else runtime.attention
     applies = {
         INFERENCE: not job.trains,
         NO_TRANSFORMER: not graph.family,
@@ -43,7 +44,7 @@ def _features(costs: LayerCosts) -> Iterator[str]:
         "tensor parallelism": parallel.tensor > 1,
         "tensor parallelism across nodes": any(each.rings["tp"].nodes > 1 for each in ranks),
         "several nodes": costs.cluster.mesh.world_size > costs.cluster.devices_per_node,
-        f"{runtime.attention} attention": graph.family,
+        f"{attention} attention": graph.family,
         "a chunked loss": runtime.cross_entropy == "chunked",
         "torch.compile": runtime.compile,
         "CUDA graphs": runtime.cuda_graphs,
