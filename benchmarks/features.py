@@ -162,6 +162,27 @@ def output(option, name, scale):
     return ["run", "s.yaml", f"--{option}", name], statement
 
 
+def importing(name, text):
+    Path(name).write_text(text)
+    return ["import", name], f"pipesim.import_job({name!r})"
+
+
+def import_script(scale):
+    lines = (f'[ $((n % 2)) = 0 ] && DATA_{n}="$ROOT/shard-{n}"\n' for n in range(300 * scale))
+    script = (ROOT / "tests/importing/jobs/llama.slurm").read_text()
+    return importing("train.sh", "".join(lines) + script)
+
+
+def import_log(scale):
+    sizes = {"num_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "seq_length": 2048}
+    sizes |= {"max_position_embeddings": 2048, "vocab_size": 32000, "micro_batch_size": 1}
+    sizes |= {"global_batch_size": 64, "world_size": 8, "pipeline_model_parallel_size": 8}
+    lines = ["--- arguments ---", *(f"  {name} ... {size}" for name, size in sizes.items())]
+    step = " iteration 9/ 99 | elapsed time per iteration (ms): 3917.1 | global batch size: 64 |"
+    lines += ["--- end of arguments ---", *[step + " lm loss: 9.5E+00 |" * 8] * 20_000 * scale]
+    return importing("train.log", "\n".join(lines))
+
+
 FEATURES = {
     "loading": loading,
     "explicit layers": explicit_layers,
@@ -178,6 +199,8 @@ FEATURES = {
     "plan": plan,
     "sweep": sweep,
     "calibrate": calibrate,
+    "import script": import_script,
+    "import log": import_log,
     "report": partial(output, "report", "r.html"),
     "trace": partial(output, "trace", "t.json"),
 }

@@ -20,3 +20,5 @@ TRACE_EVENTS = 20_000_000
 """In one file: operators, annotations, launches and kernels."""
 TRACE_NAMES = 1_000_000
 TRACE_EVENT_BYTES = 16 * 2**20
+SCRIPT_STEPS = 100_000
+"""In following a launch script: commands, and the text that they build."""

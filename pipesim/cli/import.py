@@ -14,23 +14,43 @@ from pipesim.errors import ScenarioError
 @click.option("-o", "--output", metavar="FILE", help="Write the scenario here.")
 @click.option("--devices", type=click.IntRange(1), metavar="N", help="The job's count of devices.")
 @click.option("--device", metavar="PRESET", help="The job's device. Default: its own, or h100-sxm.")
+@click.option("--vocab", type=click.IntRange(1), metavar="N", help="The tokenizer's vocabulary.")
+@click.option(
+    "--var",
+    "assignments",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Fix a variable of the script, or with a number as its name, an argument.",
+)
 @json_option
 def command(
     files: tuple[str, ...],
     output: str | None,
     devices: int | None,
     device: str | None,
+    vocab: int | None,
+    assignments: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Write the scenario that replays torch.profiler traces.
+    """Write the scenario of a launch script, log, config or traces.
 
-    Give each rank's trace, or their folder. With the job's scenario too, its layers get the
-    measured times, and `plan` can split them anew.
+    Give Megatron's script or log, torchtitan's TOML or printed config, or torch.profiler's trace
+    of each rank. Traces beside a job give its layers the measured times. Nothing is executed.
     """
+    if malformed := [each for each in assignments if "=" not in each]:
+        raise ScenarioError(f"--var {malformed[0]!r} is not of the form NAME=VALUE.")
+    variables = {name: value for name, _, value in (each.partition("=") for each in assignments)}
     if output and os.path.realpath(output) in map(os.path.realpath, files):
         raise ScenarioError(f"{output} is one of the files to import. Name another --output.")
     with progress_bar() as progress:
-        imported = pipesim.import_job(files, devices=devices, device=device, progress=progress)
+        imported = pipesim.import_job(
+            files,
+            devices=devices,
+            device=device,
+            vocab=vocab,
+            variables=variables,
+            progress=progress,
+        )
     if output:
         imported.save(output)
     if as_json:

@@ -1,58 +1,53 @@
 """`import_job`: tells what each file is, and hands it to its reader."""
 
-import io
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
-
-from ruamel.yaml import YAML
 
 from pipesim import limits
 from pipesim.api import load
 from pipesim.errors import ScenarioError
 from pipesim.files import write_text
+from pipesim.importing import jobs
+from pipesim.importing.sources import Sources, sort_files
 from pipesim.importing.traces.fitting import StageComparison, as_traced, compared, fitted
 from pipesim.importing.traces.replay import Replay, replay
 from pipesim.importing.traces.stream import is_trace
+from pipesim.importing.writing import scenario_text
 from pipesim.progress import Progress, silent
 from pipesim.results import Result
 from pipesim.scenario import Scenario
-from pipesim.scenario.document import Document
 from pipesim.scenario.units import format_seconds
 from pipesim.simulation.estimate import Estimate
 
 File = str | os.PathLike[str]
 
-_DEVICE = "h100-sxm"
 _TRUSTED_ERROR = 0.05
-_SCENARIO_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 @dataclass(kw_only=True)
 class ImportedJob(Result):
     scenario: dict[str, Any]
     """As `load` takes it."""
-    steps_s: list[float]
-    """The traced steps that were used."""
-    measured_step_time_s: float
-    replayed_step_time_s: float
-    predicted_step_time_s: float | None
-    """By the job alone, if one was given."""
-    stages: list[StageComparison]
-    ranks: list[int]
-    """The global rank of each device."""
     notes: list[str]
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The job's flags that matter and that pipesim cannot express, each with the reason."""
+    steps_s: list[float] = field(default_factory=list)
+    """The traced steps that were used. This and what follows come from traces alone."""
+    measured_step_time_s: float | None = None
+    replayed_step_time_s: float | None = None
+    predicted_step_time_s: float | None = None
+    """By the job alone, if one was given."""
+    stages: list[StageComparison] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+    """The global rank of each device."""
 
     def save(self, path: File) -> None:
-        text = io.StringIO()
-        text.writelines(f"# {note}\n" for note in self.notes)
-        writer = YAML(typ="safe", pure=True)
-        writer.representer.sort_base_mapping_type_on_output, writer.width = False, 100
-        writer.dump(self.scenario, text)
-        write_text(Path(path), text.getvalue())
+        notes = [*self.notes, *self.warnings]
+        write_text(Path(path), scenario_text(self.scenario, notes, self.left_out))
 
 
 def import_job(
@@ -60,34 +55,57 @@ def import_job(
     *,
     devices: int | None = None,
     device: str | None = None,
+    vocab: int | None = None,
+    variables: Mapping[str, object] | None = None,
     progress: Progress = silent,
 ) -> ImportedJob:
-    """The scenario of torch.profiler traces, or of folders of them.
+    """The scenario of a job's launch scripts, log or config, or of its torch.profiler traces.
 
-    With a scenario among the files, that job with the measured times. `devices` and `device`
-    then replace its `hardware.count` and `hardware.device`.
+    Nothing is executed. `devices`, `device` and `vocab` supply or replace what the files say, and
+    `variables` fixes those of a script. Traces beside a job or a scenario give it their times.
     """
-    traces, jobs = list[Path](), list[Path]()
+    traces, others = list[Path](), list[Path]()
     for path in _files([files] if isinstance(files, str | os.PathLike) else files):
-        (traces if is_trace(path) else jobs).append(path)
-    scenarios = [_job(path) for path in jobs]
-    if len(jobs) > 1:
-        raise ScenarioError(f"{jobs[0]} and {jobs[1]} are both scenarios. Give one.")
+        (traces if is_trace(path) else others).append(path)
+    sources = sort_files(others)
+    pinned = {str(name): str(value) for name, value in (variables or {}).items()}
+    job = _job(sources, jobs.Options(devices, device, vocab, pinned))
+    if job and not traces:
+        return job
     if not 0 < len(traces) <= limits.TRACE_FILES:
         message = f"found {len(traces):,} traces, but this takes 1 to {limits.TRACE_FILES:,}."
         raise ScenarioError(f"{message} Give torch.profiler's trace of each rank.")
     replayed = replay(traces, progress)
-    if not scenarios:
-        result = _result(replayed, replayed.estimate, replayed.keys)
-        if devices or device:
-            result.warnings.append("Traces need no device or count of devices, so none is used.")
-        return result
-    with scenarios[0].locating_errors():
-        hardware = {"count": devices, "device": device or scenarios[0].hardware.device or _DEVICE}
-        stated = {key: value for key, value in hardware.items() if value is not None}
-        predicted = as_traced(scenarios[0].updated(hardware=stated), replayed)
+    if job:
+        result = _with_traced_times(load(job.scenario), replayed, devices, device)
+        notes, warnings = job.notes + result.notes, job.warnings + result.warnings
+        return replace(result, notes=notes, warnings=warnings, left_out=job.left_out)
+    if sources.scenarios:
+        return _with_traced_times(load(sources.scenarios[0]), replayed, devices, device)
+    result = _result(replayed, replayed.estimate, replayed.keys)
+    if devices or device:
+        result.warnings.append("Traces need no device or count of devices, so none is used.")
+    return result
+
+
+def _job(sources: Sources, options: jobs.Options) -> ImportedJob | None:
+    """Of the files that are neither traces nor a scenario, if there are any."""
+    has_job = sources != Sources(sources.scenarios)
+    if len(sources.scenarios) + has_job > 1:
+        message = f"{sources.scenarios[0]} is a scenario, and another file is a job too."
+        raise ScenarioError(f"{message} Give one.")
+    return ImportedJob(**jobs.read(sources, options)._asdict()) if has_job else None
+
+
+def _with_traced_times(
+    scenario: Scenario, replayed: Replay, devices: int | None, device: str | None
+) -> ImportedJob:
+    with scenario.locating_errors():
+        hardware: dict[str, Any] = {"count": devices} if devices else {}
+        hardware["device"] = device or scenario.hardware.device or jobs.DEFAULT_DEVICE
+        predicted = as_traced(scenario.updated(hardware=hardware), replayed)
         estimate = fitted(predicted, replayed)
-        job = scenarios[0].updated(hardware=stated, variation=estimate.scenario.variation.given())
+        job = scenario.updated(hardware=hardware, variation=estimate.scenario.variation.given())
     return _result(replayed, estimate, _as_far_as_needed(job, estimate).stated(), predicted)
 
 
@@ -109,18 +127,6 @@ def _files(files: Iterable[File]) -> Iterator[Path]:
         inside = sorted(path.glob("*.json*")) if os.path.isdir(path) else [path]  # noqa: PTH112
         paths += [each for each in inside if each is path or (each.is_file() and is_trace(each))]
     return iter({path.absolute(): path for path in paths}.values())
-
-
-def _job(path: Path) -> Scenario:
-    """Any file that is no trace."""
-    if path.suffix.lower() in _SCENARIO_SUFFIXES and path.stat().st_size <= limits.FILE_BYTES:
-        content = Document.read(path).parse()
-        if isinstance(content, dict) and "model" in content:
-            return load(path)
-    raise ScenarioError(
-        f"{path} is neither a torch.profiler trace nor a scenario. Launch scripts, logs and "
-        "frameworks' configs cannot be imported; `pipesim init` writes a scenario to start from."
-    )
 
 
 def _result(

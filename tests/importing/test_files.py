@@ -74,4 +74,4 @@ def test_the_command_writes_the_scenario_and_spares_its_input(traces, tmp_path):
     assert "one of the files" in run(*traces, "--output", traces[0]).output
     script.write_text("torchrun pretrain_gpt.py")
     refusal = run(script)
-    assert (refusal.exit_code, "Launch scripts" in refusal.output) == (2, True)
+    assert (refusal.exit_code, "starts no training" in refusal.output) == (2, True)

@@ -1,9 +1,10 @@
 """Kernels on streams, a host that runs ahead, replicas, and clocks that differ."""
 
 import json
+from itertools import count
 
 import pytest
-from gpu_traces import planted, write_traces
+from gpu_traces import Recorder, planted, write_traces
 
 import pipesim
 from pipesim.report.summary import advice
@@ -79,3 +80,16 @@ def test_an_annotated_pass_without_work_takes_no_time(tmp_path):
     (tmp_path / "rank-1.json").write_text(json.dumps(trace))
     forward_s = pipesim.import_job(tmp_path).stages[1].measured_forward_s
     assert forward_s == pytest.approx(FORWARD_S[1] * 3 / 4, rel=1e-3)
+
+
+def test_an_all_to_all_that_only_nccl_annotates_is_no_send(tmp_path):
+    write_traces(tmp_path, [planted("1f1b", FORWARD_S[:1], 1, 1)])
+    expected = pipesim.import_job(tmp_path).scenario
+    trace = json.loads((tmp_path / "rank-0.json").read_text())
+    recorder = Recorder(1e9)
+    recorder.ids, recorder.host_us = count(10_000), 500
+    recorder.add("user_annotation", "nccl:all_to_all", 500, 4)
+    recorder.launch(None, "ncclKernel_SendRecv_RING_SIMPLE_Sum_int8_t", 600, 700)
+    trace["traceEvents"] += recorder.events
+    (tmp_path / "rank-0.json").write_text(json.dumps(trace))
+    assert pipesim.import_job(tmp_path).scenario == expected

@@ -39,7 +39,7 @@ _NAMES = {
     Role.BACKWARD: r"autograd::engine::evaluate_function",
     Role.POST: r"c10d::(send|recv)|nccl:(send|recv)",
     Role.TRANSFER: r"gloo:(send|recv)|.*[nr]ccl\w*Kernel_SendRecv",
-    Role.ALL_TO_ALL: r"_?c10d\w*::all_?to_?all",
+    Role.ALL_TO_ALL: r"(_?c10d\w*:|nccl):all_?to_?all",
     Role.COLLECTIVE: r"_?c10d(_functional)?::|record_param_comms|gloo:|(void )?[nr]ccl",
     Role.STEP: r"ProfilerStep#\d{1,18}$",
     Role.ACTION: r"PP:|(Forward|Backward) \d{1,9}$",
@@ -192,7 +192,8 @@ def _sorted_out(rows: Array, roles: Array) -> tuple[Events, Events, Events, Arra
     # All-to-all and ring attention use the kernel of a send, but from inside an operator.
     computing = host.of(Role.COMPUTE, Role.BACKWARD)
     transfers = kernels.of(Role.TRANSFER)
-    transfers = transfers[~computing.joined(host.of(Role.ALL_TO_ALL)).cover(transfers.issued_s)]
+    all_to_alls = events((category < _LAUNCH) & (role == Role.ALL_TO_ALL))
+    transfers = transfers[~computing.joined(all_to_alls).cover(transfers.issued_s)]
     work = kernels.of(Role.COMPUTE)
     bare = work[~computing.cover(work.issued_s)]  # as Triton and CUDA graphs launch them
     host = computing.joined(host.of(Role.POST))

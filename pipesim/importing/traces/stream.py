@@ -1,48 +1,29 @@
 """A Chrome trace, read a piece at a time, since a whole one may not fit in memory."""
 
-import gzip
-import io
-import json
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from pydantic_core import from_json
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
+from pipesim.importing.text import opened
 
 _PIECE_CHARACTERS = 2**18
-_GZIP_MAGIC = b"\x1f\x8b"
 _EVENTS_START = re.compile(r'"traceEvents"\s*:\s*\[')
 _LAST_EVENT_END = re.compile(r'.*\}(?=\s*,\s*\{\s*")', re.DOTALL)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open("rb") as file:
-            is_packed = file.peek(2).startswith(_GZIP_MAGIC)
-            content: Any = gzip.GzipFile(fileobj=file) if is_packed else file
-            encoding = json.detect_encoding(content.peek(4)[:4])
-            # The profiler copies operators' names byte for byte, valid or not.
-            yield io.TextIOWrapper(content, encoding, errors="replace", newline="")
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ScenarioError(f"cannot read {path}: {reason}.") from None
-
-
 def is_trace(path: Path) -> bool:
-    with _opened(path) as text:
+    with opened(path) as text:
         return bool(_EVENTS_START.search(text.read(limits.FILE_BYTES)))
 
 
 def event_batches(path: Path, header: dict[str, Any]) -> Iterator[list[Any]]:
     """Once they are all read, `header` has the trace's other keys."""
-    with _opened(path) as text:
+    with opened(path) as text:
         pending = text.read(limits.FILE_BYTES)
         start = _EVENTS_START.search(pending)
         assert start

@@ -8,10 +8,25 @@ from pipesim.report import summary
 from pipesim.report.summary import Fact
 from pipesim.report.terminal import show_facts, table
 from pipesim.scenario.units import format_seconds
+from pipesim.simulation.estimate import Estimate
 
 
 def show_imported(console: Console, imported: ImportedJob) -> None:
-    replayed, measured_s = estimate(imported.scenario), imported.measured_step_time_s
+    estimated = estimate(imported.scenario)
+    if imported.measured_step_time_s is not None:
+        _show_traced(console, imported, estimated, imported.measured_step_time_s)
+    else:
+        assert estimated.setup.graph
+        model = Fact("Model", f"{estimated.setup.graph.parameters:,} parameters")
+        layout = Fact("Layout", summary.layout(estimated))
+        show_facts(console, [model, layout, *summary.headline(estimated)])
+    left_out = [Fact("Left out", f"{flag}: {why}") for flag, why in imported.left_out.items()]
+    show_facts(console, [*left_out, *summary.notes(imported)])
+
+
+def _show_traced(
+    console: Console, imported: ImportedJob, replayed: Estimate, measured_s: float
+) -> None:
     times_s = {"replayed": replayed.step_time_s, "predicted": imported.predicted_step_time_s}
     others = [
         f"{how} {format_seconds(time_s)} ({time_s / measured_s - 1:+.1%})"
@@ -30,4 +45,3 @@ def show_imported(console: Console, imported: ImportedJob) -> None:
         cells = (format_seconds(each) for each in (*passes_s, *predicted_s) if each is not None)
         rows.append([index, imported.ranks[stage.device], *cells])
     console.print("", table(headings, rows), "")
-    show_facts(console, summary.notes(imported))

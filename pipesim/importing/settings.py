@@ -1,0 +1,169 @@
+"""A job's files, gathered into the settings of its framework."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from pipesim.errors import ScenarioError
+from pipesim.frameworks.megatron.arguments import parsed
+from pipesim.frameworks.reading import Unknown
+from pipesim.importing.logs import FrameworkName, Run
+from pipesim.importing.scripts import Scripts
+from pipesim.importing.shell.interpreter import Shell, file_name
+from pipesim.importing.shell.state import MARK, UNSET, Cause, Ledger, plain, unknown_in
+from pipesim.importing.sources import Sources, deepspeed_config, torchtitan_config
+
+
+@dataclass
+class Settings:
+    framework: FrameworkName
+    values: Mapping[str, Any]
+    file: str
+    line: int | None = None
+    deepspeed: dict[str, Any] | None = None
+    devices: int | None = None
+    devices_per_node: int | None = None
+    vocab: int | None = None
+    causes: dict[str, Cause] = field(default_factory=dict)
+    """By flag, why its value is unknown or may be missing."""
+    may_be_switches: set[str] = field(default_factory=set)
+    """Flags before an unknown word, which is either their value or further flags."""
+    devices_cause: Cause | None = None
+    takes_arguments: bool = False
+    """Whether the script reads one that was not given."""
+    remarks: list[str] = field(default_factory=list)
+
+    def remark_on_flags_in(self, cause: Cause) -> None:
+        remedy = f" Give them with --var {cause.variable}=FLAGS." if cause.variable else ""
+        self.remarks.append(f"Any flags in {cause.name} are unknown, and left out.{remedy}")
+
+
+def from_log(run: Run, sources: Sources) -> Settings:
+    settings = Settings(run.framework, run.settings, str(run.file), vocab=run.vocab)
+    world_size = str(run.settings.get("world_size"))
+    devices = int(world_size) if re.fullmatch("[0-9]{1,9}", world_size) else run.devices
+    return replace(settings, devices=devices, deepspeed=run.deepspeed or _given_deepspeed(sources))
+
+
+def from_config(sources: Sources) -> Settings:
+    path, text = _only(sources.torchtitan)
+    return Settings("torchtitan", torchtitan_config(text, str(path)), str(path))
+
+
+def from_script(sources: Sources, variables: Mapping[str, str]) -> Settings:
+    scripts = Scripts(sources.scripts, sources.find_config, variables)
+    launch, shell = scripts.launch(), scripts.shell
+    settings = Settings(launch.framework, {}, launch.file, launch.line, remarks=[*shell.remarks])
+    count, per_node = launch.processes
+    settings.devices, settings.devices_per_node = (
+        int(each) if each.isdecimal() else None for each in (count, per_node)
+    )
+    settings.devices_cause = shell.ledger.cause_in(count)
+    causes = shell.ledger.causes.values()
+    settings.takes_arguments = any(each.variable.isdecimal() for each in causes)
+    arguments = _separated(launch.arguments)
+    settings.may_be_switches = {plain(word) for word in launch.arguments if "=" not in word}
+    values = _values(arguments, shell.ledger, settings)
+    if launch.framework == "torchtitan":
+        name, text = _named_config(arguments, "--job.config-file", shell, sources.torchtitan)
+        if text is None:
+            raise ScenarioError(
+                f"this starts torchtitan, whose sizes are in {name or 'its config'}. Give the TOML "
+                "file too, or what --print-config prints.",
+                file=launch.file,
+                line=launch.line,
+            )
+        config = torchtitan_config(shell.ledger.shown(text), name)
+        return replace(settings, values=config | _overrides(values))
+    name, text = _named_config(arguments, "--deepspeed-config", shell, sources.deepspeed)
+    if text is not None:
+        config = deepspeed_config(re.sub(rf"(?<=\d){UNSET.pattern}+", "", text), name)
+        settings.deepspeed = _with_unknowns(config, shell.ledger, settings)
+    elif name:
+        settings.remarks.append(f"DeepSpeed's {name} was not given, so only the flags count.")
+    return replace(settings, values=values)
+
+
+def _separated(words: list[str]) -> list[str]:
+    """With each flag spelled with dashes, and apart from its value."""
+    separated = []
+    for word in words:
+        if flag := re.fullmatch(rf"(--[\w.-]+{UNSET.pattern}*)[= ](.*)", word, re.DOTALL):
+            separated += [flag[1].replace("_", "-"), flag[2]]
+        else:
+            separated.append(word.replace("_", "-") if word.startswith("--") else word)
+    return separated
+
+
+def _values(arguments: list[str], ledger: Ledger, settings: Settings) -> Mapping[str, Any]:
+    words, flag = list[str](), ""
+    for word in arguments:
+        cause = ledger.cause_in(word)
+        is_flag = word.startswith("--")
+        is_value = words[-1:] == [flag] and not is_flag
+        if cause and unknown_in(word) and not is_value:
+            if is_flag or "path" not in flag:
+                settings.remark_on_flags_in(cause)
+            continue
+        if is_flag:
+            flag = plain(word)
+            settings.causes.pop(flag, None)
+        # Arithmetic takes an unset variable as 0.
+        is_unknown = cause and (unknown_in(word) or plain(word) in ("", "0"))
+        if cause and (is_flag or is_unknown):
+            settings.causes[flag] = cause
+        words.append(Unknown(cause.name) if cause and is_unknown else plain(word))
+    return parsed(words)
+
+
+def _with_unknowns(config: Any, ledger: Ledger, settings: Settings, key: str = "") -> Any:
+    if isinstance(config, dict):
+        return {k: _with_unknowns(each, ledger, settings, str(k)) for k, each in config.items()}
+    if isinstance(config, str) and (cause := ledger.cause_in(config)):
+        settings.causes[key] = cause
+        return Unknown(cause.name)
+    return config
+
+
+def _overrides(values: Mapping[str, Any]) -> dict[str, Any]:
+    """torchtitan's `--section.key value`, and `--section.no-key` for false."""
+    overrides = {}
+    for flag, value in values.items():
+        section, _, key = flag.lstrip("-").replace("-", "_").rpartition(".")
+        if value is True and key.startswith("no_"):
+            key, value = key.removeprefix("no_"), False
+        overrides[f"{section}.{key}"] = value
+    return overrides
+
+
+def _named_config(
+    arguments: list[str], flag: str, shell: Shell, given: Mapping[Path, str]
+) -> tuple[str, str | None]:
+    """What the script wrote there, or else the given file, whatever its name."""
+    path = ["", *(value for name, value in pairwise(arguments) if plain(name) == flag)][-1]
+    name = file_name(path)
+    written = shell.written.get(name)
+    if written and MARK.sub("", written).strip():
+        return shell.ledger.shown(name), written
+    if given:
+        named = {each: text for each, text in given.items() if each.name == name}
+        file, text = _only(named or given)
+        return str(file), shell.cleaned(text)
+    return shell.ledger.shown(name), shell.find_file(path)
+
+
+def _given_deepspeed(sources: Sources) -> dict[str, Any] | None:
+    if not sources.deepspeed:
+        return None
+    path, text = _only(sources.deepspeed)
+    return deepspeed_config(text, str(path))
+
+
+def _only(files: Mapping[Path, str]) -> tuple[Path, str]:
+    first, *others = files
+    if others:
+        raise ScenarioError(f"{first} and {others[0]} are configs of two jobs. Give one.")
+    return first, files[first]
