@@ -170,7 +170,7 @@ def importing(name, text):
 def import_script(scale):
     lines = (f'[ $((n % 2)) = 0 ] && DATA_{n}="$ROOT/shard-{n}"\n' for n in range(300 * scale))
     script = (ROOT / "tests/importing/jobs/llama.slurm").read_text()
-    return importing("train.sh", "".join(lines) + script)
+    return importing("train.sh", script.replace("PP=4\n", "PP=4\n" + "".join(lines)))
 
 
 def import_log(scale):

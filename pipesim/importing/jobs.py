@@ -9,9 +9,9 @@ from pipesim.api import load
 from pipesim.errors import ScenarioError
 from pipesim.frameworks.reading import Reading, read_job
 from pipesim.hardware.device import find_device
-from pipesim.importing.logs import Run
-from pipesim.importing.settings import Settings, from_config, from_log, from_script
-from pipesim.importing.shell.state import Cause
+from pipesim.importing.logs import LoggedRun
+from pipesim.importing.settings import JobSettings, from_config, from_log, from_script
+from pipesim.importing.shell.state import Origin
 from pipesim.importing.sources import Sources
 from pipesim.job import Job
 from pipesim.scenario.overrides import overridden
@@ -67,19 +67,22 @@ def read(sources: Sources, options: Options) -> ReadJob:
     return ReadJob(scenario, notes, reading.left_out, list(dict.fromkeys(settings.remarks)))
 
 
-def _settings(sources: Sources, run: Run | None, options: Options) -> Settings:
+def _settings(sources: Sources, run: LoggedRun | None, options: Options) -> JobSettings:
     if run and run.settings:
         return _with_script(from_log(run, sources), sources, options)
     if not (sources.scripts or sources.torchtitan):
         what = f"{run.file} has steps but no settings" if run else "DeepSpeed's JSON has no model"
         raise ScenarioError(f"{what}. Give the launch script or config too, or rank 0's whole log.")
     settings = from_script(sources, options.variables) if sources.scripts else from_config(sources)
+    names = (name.partition(".")[0] for name in settings.values)
+    if settings.framework == "torchtitan" and not {"model", "model_spec"} & {*names}:
+        raise ScenarioError("this config of torchtitan names no model.", file=settings.file)
     if run:
         settings.devices, settings.vocab = run.devices or settings.devices, run.vocab
     return settings
 
 
-def _hardware(settings: Settings, options: Options) -> dict[str, Any]:
+def _hardware(settings: JobSettings, options: Options) -> dict[str, Any]:
     """A job on part of one node says nothing about the node's size."""
     device = options.device or DEFAULT_DEVICE
     keys: dict[str, Any] = {"hardware.device": device}
@@ -90,7 +93,7 @@ def _hardware(settings: Settings, options: Options) -> dict[str, Any]:
     return keys
 
 
-def _chosen(runs: list[Run]) -> Run | None:
+def _chosen(runs: list[LoggedRun]) -> LoggedRun | None:
     """The last that got past its warm-up. Steps in a file of their own are the last rank's."""
     whole = [run for run in runs if run.settings]
     loose = [run for run in runs if not run.settings and all(run.file != w.file for w in whole)]
@@ -101,7 +104,7 @@ def _chosen(runs: list[Run]) -> Run | None:
     return next((run for run in reversed(runs) if run.is_timed), runs[-1] if runs else None)
 
 
-def _with_script(logged: Settings, sources: Sources, options: Options) -> Settings:
+def _with_script(logged: JobSettings, sources: Sources, options: Options) -> JobSettings:
     """The log has what really ran. A script adds what no log prints, and may have changed since."""
     if not sources.scripts:
         return logged
@@ -117,7 +120,7 @@ def _with_script(logged: Settings, sources: Sources, options: Options) -> Settin
     return logged
 
 
-def _reading(settings: Settings, options: Options) -> Reading:
+def _reading(settings: JobSettings, options: Options) -> Reading:
     devices = options.devices or settings.devices
     try:
         return read_job(
@@ -129,45 +132,49 @@ def _reading(settings: Settings, options: Options) -> Reading:
         )
     except ScenarioError as error:
         flag = "--" + error.key.lstrip("-").replace("_", "-")
-        cause = settings.causes.get(flag) or settings.causes.get(error.key.rpartition(".")[2])
-        if cause and flag in settings.may_be_switches and settings.values.get(flag[2:]) is not True:
+        origin = settings.origins.get(flag) or settings.origins.get(error.key.rpartition(".")[2])
+        if (
+            origin
+            and flag in settings.may_be_switches
+            and settings.values.get(flag[2:]) is not True
+        ):
             with suppress(ScenarioError):
                 as_switch = replace(settings, values={**settings.values, flag[2:]: True})
                 reading = _reading(as_switch, options)
-                settings.remark_on_flags_in(cause)
+                settings.remark_on_flags_in(origin)
                 return reading
         key, message = error.key, error.message
-        if cause:
-            message = f"{_depends_on(cause)}. {_remedy(cause)}"
-            if settings.takes_arguments and not cause.variable.isdecimal():
+        if origin:
+            message = f"{_depends_on(origin)}. {_remedy(origin)}"
+            if settings.takes_arguments and not origin.variable.isdecimal():
                 message += " The script also takes arguments: --var 1=VALUE gives the first."
-        elif not devices and "--devices" in message and (cause := settings.devices_cause):
-            key, message = "", f"the count of devices {_depends_on(cause)}. Give --devices N."
+        elif not devices and "--devices" in message and (origin := settings.devices_origin):
+            key, message = "", f"the count of devices {_depends_on(origin)}. Give --devices N."
         message = " ".join([message, *settings.remarks])
         raise ScenarioError(message, key, settings.file, settings.line) from None
 
 
-def _depends_on(cause: Cause) -> str:
-    if cause.is_unset:
-        return f"depends on {cause.name}, which is not set"
-    source = f" ({cause.source})" if cause.source != cause.name else ""
-    return f"depends on {cause.name}{source}, which only running the script could tell"
+def _depends_on(origin: Origin) -> str:
+    if origin.is_unset:
+        return f"depends on {origin.name}, which is not set"
+    source = f" ({origin.source})" if origin.source != origin.name else ""
+    return f"depends on {origin.name}{source}, which only running the script could tell"
 
 
-def _remedy(cause: Cause) -> str:
-    if cause.variable:
-        return f"Give --var {cause.variable}=VALUE, or import the job's log."
+def _remedy(origin: Origin) -> str:
+    if origin.variable:
+        return f"Give --var {origin.variable}=VALUE, or import the job's log."
     return "Put it in a variable and give --var NAME=VALUE, or import the job's log."
 
 
-def _resolved(keys: dict[str, Any], settings: Settings) -> Job:
+def _resolved(keys: dict[str, Any], settings: JobSettings) -> Job:
     try:
         return resolve(load({}, keys)).job
     except ScenarioError as error:
         raise ScenarioError(error.message, error.key, settings.file, settings.line) from None
 
 
-def _measured(run: Run, job: Job) -> dict[str, float | None]:
+def _measured(run: LoggedRun, job: Job) -> dict[str, float | None]:
     tokens_per_device = job.global_batch_size * (job.batch.seq or 0) / job.world_size
     figures = {
         "measured.step_time_s": run.step_time_s(job.global_batch_size, tokens_per_device),

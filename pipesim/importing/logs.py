@@ -42,7 +42,7 @@ _WARM_UP_LINES = 2
 
 
 @dataclass
-class Run:
+class LoggedRun:
     """One start of a job. A log that was appended to has several."""
 
     file: Path
@@ -70,9 +70,9 @@ class Run:
         return round(median(times_s), 4) if times_s else None
 
 
-def read_runs(path: Path) -> list[Run]:
+def read_runs(path: Path) -> list[LoggedRun]:
     """Empty if the file is no log. Steps before any settings are a run with none."""
-    runs, in_arguments = [Run(path)], False
+    runs, in_arguments = [LoggedRun(path)], False
     with opened(path) as text:
         raw_lines = iter(partial(text.readline, _LINE_CHARACTERS), "")
         lines = (_COLOUR.sub("", line).replace("\xa0", " ").rstrip() for line in raw_lines)
@@ -81,10 +81,10 @@ def read_runs(path: Path) -> list[Run]:
                 continue
             if not in_arguments and _FIRST_ARGUMENT.search(line):  # pasted without its heading
                 in_arguments = True
-                runs.append(Run(path))
+                runs.append(LoggedRun(path))
             if edge := _EDGE.search(line):
                 in_arguments = not edge[1]
-                runs += [Run(path)] * in_arguments
+                runs += [LoggedRun(path)] * in_arguments
             elif start := _JSON_START.search(line):
                 _read_config(runs, start, lines)
             elif not _read_figures(runs[-1], line) and in_arguments:
@@ -94,7 +94,7 @@ def read_runs(path: Path) -> list[Run]:
     return [run for run in runs if run.settings or run.steps or run.tokens_per_s]
 
 
-def _read_figures(run: Run, line: str) -> bool:
+def _read_figures(run: LoggedRun, line: str) -> bool:
     if found := _ITERATION.search(line):
         size = _BATCH.search(line)
         time_s = float(found[2]) / (1000 if found[1] == "ms" else 1)
@@ -111,7 +111,7 @@ def _read_figures(run: Run, line: str) -> bool:
     return bool(found)
 
 
-def _read_config(runs: list[Run], start: re.Match[str], lines: Iterator[str]) -> None:
+def _read_config(runs: list[LoggedRun], start: re.Match[str], lines: Iterator[str]) -> None:
     config = _json(start[2], lines, start.string[: start.start()])
     if "json" in start[1]:
         runs[-1].deepspeed = config
@@ -119,7 +119,7 @@ def _read_config(runs: list[Run], start: re.Match[str], lines: Iterator[str]) ->
         message = "the config that this log prints is cut short, or mixed with another rank's."
         raise ScenarioError(f"{message} Give one rank's log.", file=str(runs[-1].file))
     elif config != runs[-1].settings or runs[-1].tokens_per_s:  # not just another rank's copy
-        runs.append(Run(runs[-1].file, "torchtitan", config))
+        runs.append(LoggedRun(runs[-1].file, "torchtitan", config))
 
 
 def _json(first: str, lines: Iterable[str], prefix: str) -> dict[str, Any] | None:

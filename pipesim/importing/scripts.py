@@ -26,7 +26,7 @@ _RUN_TRAIN_DEVICES = "8"
 
 
 @dataclass(frozen=True)
-class Launch:
+class JobCommand:
     framework: FrameworkName
     arguments: list[str]
     """With marks, which the shell's ledger explains."""
@@ -48,13 +48,13 @@ class Scripts:
         self.shell = Shell(self._start, self._find, variables)
         self._texts = {path.name: self.shell.cleaned(text) for path, text in texts.items()}
         self._paths, self._find_config = list(texts), find_config
-        self._launches: list[Launch] = []
+        self._launches: list[JobCommand] = []
         self._loose_arguments: list[str] = []
         self._wrappers: list[str] = []
         self._slurm: dict[str, str] = {}
         self._running: list[str] = []
 
-    def launch(self) -> Launch:
+    def launch(self) -> JobCommand:
         first = self._paths[0]
         try:
             for path in [each for each in self._paths if not self._is_named(each.name)] or [first]:
@@ -70,7 +70,7 @@ class Scripts:
             return self._chosen()
         arguments = self._loose_arguments or self._variable_of_arguments()
         if any(map(_JOB_FLAG.match, arguments)):
-            return Launch("megatron", arguments, Processes(), str(first), 1)
+            return JobCommand("megatron", arguments, Processes(), str(first), 1)
         raise ScenarioError(
             " ".join([
                 f"{first} is neither a torch.profiler trace nor a scenario, and as a script or log "
@@ -187,11 +187,11 @@ class Scripts:
         framework: FrameworkName = "torchtitan" if is_torchtitan else "megatron"
         place = self.shell.file, self.shell.line
         self._launches.append(
-            Launch(framework, arguments, processes, *place, (*self.shell.doubts,))
+            JobCommand(framework, arguments, processes, *place, (*self.shell.doubts,))
         )
         self.shell.has_started_job = True
 
-    def _chosen(self) -> Launch:
+    def _chosen(self) -> JobCommand:
         launch, *others = self._launches
         remarks = self.shell.remarks
         if flags := [plain(word) for word in self._loose_arguments if word.startswith("--")]:

@@ -10,15 +10,15 @@ from typing import Any
 from pipesim.errors import ScenarioError
 from pipesim.frameworks.megatron.arguments import parsed
 from pipesim.frameworks.reading import Unknown
-from pipesim.importing.logs import FrameworkName, Run
+from pipesim.importing.logs import FrameworkName, LoggedRun
 from pipesim.importing.scripts import Scripts
 from pipesim.importing.shell.interpreter import Shell, file_name
-from pipesim.importing.shell.state import MARK, UNSET, Cause, Ledger, plain, unknown_in
+from pipesim.importing.shell.state import MARK, UNSET, Ledger, Origin, plain, unknown_in
 from pipesim.importing.sources import Sources, deepspeed_config, torchtitan_config
 
 
 @dataclass
-class Settings:
+class JobSettings:
     framework: FrameworkName
     values: Mapping[str, Any]
     file: str
@@ -27,43 +27,43 @@ class Settings:
     devices: int | None = None
     devices_per_node: int | None = None
     vocab: int | None = None
-    causes: dict[str, Cause] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
     """By flag, why its value is unknown or may be missing."""
     may_be_switches: set[str] = field(default_factory=set)
     """Flags before an unknown word, which is either their value or further flags."""
-    devices_cause: Cause | None = None
+    devices_origin: Origin | None = None
     takes_arguments: bool = False
     """Whether the script reads one that was not given."""
     remarks: list[str] = field(default_factory=list)
 
-    def remark_on_flags_in(self, cause: Cause) -> None:
-        remedy = f" Give them with --var {cause.variable}=FLAGS." if cause.variable else ""
-        self.remarks.append(f"Any flags in {cause.name} are unknown, and left out.{remedy}")
+    def remark_on_flags_in(self, origin: Origin) -> None:
+        remedy = f" Give them with --var {origin.variable}=FLAGS." if origin.variable else ""
+        self.remarks.append(f"Any flags in {origin.name} are unknown, and left out.{remedy}")
 
 
-def from_log(run: Run, sources: Sources) -> Settings:
-    settings = Settings(run.framework, run.settings, str(run.file), vocab=run.vocab)
+def from_log(run: LoggedRun, sources: Sources) -> JobSettings:
+    settings = JobSettings(run.framework, run.settings, str(run.file), vocab=run.vocab)
     world_size = str(run.settings.get("world_size"))
     devices = int(world_size) if re.fullmatch("[0-9]{1,9}", world_size) else run.devices
     return replace(settings, devices=devices, deepspeed=run.deepspeed or _given_deepspeed(sources))
 
 
-def from_config(sources: Sources) -> Settings:
+def from_config(sources: Sources) -> JobSettings:
     path, text = _only(sources.torchtitan)
-    return Settings("torchtitan", torchtitan_config(text, str(path)), str(path))
+    return JobSettings("torchtitan", torchtitan_config(text, str(path)), str(path))
 
 
-def from_script(sources: Sources, variables: Mapping[str, str]) -> Settings:
+def from_script(sources: Sources, variables: Mapping[str, str]) -> JobSettings:
     scripts = Scripts(sources.scripts, sources.find_config, variables)
     launch, shell = scripts.launch(), scripts.shell
-    settings = Settings(launch.framework, {}, launch.file, launch.line, remarks=[*shell.remarks])
+    settings = JobSettings(launch.framework, {}, launch.file, launch.line, remarks=[*shell.remarks])
     count, per_node = launch.processes
     settings.devices, settings.devices_per_node = (
         int(each) if each.isdecimal() else None for each in (count, per_node)
     )
-    settings.devices_cause = shell.ledger.cause_in(count)
-    causes = shell.ledger.causes.values()
-    settings.takes_arguments = any(each.variable.isdecimal() for each in causes)
+    settings.devices_origin = shell.ledger.origin_in(count)
+    origins = shell.ledger.origins.values()
+    settings.takes_arguments = any(each.variable.isdecimal() for each in origins)
     arguments = _separated(launch.arguments)
     settings.may_be_switches = {plain(word) for word in launch.arguments if "=" not in word}
     values = _values(arguments, shell.ledger, settings)
@@ -98,33 +98,33 @@ def _separated(words: list[str]) -> list[str]:
     return separated
 
 
-def _values(arguments: list[str], ledger: Ledger, settings: Settings) -> Mapping[str, Any]:
+def _values(arguments: list[str], ledger: Ledger, settings: JobSettings) -> Mapping[str, Any]:
     words, flag = list[str](), ""
     for word in arguments:
-        cause = ledger.cause_in(word)
+        origin = ledger.origin_in(word)
         is_flag = word.startswith("--")
         is_value = words[-1:] == [flag] and not is_flag
-        if cause and unknown_in(word) and not is_value:
+        if origin and unknown_in(word) and not is_value:
             if is_flag or "path" not in flag:
-                settings.remark_on_flags_in(cause)
+                settings.remark_on_flags_in(origin)
             continue
         if is_flag:
             flag = plain(word)
-            settings.causes.pop(flag, None)
+            settings.origins.pop(flag, None)
         # Arithmetic takes an unset variable as 0.
-        is_unknown = cause and (unknown_in(word) or plain(word) in ("", "0"))
-        if cause and (is_flag or is_unknown):
-            settings.causes[flag] = cause
-        words.append(Unknown(cause.name) if cause and is_unknown else plain(word))
+        is_unknown = origin and (unknown_in(word) or plain(word) in ("", "0"))
+        if origin and (is_flag or is_unknown):
+            settings.origins[flag] = origin
+        words.append(Unknown(origin.name) if origin and is_unknown else plain(word))
     return parsed(words)
 
 
-def _with_unknowns(config: Any, ledger: Ledger, settings: Settings, key: str = "") -> Any:
+def _with_unknowns(config: Any, ledger: Ledger, settings: JobSettings, key: str = "") -> Any:
     if isinstance(config, dict):
         return {k: _with_unknowns(each, ledger, settings, str(k)) for k, each in config.items()}
-    if isinstance(config, str) and (cause := ledger.cause_in(config)):
-        settings.causes[key] = cause
-        return Unknown(cause.name)
+    if isinstance(config, str) and (origin := ledger.origin_in(config)):
+        settings.origins[key] = origin
+        return Unknown(origin.name)
     return config
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
-from pipesim.importing.logs import Run, read_runs
+from pipesim.importing.logs import LoggedRun, read_runs
 from pipesim.importing.text import opened
 from pipesim.scenario.document import Document
 
@@ -26,7 +26,7 @@ _CONFIG_SUFFIXES = (".json", ".toml")
 class Sources:
     scenarios: list[Path] = field(default_factory=list)
     scripts: dict[Path, str] = field(default_factory=dict)
-    runs: list[Run] = field(default_factory=list)
+    runs: list[LoggedRun] = field(default_factory=list)
     torchtitan: dict[Path, str] = field(default_factory=dict)
     deepspeed: dict[Path, str] = field(default_factory=dict)
 

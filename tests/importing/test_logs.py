@@ -149,6 +149,7 @@ def test_torchtitans_toml_printed_config_and_log_agree(imported):
     [
         ("a.toml", "[model\n", "not valid TOML"),
         ("a.toml", '[model]\nname = "llama3"\nflavor = "8B"', "--devices"),
+        ("a.toml", "", "names no model"),
         ("a.json", '{"train_batch_size": 8}', "launch script"),
         ("a.yml", '{"pipe-parallel-size": 1 "a": 2}', "GPT-NeoX"),
         ("a.py", "def llama3_70b(): ...", "--print-config"),

@@ -48,7 +48,7 @@ def evaluate(expression: str, state: State) -> str:
     except _UnknownError as error:
         mark: str = error.args[0]
     except (ValueError, ZeroDivisionError):
-        variable = state.ledger.causes[unset[0]].variable if unset else ""
+        variable = state.ledger.origins[unset[0]].variable if unset else ""
         mark = state.ledger.unknown(f"$(({expression})), which bash cannot work out", variable)
     for name in _ASSIGNED.findall(expression):
         state.set(name, mark)

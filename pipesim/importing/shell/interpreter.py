@@ -100,7 +100,7 @@ class Shell:
             case syntax.Block(statements):
                 with self.subshell(self.state.copy()):
                     return self.run(syntax.Block(statements))
-            case syntax.Pipeline(statements):
+            case syntax.Piped(statements):
                 return self._pipeline(statements)
             case syntax.Redirected():
                 return self._redirected(statement)

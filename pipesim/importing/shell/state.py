@@ -39,7 +39,7 @@ def unknown_in(*texts: str) -> str:
 
 
 @dataclass
-class Cause:
+class Origin:
     """What a mark stands for."""
 
     source: str
@@ -59,39 +59,39 @@ class Ledger:
 
     pinned: Mapping[str, str]
     """Variables that the user gave. No assignment changes them."""
-    causes: dict[str, Cause] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
     steps: float = 0
     _unset_marks: dict[str, str] = field(default_factory=dict)
 
     def unknown(self, source: str, variable: str = "") -> str:
         shown = " ".join(MARK.sub("", source[:200]).split())
-        return self._mark(_FIRST_UNKNOWN, Cause(shown[:60] + "..." * (len(shown) > 60), variable))
+        return self._mark(_FIRST_UNKNOWN, Origin(shown[:60] + "..." * (len(shown) > 60), variable))
 
     def unset(self, variable: str) -> str:
         if variable not in self._unset_marks:
-            cause = Cause(f"${variable}", variable, is_unset=True)
-            self._unset_marks[variable] = self._mark(_FIRST_UNSET, cause)
+            origin = Origin(f"${variable}", variable, is_unset=True)
+            self._unset_marks[variable] = self._mark(_FIRST_UNSET, origin)
         return self._unset_marks[variable]
 
-    def cause_in(self, text: str) -> Cause | None:
+    def origin_in(self, text: str) -> Origin | None:
         found = UNKNOWN.search(text) or UNSET.search(text)
-        return self.causes[found[0]] if found else None
+        return self.origins[found[0]] if found else None
 
     def shown(self, text: str) -> str:
-        return UNKNOWN.sub(lambda mark: self.causes[mark[0]].name, plain(text))
+        return UNKNOWN.sub(lambda mark: self.origins[mark[0]].name, plain(text))
 
     def spend(self, steps: float = 1, characters: int = 0) -> None:
         self.steps += steps + characters / _CHARACTERS_PER_STEP
-        if self.steps > limits.SCRIPT_STEPS or len(self.causes) >= _MOST_MARKS:
+        if self.steps > limits.SCRIPT_STEPS or len(self.origins) >= _MOST_MARKS:
             raise ScenarioError(
                 f"this script is past the limit of {limits.SCRIPT_STEPS:,} steps. Does a loop "
                 "never end, or a value keep growing? Import the job's log instead."
             )
 
-    def _mark(self, first: int, cause: Cause) -> str:
+    def _mark(self, first: int, origin: Origin) -> str:
         self.spend()
-        mark = chr(first + len(self.causes))
-        self.causes[mark] = cause
+        mark = chr(first + len(self.origins))
+        self.origins[mark] = origin
         return mark
 
 
@@ -140,20 +140,20 @@ class State:
         text = "".join(array.values())
         self.ledger.spend(characters=len(text) + 10 * len(array))
         for mark in set(UNKNOWN.findall(text)):
-            cause = self.ledger.causes[mark]
-            cause.variable = cause.variable or name
+            origin = self.ledger.origins[mark]
+            origin.variable = origin.variable or name
         self.variables[name] = array
         if self.exports_all:
             self.exported |= {name}
 
     def merge(self, other: "State", condition: str) -> None:
         """Keep what holds in both, where `condition` decides which of the two is real."""
-        cause = self.ledger.causes[condition]
+        origin = self.ledger.origins[condition]
         for name in {**self.variables, **other.variables}:
             ours, theirs = self.variables.get(name, {}), other.variables.get(name, {})
             if ours == theirs:
                 continue
-            mark = condition if cause.variable else self.ledger.unknown(cause.source, name)
+            mark = condition if origin.variable else self.ledger.unknown(origin.source, name)
             if max(len(ours), len(theirs)) > 1 and name not in self.associative:
                 words = either([*ours.values()], [*theirs.values()], mark)
                 self.set_array(name, dict(enumerate(words)))

@@ -28,7 +28,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class Piped:
     statements: tuple["Statement", ...]
 
 
@@ -77,7 +77,7 @@ class Invalid:
     line: int
 
 
-Statement = Command | Block | Pipeline | Redirected | If | While | For | Function | Invalid
+Statement = Command | Block | Piped | Redirected | If | While | For | Function | Invalid
 
 _TRUE, _FALSE = Command(("true",)), Command(("false",))
 _SIMPLE = {"command", "declaration_command", "unset_command", "test_command"}
@@ -184,7 +184,7 @@ class _Reader:
             case "compound_statement" | "do_group" | "subshell":
                 return replace(self.block(children), is_subshell=node.type == "subshell")
             case "pipeline":
-                return Pipeline(self.block(children).statements)
+                return Piped(self.block(children).statements)
             case "list":
                 left, *_, right = self.block(children).statements
                 return _chain(left, next(c.type for c in children if not c.is_named), right)
@@ -245,8 +245,8 @@ class _Reader:
     def redirected(self, body: Statement, redirects: Sequence[Node]) -> Statement:
         """The grammar hangs redirections on a whole list, but they belong to its last command."""
         match body:
-            case Pipeline((*others, last)):
-                return Pipeline((*others, self.redirected(last, redirects)))
+            case Piped((*others, last)):
+                return Piped((*others, self.redirected(last, redirects)))
             case If(left, right, otherwise) if otherwise is _FALSE:
                 return If(left, self.redirected(right, redirects), _FALSE)
             case If(left, then, right) if then is _TRUE:
@@ -257,7 +257,7 @@ class _Reader:
         for redirect in redirects:  # what follows `<<EOF` on its line
             for child in redirect.children:
                 if child.type == "pipeline":
-                    return Pipeline((result, *self.block(child.children).statements))
+                    return Piped((result, *self.block(child.children).statements))
                 if child.type in ("&&", "||"):
                     right = self.block(redirect.children_by_field_name("right"))
                     return _chain(result, child.type, right)

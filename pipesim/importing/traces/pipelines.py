@@ -21,7 +21,7 @@ _ALL_RANKS = "Give the trace of every rank of a pipeline, all from one run."
 
 
 @dataclass(frozen=True)
-class Reading:
+class TracedOrder:
     """One way to read the passes as a schedule."""
 
     rows: Rows
@@ -87,17 +87,17 @@ def _is_first(passes: list[Pass]) -> bool:
     return not passes[0].posts if passes[0].stage is None else passes[0].stage == 0
 
 
-def readings(pipeline: Sequence[TracedRank], step: int) -> list[Reading]:
+def readings(pipeline: Sequence[TracedRank], step: int) -> list[TracedOrder]:
     """The simplest first. Without annotations, several schedules may spell the same letters."""
     passes = [rank.steps[step].passes for rank in pipeline]
     rounds = _rounds(passes)
     passes = [row[: len(row) // rounds] for row in passes]
     is_labelled = all(each.stage is not None for row in passes for each in row)
-    own = Reading([_numbered(row, device) for device, row in enumerate(passes)], rounds)
+    own = TracedOrder([_numbered(row, device) for device, row in enumerate(passes)], rounds)
     forwards = [sum(each.kind is Kind.F for each in row) for row in passes]
     kinds = [[each.kind for each in row] for row in passes]
     found = [
-        Reading(rows, rounds, name)
+        TracedOrder(rows, rounds, name)
         for name, rows in _named(len(passes), forwards[0], len(passes[0]) > forwards[0])
         if (rows == own.rows if is_labelled else [[a.kind for a in r] for r in rows] == kinds)
     ]
@@ -169,7 +169,7 @@ def _named(devices: int, forwards: int, trains: bool) -> Iterator[tuple[str, Row
                     yield name, schedule.only(*PASSES).rows
 
 
-def _is_whole(reading: Reading) -> bool:
+def _is_whole(reading: TracedOrder) -> bool:
     """Whether every stage takes every micro-batch forward once, and back once or never."""
     actions = [each for row in reading.rows for each in row]
     forwards = Counter((a.stage, a.micro_batch) for a in actions if a.kind is Kind.F)

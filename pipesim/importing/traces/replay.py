@@ -9,7 +9,7 @@ from typing import Any
 from pipesim import api
 from pipesim.errors import DeadlockError, ScenarioError
 from pipesim.importing.traces.passes import TracedRank, read_rank
-from pipesim.importing.traces.pipelines import Reading, find_pipelines, readings, steady_steps
+from pipesim.importing.traces.pipelines import TracedOrder, find_pipelines, readings, steady_steps
 from pipesim.importing.traces.timing import measured_costs, slowdowns
 from pipesim.progress import Progress
 from pipesim.simulation.estimate import Estimate
@@ -89,7 +89,7 @@ def _tidy(costs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _scenario(reading: Reading, costs: dict[str, Any]) -> dict[str, Any]:
+def _scenario(reading: TracedOrder, costs: dict[str, Any]) -> dict[str, Any]:
     rounds = {"rounds": reading.rounds} if reading.rounds > 1 else {}
     return {
         "model": {"costs": costs},

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipesim.importing.traces.passes import Pass, TracedRank, TracedStep
-from pipesim.importing.traces.pipelines import Reading
+from pipesim.importing.traces.pipelines import TracedOrder
 from pipesim.schedule.actions import Action, Kind
 
 _SLOW = 1.1
@@ -32,7 +32,7 @@ class _Handover(NamedTuple):
     follows_send: bool
 
 
-def measured_costs(steps: list[list[TracedStep]], reading: Reading) -> dict[str, Any]:
+def measured_costs(steps: list[list[TracedStep]], reading: TracedOrder) -> dict[str, Any]:
     """`model.costs`, from each step's devices. Each figure is a median over the steps."""
     handovers = [each for i, step in enumerate(steps) for each in _handovers(i, step, reading)]
     transfer_s, offsets_s = _clocks(handovers, len(reading.rows))
@@ -57,7 +57,7 @@ def _labelled(step: TracedStep, row: list[Action]) -> Iterator[tuple[int, Action
     return ((i // len(row), row[i % len(row)], each) for i, each in enumerate(step.passes))
 
 
-def _passes_s(devices: list[TracedStep], reading: Reading) -> dict[str, Any]:
+def _passes_s(devices: list[TracedStep], reading: TracedOrder) -> dict[str, Any]:
     times_s: dict[tuple[int, Kind], list[float]] = defaultdict(list)
     for step, row in zip(devices, reading.rows, strict=True):
         for _, action, each in _labelled(step, row):
@@ -80,7 +80,7 @@ def _passes_s(devices: list[TracedStep], reading: Reading) -> dict[str, Any]:
     }
 
 
-def _preamble_s(first: TracedStep, reading: Reading) -> float:
+def _preamble_s(first: TracedStep, reading: TracedOrder) -> float:
     """Without annotations, nothing parts the step's first pass from the operators before it."""
     own, *later = (
         each
@@ -92,7 +92,7 @@ def _preamble_s(first: TracedStep, reading: Reading) -> float:
     return max(0.0, own.duration_s - max(each.duration_s for each in later))
 
 
-def _handovers(index: int, devices: list[TracedStep], reading: Reading) -> Iterator[_Handover]:
+def _handovers(index: int, devices: list[TracedStep], reading: TracedOrder) -> Iterator[_Handover]:
     placement = reading.placement
     rows = [list(_labelled(*pair)) for pair in zip(devices, reading.rows, strict=True)]
     ends_s = {
@@ -142,7 +142,7 @@ def _clocks(handovers: list[_Handover], devices: int) -> tuple[float, list[float
 
 
 def _outside_s(
-    devices: list[TracedStep], reading: Reading, offsets_s: list[float]
+    devices: list[TracedStep], reading: TracedOrder, offsets_s: list[float]
 ) -> dict[str, Any]:
     """Only the device that starts the pipeline and the one that ends it wait for no other stage.
     So all their time outside it counts, and of the others' only what they are seen to do."""
