@@ -36,7 +36,7 @@ _JSON_START = re.compile(r"(Running with configs:|\]\s+json =) (\{.*)")
 _JSON_LINE = re.compile(
     r'(?:^|\s|(?<=[\]:]))((?:".*|[\[{]|[\]}],?|-?\d[\d.e+-]*,?|(?:true|false|null),?))$'
 )
-_OF_INTEREST = re.compile(r"arguments -|vocab|elapsed|allocated|tps|mesh|configs:|json =|\.\.\.")
+_OF_INTEREST = re.compile(r"arguments -|vocab|allocated|tps|mesh|configs:|json =|\.\.\.")
 # Iteration 1 is logged too, and stays in the mean of the first interval.
 _WARM_UP_LINES = 2
 
@@ -77,6 +77,8 @@ def read_runs(path: Path) -> list[LoggedRun]:
         raw_lines = iter(partial(text.readline, _LINE_CHARACTERS), "")
         lines = (_COLOUR.sub("", line).replace("\xa0", " ").rstrip() for line in raw_lines)
         for line in lines:
+            if "elapsed time" in line and _read_figures(runs[-1], line):  # most of a long log
+                continue
             if not (in_arguments or _OF_INTEREST.search(line)):
                 continue
             if not in_arguments and _FIRST_ARGUMENT.search(line):  # pasted without its heading
