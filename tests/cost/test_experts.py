@@ -148,3 +148,27 @@ def test_a_short_micro_batch_hides_only_its_own_traffic():
     )
     assert (hidden_s <= exposed_s).all()
     assert hidden_s.sum() < exposed_s.sum()
+
+
+def test_no_cuda_graph_removes_the_wait_for_the_counts():
+    def wait_s(**keys):
+        dropless, padded = (
+            op(pipesim.estimate(fine_grained(runtime__routing=each, **keys)), "tokens_per_expert")
+            for each in ("balanced", "padded")
+        )
+        return dropless.time_s - padded.time_s
+
+    assert wait_s(runtime__cuda_graphs=True) == pytest.approx(wait_s())
+    assert 1e-4 < wait_s() / 8 < wait_s(parallel__expert=4) / 8  # more experts to launch for
+
+
+def test_cuda_graphs_help_small_experts_more_than_large_ones():
+    def gain(scenario):
+        eager, captured = (
+            pipesim.estimate(with_keys(scenario, runtime__cuda_graphs=each)).step_time_s
+            for each in (False, True)
+        )
+        return eager / captured
+
+    small = {"model_type": "qwen3_moe", "num_hidden_layers": 8}
+    assert gain(mixtral_8x7b(model__huggingface=small)) > 1.1 > gain(mixtral_8x7b())

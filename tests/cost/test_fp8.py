@@ -102,3 +102,18 @@ def test_what_a_device_cannot_run_is_refused(keys, key, words):
     with pytest.raises(pipesim.ScenarioError, match=words) as refusal:
         llama(**{"model__matmul_dtype": "fp8"} | keys)
     assert refusal.value.key == key
+
+
+def test_an_input_that_is_computed_again_leaves_no_fp8_copy():
+    plain = in_fp8().stages[0].activation_bytes
+    again = in_fp8(training__recompute="selective", training__recompute_modules=["layernorm"])
+    assert plain - again.stages[0].activation_bytes >= 2 * 2 * 8192 * 8192
+
+
+@pytest.mark.parametrize(("recipe", "share"), [("tensorwise", 2 / 3), ("rowwise", 1)])
+def test_zero_gathers_weights_in_fp8_if_their_scales_allow(recipe, share):
+    """Of two gathers and a scatter, each of two bytes a weight."""
+    keys = {"parallel": {"data": 8, "zero": 3}, "runtime__gradient_dtype": "bf16"}
+    keys["runtime__overlap"] = False
+    narrow_s = op_s(in_fp8(runtime__fp8_recipe=recipe, **keys), "block.zero")
+    assert narrow_s / op_s(llama(**keys), "block.zero") == pytest.approx(share, rel=0.05)
