@@ -14,7 +14,13 @@ from pipesim.cost.state import ModelState, ParameterState
 from pipesim.formats import TENSOR_CORE_FORMATS
 from pipesim.hardware.cluster import Ring
 from pipesim.hardware.device import Device
-from pipesim.hardware.kernels import ATTENTION_KINDS, TENSOR_KINDS, kernel_s, throttled
+from pipesim.hardware.kernels import (
+    ATTENTION_KINDS,
+    TENSOR_KINDS,
+    kernel_s,
+    tensor_core_share,
+    throttled,
+)
 from pipesim.ops.base import Kernel
 from pipesim.ops.collectives import RegionInput
 from pipesim.ops.expert_parallel import EXPERT_AXES
@@ -52,6 +58,8 @@ class _Load(NamedTuple):
     flops: float = 0.0
     moved_bytes: float = 0.0
     dispatch_s: float = 0.0
+    steady_s: float = 0.0
+    """The part of `tensor_s` that throttling leaves as it is."""
 
 
 _IDLE = _Load()
@@ -102,7 +110,7 @@ class RankTimer:
         forward_launch_s, backward_launch_s = self._launch_costs_s(again.is_hooked)
 
         def time_s(load: _Load, exposed: float = 1.0) -> float:
-            compute_s = load.tensor_s * slowdown + load.other_s
+            compute_s = (load.tensor_s - load.steady_s) * slowdown + load.steady_s + load.other_s
             return compute_s + load.traffic_s * exposed + load.dispatch_s
 
         costs = []
@@ -164,7 +172,7 @@ class RankTimer:
     def _load(self, kernels: Sequence[Kernel], is_module_call: bool = True) -> _Load:
         if not kernels:
             return _IDLE
-        tensor_s = traffic_s = flops = moved_bytes = dispatch_s = 0.0
+        tensor_s = traffic_s = flops = moved_bytes = dispatch_s = steady_s = 0.0
         other_s = self._context_s(kernels) if self.rings["cp"].members > 1 else 0.0
         overheads = self.profile.overheads
         is_called = is_module_call and not self.profile.is_torch_compiled
@@ -180,7 +188,9 @@ class RankTimer:
                 if not (kernel.axis == "tp" and self.runtime.overlaps("tensor")):
                     calls += overheads.collective_launches
             elif kernel.kind in TENSOR_KINDS and kernel.dtype in TENSOR_CORE_FORMATS:
-                tensor_s += self.kernel_s(kernel)
+                time_s = self.kernel_s(kernel)
+                tensor_s += time_s
+                steady_s += time_s * (1 - tensor_core_share(kernel, self.device, self._attention))
             elif kernel.kind == PER_EXPERT:
                 other_s += kernel.shape[0] * self.device.tuning.kernel_s
                 calls += kernel.shape[0] * overheads.expert_launches
@@ -189,7 +199,7 @@ class RankTimer:
                 other_s += idle * self.device.tuning.launch_s
             else:
                 other_s += self.kernel_s(kernel)
-        return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes, dispatch_s)
+        return _Load(tensor_s, other_s, traffic_s, calls, flops, moved_bytes, dispatch_s, steady_s)
 
     def _context_s(self, kernels: Sequence[Kernel]) -> float:
         """What an operator waits for its context ranks. Keys on their way around the ring travel

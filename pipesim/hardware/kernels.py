@@ -134,14 +134,9 @@ def _attention_s(kernel: Kernel, device: Device, generation: str) -> float:
     """Tensor cores multiply while other units take the softmax, each hiding much of the other."""
     tuning, (batch, heads, seq, width) = device.tuning, kernel.shape
     memory_s = _memory_s(kernel.moved_bytes, tuning.memory_efficiency, device)
-    peak = device.peak_flops(kernel.dtype)
-    multiprocessors = device.multiprocessors or peak / _MMA_FLOPS / 2
-    is_odd = bool(device.multiprocessors) and width % (_VECTOR_BYTES // 2) != 0
+    is_odd = _has_odd_heads(kernel, device)
     generation = _generation_run(generation, device, is_odd)
-    if generation != "flash":
-        peak = min(peak, multiprocessors * _MMA_FLOPS) * tuning.flash_2_speed
-    scores = kernel.flops / (4 * width)
-    busy_s = hypot(4 * _padded(width) * scores / peak, scores * tuning.softmax_s / multiprocessors)
+    busy_s = kernel.flops / (4 * width) * hypot(*_score_s(kernel, device, generation))
     busy_s *= (1 + tuning.attention_edge / seq) / tuning.attention_efficiency
     if generation == "flash-1":
         busy_s /= tuning.flash_1_speed
@@ -152,6 +147,29 @@ def _attention_s(kernel: Kernel, device: Device, generation: str) -> float:
         return max(busy_s, memory_s) + padding_s
     # The backward has memory-bound kernels before and after its matmuls.
     return busy_s / tuning.attention_backward + memory_s + padding_s
+
+
+def tensor_core_share(kernel: Kernel, device: Device, attention: str) -> float:
+    """How much of a tensor kernel's time grows when the tensor cores are throttled: little, where
+    attention waits for its softmax, as on Blackwell."""
+    if kernel.kind not in ATTENTION_KINDS:
+        return 1.0
+    generation = _generation_run(attention, device, _has_odd_heads(kernel, device))
+    matmuls_s, softmax_s = _score_s(kernel, device, generation)
+    return (matmuls_s / hypot(matmuls_s, softmax_s)) ** 2
+
+
+def _score_s(kernel: Kernel, device: Device, generation: str) -> tuple[float, float]:
+    """For one attention score: its share of the two matmuls, and of the softmax."""
+    tuning, peak = device.tuning, device.peak_flops(kernel.dtype)
+    multiprocessors = device.multiprocessors or peak / _MMA_FLOPS / 2
+    if generation != "flash":
+        peak = min(peak, multiprocessors * _MMA_FLOPS) * tuning.flash_2_speed
+    return 4 * _padded(kernel.shape[3]) / peak, tuning.softmax_s / multiprocessors
+
+
+def _has_odd_heads(kernel: Kernel, device: Device) -> bool:
+    return bool(device.multiprocessors) and kernel.shape[3] % (_VECTOR_BYTES // 2) != 0
 
 
 def _generation_run(asked: str, device: Device, has_odd_heads: bool) -> str:

@@ -170,5 +170,9 @@ def test_cuda_graphs_help_small_experts_more_than_large_ones():
         )
         return eager / captured
 
-    small = {"model_type": "qwen3_moe", "num_hidden_layers": 8}
-    assert gain(mixtral_8x7b(model__huggingface=small)) > 1.1 > gain(mixtral_8x7b())
+    small = {"model_type": "qwen3_moe", "num_hidden_layers": 48}
+    assert (
+        gain(mixtral_8x7b(model__huggingface=small, runtime__routing="balanced"))
+        > 1.1
+        > gain(mixtral_8x7b())
+    )

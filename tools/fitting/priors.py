@@ -84,12 +84,13 @@ STEPS: Priors = {
     "tpu-v5e": {"matmul_efficiency": share(0.9, 0.05)},
     "mi300x": {"blas_speed": share(0.8, 0.2)},
     "mi325x": {"sustained_clock": share(0.9, 0.1)},
-    "b200": {"sustained_clock": share(0.7)},
+    "b200": {"sustained_clock": share(0.7), "softmax_s": Prior(4.5e-11, 0.2)},
     # The B200's, times the gain in watts for each FLOP/s, to the power of 0.6. The B300s also gain
     # 5% in aiconfigurator's timings of large products.
     "b300": {"sustained_clock": share(0.78, 0.1)},
-    "gb200": {"sustained_clock": share(0.73, 0.1)},
-    "gb300": {"sustained_clock": share(0.84, 0.1)},
+    # Their host is part of the product: a Grace, whose single thread is slower than a Xeon's.
+    "gb200": {"sustained_clock": share(0.73, 0.1), "launch_s": Prior(9e-6, 0.3)},
+    "gb300": {"sustained_clock": share(0.84, 0.1), "launch_s": Prior(9e-6, 0.3)},
 }
 """Fitted together, to whole steps and to stages."""
 

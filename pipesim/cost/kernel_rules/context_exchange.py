@@ -76,10 +76,11 @@ class _Ring:
         heads, kv_heads = local_heads(core.heads, ranks), local_heads(core.kv_heads, ranks)
         qkv = [*map(self._op.whole, self._qkv(heads, kv_heads))]
         work = plain(self._with(heads, kv_heads, *qkv))
+        # One copy groups the heads by rank, and another puts the runs of tokens in order.
         exchanges = [
             kernel
             for each in (*qkv, site.output)
-            for kernel in (*memory_bound("strided", each, 2), self._traffic("all_to_all", each))
+            for kernel in (*memory_bound("strided", each, 2, 2), self._traffic("all_to_all", each))
         ]
         # The kernel saves the exchanged tensors, which take the place of the operands.
         qkv_bytes = sum(each.size_bytes for each in qkv)

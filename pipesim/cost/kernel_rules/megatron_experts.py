@@ -1,13 +1,17 @@
-"""What Megatron and Transformer Engine launch for an expert layer, beyond its arithmetic."""
+"""What Megatron and Transformer Engine launch for experts and for latent attention."""
 
 from pipesim.cost.kernel_rules.work import Rule, Site, Work, in_fp32, memory_bound, per_expert
-from pipesim.ops.base import Op, Saved
+from pipesim.ops.base import Kernel, Op, Saved
+from pipesim.ops.combining import AppendToHeads
 from pipesim.ops.experts import GroupedLinear, Permute, Unpermute
 from pipesim.ops.routing import RoutingWeights
+from pipesim.ops.tensors import Spec
 
 _ROUTER_KERNELS = 40, 16
 """In forward and in backward: PyTorch's calls for the scores, the top k, the balancing loss, and
 the dispatcher's maps and counts. Each passes over a score for every token and expert."""
+_ATOMIC_COPIES = 3
+"""Assumed: adding a value atomically takes as long as this many strided copies of it."""
 
 
 def _router(site: Site, own: Work) -> Work:
@@ -26,22 +30,58 @@ def _grouped_linear(site: Site, own: Work) -> Work:
     return own._replace(forward=forward, input_grad=input_grad, weight_grad=weight_grad)
 
 
-def _permutation(site: Site, own: Work) -> Work:
+def _fused_permutation(site: Site, own: Work) -> Work:
     """It walks a map of tokens by experts, which is slower than a copy."""
     forward, input_grad = ([each._replace(kind="scatter") for each in some] for some in own[:2])
-    return own._replace(forward=forward, input_grad=input_grad)
+    return own._replace(forward=forward, input_grad=input_grad, saved=_saved(site, own))
 
 
-def _unpermute(site: Site, own: Work) -> Work:
+def _permutation(site: Site, own: Work) -> Work:
+    """`index_select` one way, and `scatter_add_` into zeros the other."""
+    is_out = isinstance(site.op, Permute)
+    tokens, rows = (site.operands[0], site.output)[:: 1 if is_out else -1]
+    out = memory_bound("strided", rows, 2)
+    back = [*memory_bound("elementwise", tokens, 1), _atomic_sum(rows)]
+    forward, input_grad = (out, back) if is_out else (back, out)
+    return own._replace(forward=forward, input_grad=input_grad, saved=_saved(site, own))
+
+
+def _atomic_sum(rows: Spec) -> Kernel:
+    return Kernel("strided", _ATOMIC_COPIES * rows.elements, 3 * rows.size_bytes, rows.dtype)
+
+
+def _saved(site: Site, own: Work) -> Saved:
     """The routing weights are applied within the experts, so their result is not saved."""
-    if 0 in own.saved.operands:
-        own = own._replace(saved=Saved(own.saved.operands[1:]))
-    return _permutation(site, own)
+    is_result = isinstance(site.op, Unpermute) and 0 in own.saved.operands
+    return Saved(own.saved.operands[1:]) if is_result else own.saved
 
 
-RULES: dict[type[Op], Rule] = {
+def _fused_latent_heads(site: Site, own: Work) -> Work:
+    """The kernel that joins the keys also copies the values out of the same projection."""
+    values = memory_bound("elementwise", site.operands[0], 2)
+    return own._replace(forward=[*own.forward, *values], input_grad=[*own.input_grad, *values])
+
+
+def _latent_heads(site: Site, own: Work) -> Work:
+    """Heads are split, their ends are turned by eager kernels, and `torch.cat` joins them again."""
+    keys, values = site.output, site.operands[0]
+    ends = keys.reshaped(keys.elements - values.elements)
+    copies = memory_bound("strided", keys, 2, 2) + memory_bound("strided", values, 2)
+    turning = memory_bound("strided", ends, 2, 2, 2, 2, 3)
+    return own._replace(forward=copies + turning, input_grad=copies + turning + turning[:2])
+
+
+PLAIN: dict[type[Op], Rule] = {
     RoutingWeights: _router,
     GroupedLinear: _grouped_linear,
     Permute: _permutation,
-    Unpermute: _unpermute,
+    Unpermute: _permutation,
+    AppendToHeads: _latent_heads,
 }
+"""Megatron's defaults."""
+FUSED: dict[type[Op], Rule] = {
+    Permute: _fused_permutation,
+    Unpermute: _fused_permutation,
+    AppendToHeads: _fused_latent_heads,
+}
+"""`moe_permute_fusion` and `apply_rope_fusion`, which the recipes that use DeepEP turn on."""

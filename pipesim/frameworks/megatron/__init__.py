@@ -36,7 +36,7 @@ _KERNELS = Profile(
     "megatron",
     {
         **fused.POINTWISE,
-        **megatron_experts.RULES,
+        **megatron_experts.PLAIN,
         CrossEntropy: fused.cross_entropy,
         Embedding: eager.embedding,
         Rotary: eager.rotary,
@@ -56,6 +56,9 @@ _TRANSFORMER_ENGINE = replace(
     rules={op: rule for op, rule in _KERNELS.rules.items() if op is not Rotary},
     placeholder_gradients=True,
     pads_heads=False,
+)
+_WITH_DEEPEP = replace(
+    _TRANSFORMER_ENGINE, rules={**_TRANSFORMER_ENGINE.rules, **megatron_experts.FUSED}
 )
 PORTED_KERNELS = replace(
     _KERNELS, fp32_gradients=False, fuses_accumulation=False, hides_backward_collectives=False
@@ -106,7 +109,9 @@ class Megatron(Framework):
         return {} if kept == asked else {"overlap": kept or False}
 
     def kernels(self, job: Job, graph: Graph, device: Device) -> Profile:
-        return _TRANSFORMER_ENGINE if device.transformer_engine else _KERNELS
+        if not device.transformer_engine:
+            return _KERNELS
+        return _WITH_DEEPEP if job.runtime.expert_dispatch == "deepep" else _TRANSFORMER_ENGINE
 
     def schedule_limits(self, job: Job, schedule: Entry, placement: Placement) -> Iterator[Refusal]:
         interleaves = schedule.name == "interleaved-1f1b" and len(placement) > 1
