@@ -206,6 +206,16 @@ class LayerCosts:
             ranks.append(known.setdefault((id(device), *rings.values()), fresh))
         return ranks
 
+    def _lower(self, layer: Layer, specs: Mapping[str, Spec]) -> tuple[Lowered, Lowered]:
+        """For its time, and for its memory. They differ only under a learned router."""
+        body, settings, routing = layer.body, self._settings, self.job.runtime.routing
+        if settings.fp8 and not is_quantized(self.shard, layer):
+            settings = settings._replace(fp8=None)
+        trained = self.shard.gradients_inside(layer)
+        busiest, fullest = (under_routing(body, specs, routing, each) for each in (False, True))
+        lowered = lower(body, busiest, trained, settings)
+        return lowered, lowered if fullest == busiest else lower(body, fullest, trained, settings)
+
     def _work_out(self, layer: Layer, timer: RankTimer, non_matmul_s: float) -> LayerCost:
         graph, state = self.shard, self.state
         chunks = self._chunks.get(layer.name, 1)
@@ -215,15 +225,11 @@ class LayerCosts:
         overlaps = self.job.runtime.overlaps("tensor")
         key = (graph, layer.name, self._recompute, overlaps, device, non_matmul_s, *rings)
         if key not in self._memo.kernels:
-            specs = under_routing(layer.body, specs, self.job.runtime.routing)
-            settings = self._settings
-            if settings.fp8 and not is_quantized(graph, layer):
-                settings = settings._replace(fp8=None)
-            lowered = lower(layer.body, specs, graph.gradients_inside(layer), settings)
+            lowered, for_memory = self._lower(layer, specs)
             dropped = dropped_nodes(self._recompute, graph, layer, self.profile)
             again = repeats(lowered, dropped, self.profile)
             own = tuple(timer.op_costs(lowered, again, non_matmul_s))
-            memory = footprint(lowered, dropped)
+            memory = footprint(for_memory, dropped)
             if chunks > 1:
                 own = tuple(op.repeated(chunks) for op in own)
                 memory = memory.of_chunk(saves_inputs=layer not in graph.losses)

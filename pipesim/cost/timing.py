@@ -139,8 +139,9 @@ class RankTimer:
         for shards, own in state.parts(held):
             ring = self.rings[shards.axes.shard]
             if shards.weights > 1:
-                gathered_bytes += own.weight_bytes
-                gather_s += ring.time_s("all_gather", own.weight_bytes * state.gathered_share)
+                size_bytes = own.weight_bytes * state.gathered_share
+                gathered_bytes += size_bytes
+                gather_s += ring.time_s("all_gather", size_bytes)
             if shards.gradients > 1:
                 scattered_bytes += own.gradient_bytes
                 scatter_s += ring.time_s(state.reduction, own.gradient_bytes)
@@ -192,7 +193,7 @@ class RankTimer:
                 tensor_s += time_s
                 steady_s += time_s * (1 - tensor_core_share(kernel, self.device, self._attention))
             elif kernel.kind == PER_EXPERT:
-                other_s += kernel.shape[0] * self.device.tuning.kernel_s
+                other_s += kernel.shape[0] * self.device.tuning.expert_s
                 calls += kernel.shape[0] * overheads.expert_launches
             elif kernel.kind == HOST_SYNC:
                 idle = overheads.sync_launches + kernel.shape[0] * overheads.expert_launches

@@ -45,14 +45,17 @@ class Ring(NamedTuple):
     nodes: int = 1
     link_bandwidth: float = 1.0
     network_bandwidth: float = 1.0
-    """What one member has in an all-to-all, to its neighbours in the node and to other nodes."""
+    """What one member has to its neighbours in the node, and to other nodes."""
+    all_to_all_efficiency: float = 1.0
 
     def time_s(self, collective: str, size_bytes: float) -> float:
         """`size_bytes` is the whole tensor or, for an all-to-all, what one member holds."""
         if self.members == 1 or not size_bytes:
             return 0.0
         if collective == "all_to_all":
-            wire_s = self.all_to_all_wire_s(size_bytes / self.nodes, size_bytes)
+            # Over the network, only DeepEP's own transfers keep a port as busy as a ring does.
+            among_nodes_bytes = size_bytes / self.all_to_all_efficiency
+            wire_s = self.all_to_all_wire_s(size_bytes / self.nodes, among_nodes_bytes)
             wire_s = max(wire_s, size_bytes / max(_COPY_BANDWIDTH, self.link_bandwidth))
         else:
             share = 1.0 if collective == "broadcast" else (self.members - 1) / self.members
@@ -69,6 +72,7 @@ class Ring(NamedTuple):
         Its own shares stay where they are. Unlike a ring, this pools no bandwidth.
         """
         link_s = within_node_bytes * (1 - self.nodes / self.members) / self.link_bandwidth
+        link_s /= self.all_to_all_efficiency
         return max(link_s, among_nodes_bytes * (1 - 1 / self.nodes) / self.network_bandwidth)
 
 
@@ -141,7 +145,7 @@ class Cluster:
             bandwidth = min(bandwidth, pooled) if neighbours > 1 else pooled
             latency_s += outside.latency_s * (nodes - 1)
         tuning = device.tuning
-        dealt = (each.bandwidth * tuning.all_to_all_efficiency for each in (inside, outside))
+        dealt = inside.bandwidth, outside.bandwidth, tuning.all_to_all_efficiency
         return Ring(members, bandwidth, latency_s, tuning.link_ramp_s, nodes, *dealt)
 
     def _link(self, pp_rank: int, members: int = 2) -> Channel:

@@ -19,6 +19,9 @@ class Tuning(Section):
     """How near a device comes to its datasheet."""
 
     kernel_s: Seconds = Field(description="Device time of a kernel that has nothing to do.")
+    expert_s: Seconds = Field(
+        5e-6, description="What each further expert adds to a grouped kernel."
+    )
     launch_s: Seconds = Field(description="Host time to launch a kernel; 0 for compiled graphs.")
     matmul_efficiency: Efficiency = Field(description="Share of peak in a large matmul.")
     fp8_efficiency: Positive = Field(0.9, description="The same in fp8 and fp4, to that in bf16.")

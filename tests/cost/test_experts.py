@@ -61,12 +61,12 @@ def test_learned_routing_is_slower_and_fuller():
         estimate(runtime__routing=each) for each in ("balanced", "padded", "learned")
     )
     load = busiest_load(2 * 4096, 8, 2, 8)
-    assert 1.3 < load < 1.6
+    assert 1.05 < load < 1.1 < 1.3 < busiest_load(8 * 4096, 128, 8, 32) < 1.4
     flops = [op(each, "experts.down").flops for each in (balanced, padded, learned)]
     assert flops == pytest.approx([flops[0], flops[0], load * flops[0]], rel=1e-3)
-    assert learned.step_time_s > 1.2 * balanced.step_time_s
-    assert learned.mfu < balanced.mfu / 1.2
-    assert middle_rank(learned).peak_bytes > middle_rank(balanced).peak_bytes + 2**30
+    assert learned.step_time_s / balanced.step_time_s == pytest.approx(1.04, abs=0.015)  # published
+    fuller = learned.stages[1].activation_bytes / balanced.stages[1].activation_bytes
+    assert 1 < fuller < 1 + (load - 1) / 2  # not the same rank in every layer
 
 
 def fine_grained(**keys):
@@ -80,7 +80,7 @@ def test_deepep_sends_a_token_once_to_each_node():
         op(pipesim.estimate(fine_grained(runtime__expert_dispatch=each)), "dispatch").time_s
         for each in ("all-to-all", "all-gather", "deepep")
     )
-    assert 0.4 < deepep / plain < 0.6  # its eight experts are on at most four nodes
+    assert 0.3 < deepep / plain < 0.5  # its eight experts are on at most four nodes
     # Eight experts a token, or eight nodes that each take all tokens: a port carries as much.
     assert gathered == pytest.approx(plain, rel=0.2)
 
@@ -171,8 +171,5 @@ def test_cuda_graphs_help_small_experts_more_than_large_ones():
         return eager / captured
 
     small = {"model_type": "qwen3_moe", "num_hidden_layers": 48}
-    assert (
-        gain(mixtral_8x7b(model__huggingface=small, runtime__routing="balanced"))
-        > 1.1
-        > gain(mixtral_8x7b())
-    )
+    keys = {"model__matmul_dtype": "fp8", "hardware__device": "gb200"}
+    assert gain(mixtral_8x7b(model__huggingface=small, **keys)) > 1.2 > gain(mixtral_8x7b(**keys))

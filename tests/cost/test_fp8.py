@@ -110,10 +110,11 @@ def test_an_input_that_is_computed_again_leaves_no_fp8_copy():
     assert plain - again.stages[0].activation_bytes >= 2 * 2 * 8192 * 8192
 
 
-@pytest.mark.parametrize(("recipe", "share"), [("tensorwise", 2 / 3), ("rowwise", 1)])
+@pytest.mark.parametrize(("recipe", "share"), [("tensorwise", 0.5), ("rowwise", 1)])
 def test_zero_gathers_weights_in_fp8_if_their_scales_allow(recipe, share):
-    """Of two gathers and a scatter, each of two bytes a weight."""
     keys = {"parallel": {"data": 8, "zero": 3}, "runtime__gradient_dtype": "bf16"}
-    keys["runtime__overlap"] = False
-    narrow_s = op_s(in_fp8(runtime__fp8_recipe=recipe, **keys), "block.zero")
-    assert narrow_s / op_s(llama(**keys), "block.zero") == pytest.approx(share, rel=0.05)
+    wide, narrow = (
+        next(op.moved_bytes for op in each.setup.layout.by_op() if op.name == "block.zero")
+        for each in (llama(**keys), in_fp8(runtime__fp8_recipe=recipe, **keys))
+    )
+    assert narrow / wide == pytest.approx((2 * share + 1) / 3, rel=0.03)  # two gathers, a scatter

@@ -53,6 +53,7 @@ STEPS: Priors = {
         "flash_1_speed": share(0.6, 0.2),  # FlashAttention 2 about doubled the speed
         # The best fp8 products in stas00/ml-engineering reach 1.8 to 2 times those in bf16.
         "fp8_efficiency": Prior(0.93, 0.1),
+        "expert_s": Prior(5e-6, 0.4),  # an empty kernel, and a part of a last wave
         "straggle": Prior(0.002, 0.7),
         "scores_efficiency": share(0.6),
     },
@@ -63,7 +64,7 @@ STEPS: Priors = {
         "opening_launches": Prior(80, 0.5),
         "collective_launches": Prior(20, 0.5),
         "expert_launches": Prior(1.5, 0.5),  # a call into cuBLAS, without Python's
-        "sync_launches": Prior(50, 0.7),  # a copy, a wake-up, and two modules' Python
+        "sync_launches": Prior(70, 0.3),  # a copy, a wake-up, and two modules' Python
         "exchange_s": Prior(3e-4, 0.7),
         "loss_s": Prior(2e-3, 0.7),
         "tensor_overlap_cost": share(0.5, 0.4),
@@ -94,6 +95,10 @@ STEPS: Priors = {
 }
 """Fitted together, to whole steps and to stages."""
 
+_BLACKWELL = {"strided_bytes": 16.0, "optimizer_bytes": 10.0}
+"""These state arithmetic as traffic. Each multiprocessor has 2.1 times an H100's bandwidth, and
+computes no faster."""
+
 HELD = {
     # Few runs show it, and it is bounded by the protocol's headers and acknowledgements.
     "device": {
@@ -103,11 +108,11 @@ HELD = {
         "scaled_fp8_efficiency": 0.93,
     },
     # The best matmuls that stas00/ml-engineering measured.
-    "b200": {"matmul_efficiency": round(1745 / 2250, 3)},
-    "gb200": {"matmul_efficiency": round(1822 / 2500, 3)},
+    "b200": {"matmul_efficiency": round(1745 / 2250, 3), **_BLACKWELL},
+    "gb200": {"matmul_efficiency": round(1822 / 2500, 3), **_BLACKWELL},
     # These take twice as many exponentials a cycle, which aiconfigurator's attention timings show.
-    "b300": {"matmul_efficiency": round(1769 / 2250, 3), "softmax_s": 2.9e-11},
-    "gb300": {"matmul_efficiency": round(1769 / 2250, 3), "softmax_s": 2.9e-11},
+    "b300": {"matmul_efficiency": round(1769 / 2250, 3), "softmax_s": 2.9e-11, **_BLACKWELL},
+    "gb300": {"matmul_efficiency": round(1769 / 2250, 3), "softmax_s": 2.9e-11, **_BLACKWELL},
     "a100-80gb": {"matmul_efficiency": round(271.2 / 312, 3)},
     # On ROCm, PyTorch's attention is written in Triton. Assumed: half of Composable Kernel's speed.
     **{name: {"sdpa_speed": 0.5} for name in ("mi300x", "mi325x", "mi355x")},

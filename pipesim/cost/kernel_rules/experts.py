@@ -4,7 +4,8 @@ A step waits for the slowest rank, and must fit on the fullest, so that is the r
 """
 
 from collections.abc import Mapping
-from math import ceil, comb, log, sqrt
+from math import ceil, comb, sqrt
+from statistics import NormalDist
 from typing import NamedTuple
 
 from pipesim.cost.kernel_rules.work import HOST_SYNC, Site, Work, memory_bound
@@ -23,21 +24,30 @@ from pipesim.ops.experts import GroupedLinear, Permute, TokensPerExpert, Unpermu
 from pipesim.ops.routing import Routing, TopK
 from pipesim.ops.tensors import Spec
 
-_POPULARITY_SPREAD = 0.25
-"""The assumed relative deviation between the loads of a trained router's experts. The busiest of
-64 then has about 1.7 times the mean."""
+_LAYERS_HELD = 8
+"""Assumed for a rank. Each layer has another busiest rank, so their memory evens out."""
+
+
+def _popularity_spread(experts: int) -> float:
+    """The relative deviation between the loads of a trained router's experts.
+
+    A few broad experts are all about as popular, and many narrow ones are not. This gives 5% for
+    Mixtral's 8 and 36% for Qwen3's 128, on which learned routing cost 4% and 9 to 25% of a step.
+    """
+    return 0.6 * experts / (experts + 88)
 
 
 def busiest_load(rows: int, experts: int, top_k: int, ranks: int) -> float:
-    """The most that one of the ranks gets from a learned router, over the mean of `rows`.
+    """The most that one of the ranks gets from a learned router, over the mean of `rows`."""
+    variance = (_popularity_spread(experts) ** 2 * ranks / experts + 1 / rows) * (1 - 1 / ranks)
+    # Blom's estimate of the largest of so many normal draws.
+    deviations = NormalDist().inv_cdf((ranks - 3 / 8) / (ranks + 1 / 4))
+    return min(1 + deviations * sqrt(variance), ranks, experts / top_k)
 
-    The largest of n loads lies about sqrt(2 ln n) deviations above their mean.
-    """
-    variance = (_POPULARITY_SPREAD**2 * ranks / experts + 1 / rows) * (1 - 1 / ranks)
-    return min(1 + sqrt(2 * log(ranks) * variance), ranks, experts / top_k)
 
-
-def under_routing(body: Body, specs: Mapping[str, Spec], routing: str) -> Mapping[str, Spec]:
+def under_routing(
+    body: Body, specs: Mapping[str, Spec], routing: str, for_memory: bool = False
+) -> Mapping[str, Spec]:
     """The body's tensors, with as many rows at the experts as `runtime.routing` gives."""
     if routing == "balanced" or not (router := router_of(body)):
         return specs
@@ -54,6 +64,7 @@ def under_routing(body: Body, specs: Mapping[str, Spec], routing: str) -> Mappin
             spec = permuted = spec.reshaped(rows, spec.shape[-1])
         elif isinstance(op, Dispatch) and routing == "learned":
             load = busiest_load(spec.rows, experts, router.top_k, op.expert_ranks)
+            load = 1 + (load - 1) / sqrt(_LAYERS_HELD) if for_memory else load
             spec = spec.reshaped(ceil(spec.rows * load), spec.shape[-1])
         elif isinstance(op, Combine) and permuted:
             spec = permuted

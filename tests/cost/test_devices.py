@@ -1,9 +1,11 @@
-"""How a job lies in NVLink domains of 72, and what a device's power limit is measured against."""
+"""Today's hardware: NVLink domains of 72, all-to-alls, and power limits."""
 
 import pytest
 
 from pipesim.hardware.cluster import Cluster
 from pipesim.hardware.device import find_device
+from pipesim.hardware.kernels import tensor_core_share
+from pipesim.ops.base import Kernel
 from pipesim.parallel.mesh import Mesh
 
 
@@ -35,3 +37,17 @@ def test_a_host_is_filled_in_rank_order_even_if_that_cuts_a_group():
 def test_a_power_limit_is_a_share_of_the_presets():
     assert find_device("h100-sxm", "").power_share == 1
     assert find_device({"preset": "h100-sxm", "power": "350 W"}, "").power_share == 0.5
+
+
+def test_an_all_to_all_is_slower_than_a_ring_that_moves_as_much():
+    for device in ("h100-sxm", "b200"):
+        ring = cluster(device, dp=8, ep=8).ring("ep", 0)
+        assert 1.2 < ring.time_s("all_to_all", 2**29) / ring.time_s("all_gather", 2**29) < 1.5
+
+
+def test_throttling_spares_attention_that_waits_for_its_softmax():
+    attention = Kernel("attention", 1e12, 1e6, "bf16", (1, 32, 8192, 128))
+    hopper, blackwell = (
+        tensor_core_share(attention, find_device(each, ""), "flash") for each in ("h200", "b200")
+    )
+    assert 1 > hopper > 0.5 > blackwell > 0
