@@ -85,13 +85,12 @@ STEPS: Priors = {
     "tpu-v5e": {"matmul_efficiency": share(0.9, 0.05)},
     "mi300x": {"blas_speed": share(0.8, 0.2)},
     "mi325x": {"sustained_clock": share(0.9, 0.1)},
-    "b200": {"sustained_clock": share(0.7), "softmax_s": Prior(4.5e-11, 0.2)},
-    # The B200's, times the gain in watts for each FLOP/s, to the power of 0.6. The B300s also gain
-    # 5% in aiconfigurator's timings of large products.
-    "b300": {"sustained_clock": share(0.78, 0.1)},
+    # Blackwell has fewer watts for each FLOP/s than Hopper, and the B200 has the fewest.
+    "b200": {"sustained_clock": share(0.79, 0.1)},
+    "b300": {"sustained_clock": share(0.84, 0.1)},
     # Their host is part of the product: a Grace, whose single thread is slower than a Xeon's.
-    "gb200": {"sustained_clock": share(0.73, 0.1), "launch_s": Prior(9e-6, 0.3)},
-    "gb300": {"sustained_clock": share(0.84, 0.1), "launch_s": Prior(9e-6, 0.3)},
+    "gb200": {"sustained_clock": share(0.82, 0.1), "launch_s": Prior(9e-6, 0.3)},
+    "gb300": {"sustained_clock": share(0.87, 0.1), "launch_s": Prior(9e-6, 0.3)},
 }
 """Fitted together, to whole steps and to stages."""
 
@@ -107,12 +106,13 @@ HELD = {
         "all_to_all_efficiency": 0.8,
         "scaled_fp8_efficiency": 0.93,
     },
-    # The best matmuls that stas00/ml-engineering measured.
-    "b200": {"matmul_efficiency": round(1745 / 2250, 3), **_BLACKWELL},
-    "gb200": {"matmul_efficiency": round(1822 / 2500, 3), **_BLACKWELL},
-    # These take twice as many exponentials a cycle, which aiconfigurator's attention timings show.
-    "b300": {"matmul_efficiency": round(1769 / 2250, 3), "softmax_s": 2.9e-11, **_BLACKWELL},
-    "gb300": {"matmul_efficiency": round(1769 / 2250, 3), "softmax_s": 2.9e-11, **_BLACKWELL},
+    # The median large product in aiconfigurator's timings, without the ends of its tiles.
+    "b200": {"matmul_efficiency": 0.69, **_BLACKWELL},
+    "gb200": {"matmul_efficiency": 0.67, **_BLACKWELL},
+    # These take twice as many exponentials a cycle, which its attention timings show.
+    "b300": {"matmul_efficiency": 0.71, "softmax_s": 2.9e-11, **_BLACKWELL},
+    "gb300": {"matmul_efficiency": 0.76, "softmax_s": 2.9e-11, **_BLACKWELL},
+    # The best matmul that stas00/ml-engineering measured.
     "a100-80gb": {"matmul_efficiency": round(271.2 / 312, 3)},
     # On ROCm, PyTorch's attention is written in Triton. Assumed: half of Composable Kernel's speed.
     **{name: {"sdpa_speed": 0.5} for name in ("mi300x", "mi325x", "mi355x")},
