@@ -41,7 +41,7 @@ def _launch(framework: Framework, source: Setup) -> Export:
     retargeting.refuse_overflow(setup)
     launch = framework.launch(setup.job, setup.partition)
     # The file itself says where it is not what the user stated.
-    changes = (note for note in notes if any(key in note for key in framework.newer_switches))
+    changes = (note for note in notes if any(key in note for key in framework.unsettable_switches))
     return Export(
         to=framework.name,
         text=launch.text + "".join(f"# {note}\n" for note in changes),

@@ -94,8 +94,8 @@ class Framework:
     """Whether `plan` should say what an export to it would refuse."""
     exported_switches: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """By dotted key, what an export can run where that is not just the sound value."""
-    newer_switches: ClassVar[Sequence[str]] = ()
-    """Keys that the exported release lacks. A stated value gives way too, with a note."""
+    unsettable_switches: ClassVar[Sequence[str]] = ()
+    """Keys that only other releases have a setting for. A stated value gives way too."""
 
     @property
     def name(self) -> str:

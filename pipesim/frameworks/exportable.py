@@ -69,7 +69,7 @@ def objections(
     yield from _unwritten(framework, job)
     yield from framework.inexpressible(job, graph)
     for key, found in chosen(job).items():
-        if found not in switches[key] and key not in framework.newer_switches:
+        if found not in switches[key] and key not in framework.unsettable_switches:
             message = f"is {spelled(found)}, which an export to {framework.title} cannot run."
             yield Refusal(key, f"{message} Use {' or '.join(map(spelled, switches[key]))}.")
 

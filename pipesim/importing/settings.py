@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipesim.errors import ScenarioError
-from pipesim.frameworks.megatron.arguments import parsed
+from pipesim.frameworks.megatron.spellings import parsed
 from pipesim.frameworks.reading import Unknown
 from pipesim.importing.logs import FrameworkName, LoggedRun
 from pipesim.importing.scripts import Scripts

@@ -29,17 +29,25 @@ def planning_problem(seed, framework):
     }
 
 
-@pytest.mark.parametrize("framework", TARGETS)
+def for_torchtitan(problem):
+    """It has neither GPT-2 nor SGD nor fp16, and chooses its own attention kernel."""
+    sizes = {"model__transformer__family": "llama", "model__transformer__tied": False}
+    keys = {"model__dtype": "bf16", "training__optimizer": "adamw", "runtime__attention": "fused"}
+    return with_keys(problem, **sizes, **keys)
+
+
+@pytest.mark.parametrize("framework", [*TARGETS, "torchtitan"])
 @pytest.mark.parametrize(
     "seeds", [range(4), pytest.param(range(4, 80), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_every_plan_for_a_framework_exports_to_it(tmp_path, framework, seeds):
     problems = (planning_problem(seed, framework) for seed in seeds)
+    problems = map(for_torchtitan, problems) if framework == "torchtitan" else problems
     plans = [plan for each in problems for plan in pipesim.plan(each, workers=1).plans]
     assert len(plans) >= len(seeds)
     for plan in plans:
         plan.save(tmp_path / "plan.yaml")
-        export = pipesim.export(tmp_path / "plan.yaml", TARGETS[framework])
+        export = pipesim.export(tmp_path / "plan.yaml", TARGETS.get(framework, framework))
         assert export.warnings == []
         if export.scenario.parallel.zero == plan.zero:  # DeepSpeed's fp16 needs ZeRO 1
             assert pipesim.estimate(export.scenario).step_time_s == pytest.approx(plan.step_time_s)
@@ -87,4 +95,4 @@ def test_estimate_plan_and_export_know_the_same_limits(framework, keys, reason):
     with pytest.raises(pipesim.ScenarioError, match=reason):
         pipesim.plan(scenario, workers=1)
     with pytest.raises(pipesim.ScenarioError, match=reason):
-        pipesim.export(scenario, TARGETS[framework])
+        pipesim.export(scenario, TARGETS.get(framework, framework))

@@ -111,7 +111,7 @@ def _megatron(draw, sizes):
         "parallel.shard": draw([None, 2]) if zero else None,
         "training.optimizer": "adamw" if zero else draw(["adamw", "sgd"]),
         "training.recompute": recompute,
-        "runtime.attention": draw(["flash", "flash-2", "unfused"]),
+        "runtime.attention": draw(["flash", "flash-2", "fused", "unfused"]),
         "runtime.context_exchange": draw(["ring", "all-gather"]),
         "runtime.loss_scaling": draw(["per-token", "mean-of-means"]),
         "runtime.overlap": [x for x in ("tensor", "data", "pipeline", "expert") if draw([0, 1])],

@@ -29,7 +29,11 @@ _LEFT_OUT = {
 
 
 def is_spelled_in(settings: Settings) -> bool:
-    return any(name in settings for name in _OWN_NAMES)
+    """Some forks of Megatron-Core have borrowed a name."""
+    is_core = (
+        settings.get("use-mcore-models") or settings.get("transformer-impl") == "transformer_engine"
+    )
+    return not is_core and any(name in settings for name in _OWN_NAMES)
 
 
 def add_defaults(settings: Settings) -> None:

@@ -23,7 +23,7 @@ _BLACKWELL = 10
 SWITCHES = {
     "runtime.decayed_weights": ("matrices",),
     "runtime.context_loss": ("global", "per-shard"),
-    "runtime.attention": ("flash", "flash-2", "unfused"),
+    "runtime.attention": ("flash", "flash-2", "fused", "unfused"),
     "runtime.cuda_graphs": (False, True),
     "runtime.gradient_dtype": (None, "fp32", "bf16", "fp16"),
     "runtime.moment_dtype": (None, "fp32", "bf16", "fp16"),

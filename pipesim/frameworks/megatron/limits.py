@@ -68,12 +68,6 @@ def _expert_rules(job: Job, has_bias: bool) -> Iterator[Rule]:
         has_bias and parallel.expert_tensor > 1,
         "it cannot split an expert that has biases. Set `parallel.expert_tensor` to 1",
     )
-    groups = job.weight_replicas // job.zero_ranks
-    yield (
-        "parallel.shard",
-        job.expert_replicas % groups,
-        f"its {groups} ZeRO groups cannot share an expert's {job.expert_replicas} copies",
-    )
     yield (
         "runtime.expert_dispatch",
         runtime.expert_dispatch == "deepep"

@@ -244,7 +244,6 @@ def read_model(settings: Settings) -> dict[str, Any]:
     """The keys of `model.transformer`. What the nearest family does otherwise is left out."""
     sizes = flags.read(MODEL, settings)
     family = _family(settings, sizes)
-    sizes.setdefault("rope_width", sizes["head_width"])
     if _is_gated(settings) or "experts" in sizes:
         sizes["activation"] = "silu"
     if "experts" in sizes:
@@ -253,7 +252,7 @@ def read_model(settings: Settings) -> dict[str, Any]:
             _gate_at_equal_size(sizes, settings)
     elif "kv_lora_rank" in sizes:
         sizes["dense_layers"] = [*range(sizes["layers"])]
-    keys = in_family(family, sizes)
+    keys = in_family(family, {"rope_width": sizes["head_width"]} | sizes)
     _leave_out_the_rest(settings, sizes, keys)
     return keys
 
@@ -279,7 +278,7 @@ def _leave_out_the_rest(
             has = "has it" if own is True else f"has {own}" if own else "lacks it"
             settings.leave_out(name, f"{nearest} {has}.")
     for key, name in _FLAG_OF.items():
-        if sizes.get(key) not in (None, sizes["head_width"]) and not takes(family, key):
+        if key in sizes and not takes(family, key):
             settings.leave_out(name, f"{nearest} lacks it.")
     if kind_of_positions(settings) == "learned" and shape.family.rotary:
         settings.leave_out("position-embedding-type", f"{nearest} has rotary positions.")

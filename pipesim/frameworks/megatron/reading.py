@@ -32,10 +32,10 @@ def read_arguments(
     settings.given["vocab-size"] = vocab or _vocab(settings, is_fork)
     sizes = read_model(settings)
     keys = {"runtime.framework": "megatron", **flags.read(ARGUMENTS, settings)}
-    keys |= read_stages(settings, on_deepspeed)
     if devices is None and "world-size" in settings:
         devices = settings.count("world-size")
     keys |= {"hardware.count": devices, "parallel.data": replicas_on(devices, keys)}
+    keys |= read_stages(settings, on_deepspeed)
     keys["parallel.shard"] = _shard(settings, keys)
     keys["runtime.overlap"] = [x for x in keys["runtime.overlap"] if _has_traffic(keys, x)]
     if is_fork:

@@ -44,7 +44,7 @@ class Torchtitan(Framework):
     has_export = True
     flags = config.CONFIG
     exported_switches: ClassVar = launch.SWITCHES
-    newer_switches = launch.NEWER_SWITCHES
+    unsettable_switches = launch.UNSETTABLE_SWITCHES
     fixes: ClassVar = {
         "tie-gradient-not-reduced": "torchtitan cannot tie weights across stages. Set "
         "enable_weight_tying = False in the flavor, or pipeline_parallel_degree = 1.",
@@ -157,6 +157,11 @@ def _rules(job: Job, graph: Graph | None) -> Iterator[Rule]:
         "in v0.2.2, its DDP combines with no other parallelism. Use `parallel.zero: 3`",
     )
     yield (
+        "parallel.sequence",
+        job.trains and parallel.tensor > 1 and not parallel.sequence,
+        "in v0.2.2, tensor ranks always split the sequence. Turn `parallel.sequence` on",
+    )
+    yield (
         "runtime.fp8_recipe",
         job.runtime.fp8_recipe == "blockwise",
         "it has no blockwise fp8_recipe. Use tensorwise, rowwise or mxfp8",
@@ -173,11 +178,10 @@ def _rules(job: Job, graph: Graph | None) -> Iterator[Rule]:
             parallel.expert_tensor not in (1, parallel.tensor),
             "it splits an expert over all tensor ranks or none. Use 1 or the tensor degree",
         )
-        spread = parallel.expert * parallel.expert_tensor
         yield (
             "parallel.expert",
-            spread % parallel.tensor or (job.zero_ranks * parallel.tensor) % spread,
-            "it spreads experts over all tensor ranks, within one FSDP group. Change the degree",
+            parallel.expert * parallel.expert_tensor % parallel.tensor,
+            "it spreads experts over all tensor ranks. Use a multiple of the tensor degree",
         )
 
 

@@ -18,7 +18,7 @@ from pipesim.scenario.overrides import overridden
 SWITCHES = {
     "runtime.loss_scaling": ("per-token",),
     "runtime.decayed_weights": ("all",),
-    "runtime.attention": ("flash",),
+    "runtime.attention": ("fused",),
     "runtime.compile": (False, True),
     "runtime.fp8_recipe": (None, "tensorwise", "rowwise", "mxfp8"),
     "runtime.context_exchange": ("all-gather",),
@@ -27,9 +27,9 @@ SWITCHES = {
     "training.master_weights": (True, False),
     "training.recompute": ("none", "selective-op", "full"),
 }
-NEWER_SWITCHES = (
+UNSETTABLE_SWITCHES = (
     *("runtime.cross_entropy", "runtime.cuda_graphs", "runtime.context_exchange"),
-    *("runtime.gradient_dtype", "runtime.moment_dtype"),
+    *("runtime.attention", "runtime.gradient_dtype", "runtime.moment_dtype"),
 )
 _NESTED_CLASSES = {"moe_args": "MoEArgs", "rope_scaling_args": "RoPEScalingArgs"}
 
@@ -114,11 +114,12 @@ def inexpressible(job: Job, graph: Graph | None) -> Iterator[Refusal]:
 def _rules(job: Job, shape: Shape, flavor: Flavor) -> Iterator[Rule]:
     assert job.training
     parallel, training = job.parallel, job.training
+    aux_loss = shape.sizes.aux_loss if training.aux_loss is None else training.aux_loss
     yield "training.mtp_layers", training.mtp_layers, "has no multi-token prediction"
     yield "model.transformer.extra_heads", shape.sizes.extra_heads, "has no multi-token prediction"
     yield (
         "training.aux_loss",
-        training.aux_loss,
+        aux_loss,
         "balances its experts by a bias, and not by a loss",
     )
     yield (
@@ -130,11 +131,6 @@ def _rules(job: Job, shape: Shape, flavor: Flavor) -> Iterator[Rule]:
         "runtime.fp8_recipe",
         job.runtime.fp8_recipe and not job.model.quantized,
         "takes a recipe only for fp8 matmuls",
-    )
-    yield (
-        "parallel.sequence",
-        parallel.tensor > 1 and not parallel.sequence,
-        "always has sequence parallelism on its tensor ranks. Turn it on",
     )
     yield (
         "parallel.pipeline",

@@ -239,6 +239,8 @@ def sizes_of(model: str, flavor: str, seq: int) -> dict[str, Any]:
         message = f"{flavor[:80]!r} is no flavor of {model} in v0.2.2, so its sizes are unknown."
         raise ScenarioError(f"{message} {hint}", "model.flavor")
     arguments = Settings(given | {"max_seq_len": seq}, "model.flavor: ")
+    for name in ("dim", "n_layers", "n_heads"):
+        arguments.count(name)
     return in_family(_family(model, arguments), flags.read(_TABLES[model], arguments))
 
 

@@ -160,7 +160,6 @@ def _experts(block: Settings) -> dict[str, Any]:
         "routing_scale": "router.route_scale",
         "expert_groups": "router.num_expert_groups",
         "groups_per_token": "router.num_limited_groups",
-        "aux_loss": "router.aux_loss.coeff",
         "swiglu_limit": "routed_experts.activation_fn.limit",
     }
     given = {key: block.get(f"feed_forward.{name}") for key, name in optional.items()}
