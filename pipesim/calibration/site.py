@@ -18,30 +18,35 @@ from pipesim.simulation.setup import Setup
 
 
 class Cause(NamedTuple):
-    """One way in which sites differ: a factor on some of a device's constants."""
+    """One way in which sites differ: a factor on the speed of some parts of a device."""
 
     constants: tuple[str, ...]
+    """Each is a time, or else a share that cannot pass 1."""
     spread: float
     """Of the factor's logarithm, from one site to the next."""
 
 
 _MEMORY = ("memory_efficiency", "reduction_efficiency", "scores_efficiency")
+_TRAFFIC = ("link_efficiency", "network_efficiency")
 _CAUSES = (
-    Cause(("matmul_efficiency", "attention_efficiency", *_MEMORY), 0.08),
+    Cause(("matmul_efficiency", "attention_efficiency", *_MEMORY, *_TRAFFIC, "launch_s"), 0.1),
+    Cause(("matmul_efficiency",), 0.06),
     Cause(("sustained_clock",), 0.08),
-    Cause(("attention_efficiency",), 0.2),
-    Cause(_MEMORY, 0.2),
+    Cause(("attention_efficiency",), 0.25),
+    Cause(_MEMORY, 0.3),
     Cause(("launch_s",), 0.4),
-    Cause(("link_efficiency",), 0.25),
+    Cause(("link_efficiency",), 0.3),
     Cause(("network_efficiency",), 0.5),
-    Cause(("straggle",), 0.7),
 )
-_STALLS = {"block_s": 0.05, "step_s": 0.03}
-"""Times that only add, each with the share of a step that it may well take."""
-_SHARES = ("efficiency", "clock", "straggle")
+_STALLS_S = {"block_s": 5e-4, "step_s": 0.03}
+"""Times that only add, each with a likely length. They do not grow with the runs, since a stall
+that was inferred from a large model's step would swamp a small one's."""
+_LIKELY_STALL = 0.05
+"""At most, as a share of a step."""
 _USUAL_MISS = 0.15
 """A site that is further than this from its preset has wider priors, in proportion."""
-_REPEAT_ERROR = 0.02
+_RUN_ERROR = 0.03
+"""How far one run may be from its site's rule."""
 _ROUNDS = 3
 
 
@@ -65,25 +70,26 @@ class Site:
         self._device, self._setups, self._measured_s = device, setups, measured_s
         self._known_s: dict[bytes, Array] = {}
 
-    def fit(self, rounds: int = _ROUNDS) -> Constants:
+    def fit(self) -> Constants:
         """The constants that moved."""
-        weights = np.full(len(self._setups), 1 / _REPEAT_ERROR)
-        values = Problem(self.priors(), self._measured_s, weights).solve(self.predicted_s, rounds)
+        weights = np.full(len(self._setups), 1 / _RUN_ERROR)
+        values = Problem(self.priors(), self._measured_s, weights).solve(self.predicted_s, _ROUNDS)
         before = vars(self._device.tuning)
         after = {name: rounded(value) for name, value in self._constants(values).items()}
         return {name: value for name, value in after.items() if value != rounded(before[name])}
 
     def priors(self) -> list[Prior]:
-        unchanged_s = self.predicted_s(np.repeat([1.0, 0.0], [len(_CAUSES), len(_STALLS)]))
+        unchanged_s = self.predicted_s(np.repeat([1.0, 0.0], [len(_CAUSES), len(_STALLS_S)]))
         miss = abs(np.log(unchanged_s / self._measured_s).mean())
         widening, tuning = max(1, miss / _USUAL_MISS), vars(self._device.tuning)
-        priors = []
-        for (first, *_), spread in _CAUSES:
-            ceiling = 1 / tuning[first] if first.endswith(_SHARES) and tuning[first] else inf
-            priors.append(Prior(1, widening * spread, ceiling))
-        stalls = {"block_s": np.array(list(map(_blocks_run, self._setups))), "step_s": 1}
-        for name, share in _STALLS.items():
-            priors.append(Prior(0, share * float(np.min(self._measured_s / stalls[name]))))
+        priors = [
+            Prior(1, widening * spread, inf if first.endswith("_s") else 1 / tuning[first])
+            for (first, *_), spread in _CAUSES
+        ]
+        counts = {"block_s": np.array(list(map(_blocks_run, self._setups))), "step_s": 1}
+        for name, likely_s in _STALLS_S.items():
+            shortest_s = float(np.min(self._measured_s / counts[name]))
+            priors.append(Prior(0, min(likely_s, _LIKELY_STALL * shortest_s)))
         return priors
 
     def predicted_s(self, values: Array) -> Array:
@@ -96,9 +102,11 @@ class Site:
     def _constants(self, values: Array) -> Constants:
         tuning, found = vars(self._device.tuning), dict[str, float]()
         for cause, factor in zip(_CAUSES, values.tolist(), strict=False):
-            found |= {name: found.get(name, tuning[name]) * factor for name in cause.constants}
-        found |= {name: min(1, value) for name, value in found.items() if name.endswith(_SHARES)}
-        stalls_s = zip(_STALLS, values[len(_CAUSES) :].tolist(), strict=True)
+            for name in cause.constants:
+                value = found.get(name, tuning[name])
+                found[name] = value / factor if name.endswith("_s") else value * factor
+        found |= {name: min(1, value) for name, value in found.items() if not name.endswith("_s")}
+        stalls_s = zip(_STALLS_S, values[len(_CAUSES) :].tolist(), strict=True)
         return found | {name: tuning[name] + time_s for name, time_s in stalls_s}
 
 

@@ -76,9 +76,15 @@ class Evidence:
                 for each in self.cohorts
             ]
             likeness = np.repeat(_LIKENESS ** np.array(differences), self._runs)
-            errors = np.concatenate([each.errors for each in self.cohorts])
-            self._like[device, features] = Errors.of(errors, likeness * self._worth)
+            mean = float(np.average(np.abs(self._errors), weights=likeness * self._worth))
+            # A quantile of like runs would jump from source to source, and their mean does not.
+            self._like[device, features] = Errors(mean, mean * self.usual.reach / self.usual.mean)
         return self._like[device, features]
+
+    @cached_property
+    def usual(self) -> Errors:
+        """Of all runs."""
+        return Errors.of(self._errors, self._worth)
 
     def unmeasured(self, traits: Traits, device: str | None = None) -> list[str]:
         """What no run had: on that device, or on any."""
@@ -90,14 +96,18 @@ class Evidence:
             and not min(ranges[name]) / _SIZE_MARGIN <= size <= max(ranges[name]) * _SIZE_MARGIN
         ]
 
-    def has_runs_on(self, device: str) -> bool:
-        return device in self._extents
+    def sources_on(self, device: str) -> int:
+        return len({each.source for each in self.cohorts if each.device == device})
 
     def memory_errors(self, features: Iterable[str]) -> list[float]:
         """Of the runs that had all of these."""
         wanted = set(features)
         like = (each for each in self.cohorts if wanted.issubset(each.features))
         return [abs(error) for each in like for error in each.memory_errors]
+
+    @cached_property
+    def _errors(self) -> Array:
+        return np.concatenate([each.errors for each in self.cohorts])
 
     @cached_property
     def _runs(self) -> list[int]:

@@ -55,22 +55,26 @@ def validation(costs: LayerCosts, device: Device, evidence: Evidence | None = No
     name, checked = device.name, device.checked
     if checked and checked.steps:
         return _calibrated(name, checked, traits, evidence)
-    preset = checked and _measured_preset(checked)
+    preset = _measured_preset(checked) if checked else None
     like, unknown = (
         evidence.errors_like(preset or name, traits.features),
         evidence.unmeasured(traits),
     )
-    if not (preset and evidence.has_runs_on(preset)):
+    sources = evidence.sources_on(preset) if preset else 0
+    # With few sources on a chip, its constants may hold what belongs to their sites.
+    chip = _NEW_DEVICE[device.kind] / (1 + sources)
+    unlike = hypot(max(like.reach, evidence.usual.reach), chip)
+    if not sources:
         basis = checked.against if checked and not preset else "its datasheet only"
-        reach = hypot(like.reach, _NEW_DEVICE[device.kind], *_reaches(unknown, unknown))
+        reach = hypot(unlike, *_reaches(unknown, unknown))
         return _widened(name, reach, f"rests on {basis}")
     if new := evidence.unmeasured(traits, preset):
-        reach = hypot(like.reach, *_reaches(new, unknown))
+        reach = hypot(unlike, *_reaches(new, unknown))
         return _widened(name, reach, f"has no measured run like this one ({', '.join(new)})")
     memory_errors = evidence.memory_errors(traits.features)
     memory_error = fmean(memory_errors) if memory_errors else None
     statement = f"{name}: {like.mean:.1%} mean error on like runs that were left out of the fit."
-    return Validation(name, True, like.mean, memory_error, exp(like.reach), statement)
+    return Validation(name, True, like.mean, memory_error, exp(hypot(like.reach, chip)), statement)
 
 
 def memory_margin(job: Job, graph: Graph) -> float:

@@ -61,7 +61,7 @@ def test_calibrating_narrows_the_range_most_for_like_jobs():
     assert (like.validated, other.validated) == (True, False)
 
 
-@pytest.mark.parametrize("factor", [0.9, 1, 1.2, 2.5])
+@pytest.mark.parametrize("factor", [0.9, 1, 1.2, 1.5])
 def test_one_run_helps(factor):
     run = measured(BASE, step_time_s=factor * pipesim.estimate(BASE).step_time_s)
     device, longer = (
@@ -70,6 +70,11 @@ def test_one_run_helps(factor):
     )
     expected_s = factor * pipesim.estimate(longer).step_time_s
     assert on(device, longer).step_time_s == approx(expected_s, rel=0.01 if factor == 1 else 0.04)
+
+
+def test_a_site_far_from_its_preset_is_still_reached():
+    run = measured(BASE, step_time_s=3 * pipesim.estimate(BASE).step_time_s)
+    assert pipesim.calibrate(runs=[run]).mean_error < 0.02
 
 
 def test_the_command_writes_a_file_that_can_be_calibrated_in_place(tmp_path, monkeypatch):

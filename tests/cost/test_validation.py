@@ -51,7 +51,10 @@ def test_the_range_and_the_error_are_those_of_the_left_out_runs():
     costs = found.setup.layout.costs.layers
     runs = cohort("a", errors, validating.Traits.of(costs).features)
     own = validating.validation(costs, costs.cluster.devices[0], evidence(runs))
-    assert (own.validated, own.time_error, own.time_factor) == (True, approx(0.06), approx(1.09))
+    assert (own.validated, own.time_error) == (True, approx(0.06))
+    many = evidence(*(runs._replace(source=str(number)) for number in range(99)))
+    settled = validating.validation(costs, costs.cluster.devices[0], many)
+    assert own.time_factor > settled.time_factor == approx(1.09, abs=1e-4)
     factor = found.validation[0].time_factor
     assert found.step_time_range_s == [found.step_time_s / factor, found.step_time_s * factor]
     assert f"{found.validation[0].time_error:.1%}" in found.validation[0].statement
@@ -60,8 +63,9 @@ def test_the_range_and_the_error_are_those_of_the_left_out_runs():
 def test_like_runs_count_for_more_and_a_large_source_does_not_drown_a_small_one():
     features = frozenset("abcdefghij")
     two = evidence(cohort("like", [0.02] * 10, features), cohort("unlike", [0.3] * 10))
-    assert two.errors_like("b200", features).reach == approx(log1p(0.02))
-    assert two.errors_like("b200", frozenset()).reach == approx(log1p(0.3))
+    like, unlike = (two.errors_like("b200", each) for each in (features, frozenset()))
+    assert like.mean < 0.05 < 0.25 < unlike.mean
+    assert like.reach < two.usual.reach < unlike.reach
     assert two.without(["like"]).errors_like("b200", features).mean == approx(0.3)
     uneven = evidence(cohort("large", [0.02] * 500), cohort("small", [0.3] * 10))
     assert uneven.errors_like("b200", frozenset()).reach == approx(log1p(0.3))
