@@ -114,6 +114,8 @@ def _estimated(scenario: Scenario, first: Scenario) -> Estimate:
             raise ScenarioError(message, "measured")
         if scenario.model.costs:
             raise ScenarioError("has times of its own, which no device changes.", "model.costs")
+        if scenario.serving:
+            raise ScenarioError("has no one step time. Calibrate on runs without it.", "serving")
         device = devices_of(first.hardware)[0]
         if other := next((each for each in devices_of(scenario.hardware) if each != device), None):
             which = f"{other.name} and" if other.name != device.name else "two variants of"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
+from math import inf, isclose
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +47,7 @@ _USUAL_MISS = 0.15
 """A site that is further than this from its preset has wider priors, in proportion."""
 _RUN_ERROR = 0.03
 """How far one run may be from its site's rule."""
-_ROUNDS = 3
+_ROUNDS = 8
 
 
 def costs_on(setup: Setup, device: Device | None = None) -> StageCosts:
@@ -75,8 +75,11 @@ class Site:
         weights = np.full(len(self._setups), 1 / _RUN_ERROR)
         values = Problem(self.priors(), self._measured_s, weights).solve(self.predicted_s, _ROUNDS)
         before = vars(self._device.tuning)
-        after = {name: rounded(value) for name, value in self._constants(values).items()}
-        return {name: value for name, value in after.items() if value != rounded(before[name])}
+        return {
+            name: rounded(value)
+            for name, value in self._constants(values).items()
+            if not isclose(value, before[name], rel_tol=0.002, abs_tol=1e-8)
+        }
 
     def priors(self) -> list[Prior]:
         unchanged_s = self.predicted_s(np.repeat([1.0, 0.0], [len(_CAUSES), len(_STALLS_S)]))

@@ -17,7 +17,7 @@ from pipesim.simulation.traits import INFERENCE, NO_TRANSFORMER, Traits
 
 # What was never measured has no errors to go by. So these are judgements, of what each unknown
 # adds to a range's reach. They add in squares, as independent errors do.
-_NEW_TO_DEVICE = 0.03
+_NEW_TO_DEVICE = 0.04
 _NEW_FEATURE = 0.08
 _NEW_KINDS_OF_JOB = {INFERENCE: 0.2, NO_TRANSFORMER: 0.3}
 _NEW_DEVICE = {"gpu": 0.12, "tpu": 0.12, "ipu": 0.4, "cpu": 0.7}
