@@ -242,7 +242,9 @@ class LayerCosts:
             and layer in graph.losses
             and layer.inputs[1] in graph.targets
         ):
-            ops.append(OpCost("report", "host", (self.profile.overheads.loss_s, 0.0, 0.0)))
+            # The host is busy too, so it cannot run ahead into the backward pass meanwhile.
+            stop_s = (self.profile.overheads.loss_s, 0.0, 0.0)
+            ops.append(OpCost("report", "host", stop_s, stop_s))
         if layer.is_block and (third_s := timer.device.tuning.block_s / 3):
             has_backward = any(op.times_s[1] for op in own)
             ops.append(OpCost("stall", "host", (third_s, 2 * third_s * has_backward, 0.0)))

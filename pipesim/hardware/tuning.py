@@ -80,7 +80,6 @@ class Tuning(Section):
 
 @cache
 def fitted() -> dict[str, dict[str, Any]]:
-    """What `python -m pipesim.calibration.bundled` wrote: `constants` by owner, `errors` by
-    device, and the errors of the `sources`."""
+    """What `python -m tools.fitting.bundled` wrote: `constants` by owner, `errors` by device."""
     record: dict[str, dict[str, Any]] = json.loads(FITTED_FILE.read_bytes())
     return record

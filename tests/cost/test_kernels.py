@@ -83,7 +83,8 @@ def test_torchtitan_defaults_to_the_best_kernel_and_its_flash_backend_is_the_sec
 @pytest.mark.parametrize("attention", ["flash", "flash-2", "flash-1"])
 @pytest.mark.parametrize("sizes", [{}, SMALL], ids=["large", "small"])
 def test_a_faster_chip_is_never_slower(attention, sizes):
-    chips = ("a100-40gb", "a100-80gb", "h100-sxm", "h200", "b200", "gb200")
+    """A GB200 comes with a slower CPU of its own, so it joins in only for large kernels."""
+    chips = ("a100-40gb", "a100-80gb", "h100-sxm", "h200", "b200", *["gb200"] * (not sizes))
     times_s = [step_s(hardware__device=x, runtime__attention=attention, **sizes) for x in chips]
     assert times_s == sorted(times_s, reverse=True)
 
@@ -149,3 +150,10 @@ def test_prefetched_weights_cost_the_same_on_any_network_that_keeps_up():
 
     assert forward_s("3200 Gb/s") == approx(forward_s("800 Gb/s"))
     assert forward_s("10 Gb/s") > 2 * forward_s("800 Gb/s")
+
+
+def test_a_host_bound_backward_is_no_quicker_for_ending_in_the_loss():
+    _, middle, last = estimate(
+        parallel__pipeline=3, model__transformer__layers=6, pipeline__split=[2, 2, 2], **SMALL
+    ).stages
+    assert last.input_grad_s + last.weight_grad_s > middle.input_grad_s + middle.weight_grad_s
