@@ -100,6 +100,8 @@ def _matmul_s(kernel: Kernel, device: Device) -> float:
     # Without a GPU's threads to hide it behind, laying out each operand takes time too.
     edges = 1 / k if device.multiprocessors else 1 / m + 1 / n + 1 / k
     efficiency = tuning.matmul_efficiency
+    if kernel.dtype == "fp32":
+        efficiency = min(1.0, efficiency * tuning.fp32_efficiency)
     if kernel.dtype in QUANTIZED_BYTES:  # only the inner loop is faster, and not a tile's ends
         edges *= device.peak_flops(kernel.dtype) / device.peak_flops("bf16")
         efficiency *= tuning.fp8_efficiency

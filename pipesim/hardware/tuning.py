@@ -28,6 +28,7 @@ class Tuning(Section):
     scaled_fp8_efficiency: Positive = Field(
         0.93, description="Speed left in fp8 when each row or block has its own scale."
     )
+    fp32_efficiency: Positive = Field(1, description="Share of peak in fp32, to that in bf16.")
     matmul_depth: Amount = Field(description="Filling and draining a tile, as extra inner size.")
     wave_loss: Amount = Field(description="How much of a last wave's idle share is really lost.")
     unaligned_load: Efficiency = Field(description="Speed left when operands have odd rows.")

@@ -94,9 +94,9 @@ STEPS: Priors = {
 }
 """Fitted together, to whole steps and to stages."""
 
-_BLACKWELL = {"strided_bytes": 16.0, "optimizer_bytes": 10.0}
-"""These state arithmetic as traffic. Each multiprocessor has 2.1 times an H100's bandwidth, and
-computes no faster."""
+_BLACKWELL = {"strided_bytes": 16.0, "optimizer_bytes": 10.0, "fp32_efficiency": 1.2}
+"""Two state arithmetic as traffic: each multiprocessor has 2.1 times an H100's bandwidth, and
+computes no faster. Only its tensor cores fall further short of their peak than an H100's."""
 
 HELD = {
     # Few runs show it, and it is bounded by the protocol's headers and acknowledgements.
