@@ -89,7 +89,11 @@ def test_many_small_experts_need_a_grouped_gemm():
     """With 32 rows for each of 64 experts, launching a matmul takes as long as running it."""
     grouped, looped = (
         pipesim.estimate(
-            fine_grained(parallel__expert=4, batch__seq=256, runtime__grouped_gemm=each)
+            fine_grained(
+                parallel__expert=4,
+                batch__seq=256,
+                runtime={"framework": "pytorch", "grouped_gemm": each},
+            )
         )
         for each in (True, False)
     )

@@ -36,7 +36,7 @@ def test_an_open_expert_degree_is_searched():
     fitting = {key: each.step_time_s for key, each in estimates.items() if each.fits}
     best = pipesim.plan(scenario, top=1).plans[0]
     assert (best.expert, best.split[0]) == min(fitting, key=fitting.get)
-    assert best.expert == best.scenario.parallel.expert == 2
+    assert best.expert == best.scenario.parallel.expert == 4
 
 
 def test_only_the_bounds_of_schedules_that_pair_passes_leave_the_all_to_all_out():

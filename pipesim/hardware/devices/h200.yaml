@@ -14,3 +14,5 @@ link: {bandwidth: 450 GB/s, latency: 4 us}
 network: {bandwidth: 3200 Gb/s, latency: 10 us}
 transformer_engine: true
 same_chip: h100-sxm
+# The H100's arithmetic, stated as traffic at this bandwidth.
+tuning: {strided_bytes: 10.9, optimizer_bytes: 6.6}
