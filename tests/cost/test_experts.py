@@ -61,7 +61,8 @@ def test_learned_routing_is_slower_and_fuller():
         estimate(runtime__routing=each) for each in ("balanced", "padded", "learned")
     )
     load = busiest_load(2 * 4096, 8, 2, 8)
-    assert 1.05 < load < 1.1 < 1.3 < busiest_load(8 * 4096, 128, 8, 32) < 1.4
+    assert 1.05 < load < 1.1 < 1.4 < busiest_load(8 * 4096, 128, 8, 32) < 1.6
+    assert busiest_load(8 * 4096, 128, 8, 32, has_bias=True) < 1.2
     flops = [op(each, "experts.down").flops for each in (balanced, padded, learned)]
     assert flops == pytest.approx([flops[0], flops[0], load * flops[0]], rel=1e-3)
     assert learned.step_time_s / balanced.step_time_s == pytest.approx(1.04, abs=0.015)  # published

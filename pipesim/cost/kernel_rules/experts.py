@@ -28,18 +28,20 @@ _LAYERS_HELD = 8
 """Assumed for a rank. Each layer has another busiest rank, so their memory evens out."""
 
 
-def _popularity_spread(experts: int) -> float:
+def _popularity_spread(experts: int, has_bias: bool) -> float:
     """The relative deviation between the loads of a trained router's experts.
 
     A few broad experts are all about as popular, and many narrow ones are not. This gives 5% for
-    Mixtral's 8 and 36% for Qwen3's 128, on which learned routing cost 4% and 9 to 25% of a step.
+    Mixtral's 8 and 48% for Qwen3's 128, on which learned routing cost 4% and 9 to 25% of a step.
+    A bias that steers the choice, as DeepSeek-V3's does, is assumed to hold it to 15%.
     """
-    return 0.6 * experts / (experts + 88)
+    return min(experts / 160, 0.15 if has_bias else 0.48)
 
 
-def busiest_load(rows: int, experts: int, top_k: int, ranks: int) -> float:
+def busiest_load(rows: int, experts: int, top_k: int, ranks: int, has_bias: bool = False) -> float:
     """The most that one of the ranks gets from a learned router, over the mean of `rows`."""
-    variance = (_popularity_spread(experts) ** 2 * ranks / experts + 1 / rows) * (1 - 1 / ranks)
+    spread = _popularity_spread(experts, has_bias)
+    variance = (spread**2 * ranks / experts + 1 / rows) * (1 - 1 / ranks)
     # Blom's estimate of the largest of so many normal draws.
     deviations = NormalDist().inv_cdf((ranks - 3 / 8) / (ranks + 1 / 4))
     return min(1 + deviations * sqrt(variance), ranks, experts / top_k)
@@ -52,6 +54,7 @@ def under_routing(
     if routing == "balanced" or not (router := router_of(body)):
         return specs
     experts = next(op.experts for _, op, _ in body.nodes if isinstance(op, TokensPerExpert))
+    has_bias = any(isinstance(op, TopK) and len(read) > 1 for _, op, read in body.nodes)
     loaded, permuted = dict(specs), None
     for name, op, operands in body.nodes:
         if permuted is None and not isinstance(op, Permute):
@@ -63,7 +66,7 @@ def under_routing(
             rows = experts * ceil(spec.rows / experts) if routing == "padded" else spec.rows
             spec = permuted = spec.reshaped(rows, spec.shape[-1])
         elif isinstance(op, Dispatch) and routing == "learned":
-            load = busiest_load(spec.rows, experts, router.top_k, op.expert_ranks)
+            load = busiest_load(spec.rows, experts, router.top_k, op.expert_ranks, has_bias)
             load = 1 + (load - 1) / sqrt(_LAYERS_HELD) if for_memory else load
             spec = spec.reshaped(ceil(spec.rows * load), spec.shape[-1])
         elif isinstance(op, Combine) and permuted:
