@@ -119,5 +119,8 @@ HELD = {
 }
 """Taken from elsewhere, and not fitted."""
 
-REASONS: dict[str, str] = {}
+REASONS = {
+    "wave_loss": "The A100's kernels give each multiprocessor whole tiles, so a last wave's idle "
+    "share is lost. From Hopper on, persistent kernels share the last tiles out.",
+}
 """By name, why a constant may sit on its bound or differ tenfold between chips."""
