@@ -25,6 +25,17 @@ from pipesim.cli.outputs import check_distinct, report_option, save_outputs
     "--output", "-o", type=Path, metavar="FILE.yaml", help="Write the best plan as a scenario."
 )
 @click.option(
+    "--improve",
+    is_flag=True,
+    help="Keep only the model, devices and global batch, and compare with FILE's own layout.",
+)
+@click.option(
+    "--memory-margin",
+    type=float,
+    metavar="SHARE",
+    help="How far a peak may pass its estimate and still fit, such as 0.05. Default: its error.",
+)
+@click.option(
     "--top", type=click.IntRange(1, 100), default=3, metavar="N", help="Plans to show. Default: 3."
 )
 @click.option("--verify/--no-verify", default=True, help="Check the best plan on its miniature.")
@@ -37,6 +48,8 @@ from pipesim.cli.outputs import check_distinct, report_option, save_outputs
 def command(
     file: str,
     output: Path | None,
+    improve: bool,
+    memory_margin: float | None,
     top: int,
     verify: bool,
     report: Path | None,
@@ -54,6 +67,8 @@ def command(
     with progress_bar() as progress:
         result = pipesim.plan(
             scenario,
+            improve=improve,
+            memory_margin=memory_margin,
             top=top,
             verify=verify,
             workers=workers,

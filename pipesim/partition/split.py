@@ -30,6 +30,10 @@ def unit_positions(graph: Graph) -> list[int]:
 def even_counts(graph: Graph, stages: int) -> list[int]:
     units = len(unit_positions(graph))
     _check_enough(graph, stages, units)
+    return dealt_evenly(units, stages)
+
+
+def dealt_evenly(units: int, stages: int) -> list[int]:
     share, remainder = divmod(units, stages)
     return [share + (stage < remainder) for stage in range(stages)]
 

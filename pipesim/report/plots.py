@@ -44,7 +44,7 @@ def named_plans(result: Plans) -> dict[str, Plan]:
     named = {str(rank): plan for rank, plan in enumerate(result.plans, 1)}
     if result.shortfall:
         named["leanest"] = result.shortfall.closest
-    return named | ({"even 1F1B": result.baseline} if result.baseline else {})
+    return named | ({result.baseline_name: result.baseline} if result.baseline else {})
 
 
 def plans_plot(result: Plans) -> Plot:

@@ -21,7 +21,9 @@ from pipesim.search.workers import Workers
 def plan(
     source: Source,
     *,
+    improve: bool = False,
     top: int = 3,
+    memory_margin: float | None = None,
     verify: bool = False,
     workers: int | Executor | None = None,
     scheduler: str | None = None,
@@ -29,11 +31,14 @@ def plan(
 ) -> Plans:
     """The `top` fastest layouts that fit. What the scenario states stays; the rest is searched.
 
-    With `verify`, the best one's parity is checked on its miniature.
+    With `improve`, only the model, the devices and the global batch stay, and the stated layout is
+    the baseline. `memory_margin` is how much larger than estimated a peak may be and still fit: by
+    default, the estimate's own error. With `verify`, the best plan is checked on its miniature.
     """
     scenario = load(source)
     with scenario.locating_errors():
-        result = planning.plan(scenario, top, Workers(workers, scheduler), progress)
+        where = Workers(workers, scheduler)
+        result = planning.plan(scenario, top, improve, memory_margin, where, progress)
         if verify and result.plans and not scenario.model.costs:
             result.parity = planning.verified(result.plans[0], progress)
     return result

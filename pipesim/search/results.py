@@ -1,6 +1,7 @@
 """What `plan` and `sweep` answer."""
 
 import json
+import os
 from dataclasses import dataclass, field
 from io import StringIO
 from pathlib import Path
@@ -12,7 +13,10 @@ from pipesim.files import write_text
 from pipesim.parity.result import Parity
 from pipesim.results import PYTHON_ONLY, Result
 from pipesim.scenario import Scenario
+from pipesim.scenario.runtime import Traffic
 from pipesim.simulation.estimate import Estimate
+
+_PATH_KEYS = {"onnx", "huggingface", "weights", "file", "data", "schedule", "device", "preset"}
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,25 @@ class Plan:
     peak_memory_bytes: int | None
     headroom_bytes: int | None
     """What is left on the fullest device."""
+    devices: int
+    idle_devices: int
+    """Of `hardware.count`."""
     pipeline: int
     tensor: int
     context: int
     data: int
     expert: int
+    expert_tensor: int
     zero: int
+    shard: int | None
     sequence: bool
     micro_batch_size: int
     batches_per_step: int
     recompute: str
+    recompute_modules: list[str]
+    """Empty unless `recompute` is selective."""
+    overlap: list[Traffic]
+    """The kinds of its traffic that run beside compute."""
     schedule: str
     chunks: int
     split: list[int] | None
@@ -61,9 +74,9 @@ class Plan:
         return self.estimate.step_time_range_s
 
     def save(self, path: str | Path) -> None:
-        """As a scenario file that runs from any folder: YAML, or JSON if the name ends so."""
+        """As a scenario file whose paths start from its own folder. JSON if the name ends so."""
         is_json = Path(path).suffix.lower() == ".json"
-        data, text = self.scenario.stated(), StringIO()
+        data, text = _relative(self.scenario.stated(), Path(path).parent.resolve()), StringIO()
         if (module := data["model"].pop("module", None)) is not None and not is_json:
             text.write(f"# Run it with --module, or give `load` a {type(module).__name__}.\n")
         if is_json:
@@ -76,9 +89,20 @@ class Plan:
         write_text(path, text.getvalue())
 
 
+def _relative(node: Any, folder: Path, key: str = "") -> Any:
+    if isinstance(node, dict):
+        return {name: _relative(value, folder, name) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_relative(each, folder, key) for each in node]
+    if key in _PATH_KEYS and isinstance(node, str) and (path := Path(node)).is_absolute():
+        return Path(os.path.relpath(path.parent.resolve() / path.name, folder)).as_posix()
+    return node
+
+
 @dataclass(frozen=True)
 class Effort:
-    """A candidate is every choice but the split. A layout is a candidate with one split."""
+    """A candidate is every choice but the split, and a layout is a candidate with one split. A
+    whole branch of candidates that was never opened counts as one."""
 
     candidates: int
     pruned: int
@@ -86,7 +110,7 @@ class Effort:
     simulated: int
     """Candidates of which the engine ran at least one split."""
     passed_over: int
-    """Candidates with too many splits to rule out, whose most promising ones were too slow."""
+    """Candidates that no bound ruled out, but that promised too little to be simulated."""
     simulations: int
     """Layouts that the engine ran."""
 
@@ -107,11 +131,14 @@ class Plans(Result):
     plans: list[Plan]
     """Best first. Empty if nothing fits."""
     baseline: Plan | None
-    """The fastest layout with an even split and 1F1B."""
+    """The scenario's own layout if it `improves` that, else the best even 1F1B one."""
+    improves: bool = False
     optimal: bool
     """Whether every other layout was simulated or ruled out by a bound."""
     lower_bound_s: float | None
     """No layout in the space is faster than this."""
+    memory_margin: float = 0.0
+    """How much larger than estimated each plan's peak may be, and still fit."""
     effort: Effort
     shortfall: Shortfall | None = None
     parity: Parity | None = None
@@ -119,6 +146,10 @@ class Plans(Result):
     notes: list[str] = field(default_factory=list)
     scenario: Scenario = field(repr=False)
     """What was asked."""
+
+    @property
+    def baseline_name(self) -> str:
+        return "your layout" if self.improves else "even 1F1B"
 
     @property
     def best_or_closest(self) -> Plan:

@@ -17,7 +17,7 @@ from pipesim.hardware.cluster import Cluster
 from pipesim.job import Job
 from pipesim.model.divisors import IndivisibleError
 from pipesim.model.graph import Graph
-from pipesim.ops.attention import Attention
+from pipesim.model.recompute import module_nodes
 from pipesim.partition import split
 from pipesim.partition.arena import ArenaPlan
 from pipesim.partition.stages import Partition, Placement, TiedWeight, chain, cut
@@ -238,8 +238,9 @@ def _doubts(costs: LayerCosts) -> Iterator[str]:
         yield f"`variation.slow_layers` names {name!r}, which is no layer of this model."
     if job.training and job.training.recompute == "selective":
         bodies = {layer.body for layer in costs.graph.layers}
-        if not any(isinstance(node.op, Attention) for body in bodies for node in body.nodes):
-            yield "`recompute: selective` recomputes attention, and this model has none."
+        for module in job.training.recompute_modules:
+            if not any(module_nodes(body, module) for body in bodies):
+                yield f"`recompute: selective` repeats {module}, and this model has none."
 
 
 def _groups(costs: LayerCosts, placement: Placement) -> split.Groups:

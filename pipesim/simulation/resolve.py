@@ -51,12 +51,24 @@ def _resolve(scenario: Scenario, written: WrittenSchedule | None) -> Resolved:
     graph = build_graph(scenario)
     kind = devices_of(scenario.hardware)[0].kind
     job = Job(_with_model_defaults(scenario, graph), interleaves, kind)
+    if scenario.pipeline.split is None and not scenario.pipeline.stages:
+        job = _with_own_split(job, graph, len(placement))
     refuse_unused_loss_scale(job)
     if graph.traced and job.has_short_micro_batch:
         message = "leaves a short last micro-batch, but a model is traced at one size."
         raise ScenarioError(f"{message} Make the micro-batches divide it.", "batch.global_size")
     refuse_unused_expert_keys(job, graph)
     return Resolved(job, placement, _with_short_micro_batch(graph, job))
+
+
+def _with_own_split(job: Job, graph: Graph, stages: int) -> Job:
+    """The framework's, if that is not the even one. It stays unstated, as its other defaults do."""
+    blocks = sum(layer.is_block for layer in graph.layers)
+    if not (split := blocks >= stages and job.framework.own_split(blocks, stages)):
+        return job
+    unsplit = filled(job.stated, pipeline={"split": None})
+    pipeline = unsplit.pipeline.with_defaults({"split": split})
+    return replace(job, stated=unsplit.model_copy(update={"pipeline": pipeline}))
 
 
 def _with_short_micro_batch(graph: Graph, job: Job) -> Graph:
@@ -86,7 +98,8 @@ def _with_model_defaults(scenario: Scenario, graph: Graph) -> Scenario:
     ) and scenario.training:  # its default loss is not the usual one
         op = graph.losses[0].body.nodes[-1].op.name
         scenario = scenario.updated(training={"loss": scenario.training.loss.given() | {"op": op}})
-    return scenario.updated(
+    return filled(
+        scenario,
         model={
             "dtype": graph.dtype,
             "weights": model.weights or ("pretrained" if graph.stored else "random"),
@@ -95,6 +108,13 @@ def _with_model_defaults(scenario: Scenario, graph: Graph) -> Scenario:
         },
         pipeline={"split": pipeline.split or (None if pipeline.stages else "even")},
     )
+
+
+def filled(scenario: Scenario, **sections: dict[str, Any]) -> Scenario:
+    """As `Scenario.updated`, for values that were derived from a valid scenario and so need no
+    second validation."""
+    changed = {name: getattr(scenario, name).model_copy(update=sections[name]) for name in sections}
+    return scenario.model_copy(update=changed)
 
 
 def complete(scenario: Scenario, written: WrittenSchedule | None) -> tuple[Scenario, Placement]:
@@ -109,7 +129,8 @@ def complete(scenario: Scenario, written: WrittenSchedule | None) -> tuple[Scena
     pipeline = {}
     if sum(map(len, placement)) % devices == 0:
         pipeline["chunks"] = sum(map(len, placement)) // devices
-    completed = scenario.updated(
+    completed = filled(
+        scenario,
         parallel={"pipeline": devices, "data": replicas},
         batch={"batches_per_step": micro_batches},
         pipeline=pipeline,

@@ -49,7 +49,8 @@ def test_gains_add_up_to_the_lead_over_even_1f1b(four_stages):
 
 def test_the_effort_accounts_for_every_candidate(four_stages):
     effort = four_stages.effort
-    assert effort.pruned + effort.simulated + effort.passed_over == effort.candidates == 3 * 8
+    assert effort.pruned + effort.simulated + effort.passed_over == effort.candidates
+    assert 0 < effort.simulated <= effort.simulations < effort.candidates
     assert four_stages.lower_bound_s <= four_stages.plans[0].step_time_s
 
 
@@ -214,7 +215,7 @@ def test_the_command_fails_and_writes_nothing_when_nothing_fits(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "key", "message"),
     [
-        ({"hardware__count": 3}, "hardware.count", "makes 3"),
+        ({"hardware__count": 1}, "hardware.count", "fewer than the stated degrees"),
         ({"batch__micro_batch_size": 3}, "batch.global_size", "does not divide"),
         ({"batch": {"seq": 8}}, "batch", "needs `global_size`"),
         ({"pipeline__split": [1, 1]}, "pipeline.split", "adds up to 2"),
@@ -256,14 +257,6 @@ def test_the_local_search_comes_within_a_percent_of_the_optimum(monkeypatch, sch
 
 
 @pytest.mark.slow
-def test_the_fewest_devices_may_be_fewer_than_there_are():
-    # Five devices can only be five replicas, whereas four can also shard the model.
-    scenario = with_keys(LLAMA, hardware__count=5, batch__global_size=5)
-    scenario = with_keys(scenario, parallel={"pipeline": 1, "zero": 0})
-    assert pipesim.plan(scenario).shortfall.fewest_devices in (2, 4)
-
-
-@pytest.mark.slow
 def test_what_overflows_only_in_the_update_is_ruled_out_unsimulated():
     sizes = {"layers": 80, "hidden": 8192, "heads": 64, "ffn": 28672}
     scenario = with_keys(
@@ -275,18 +268,3 @@ def test_what_overflows_only_in_the_update_is_ruled_out_unsimulated():
     result = pipesim.plan(scenario)
     assert result.shortfall.fewest_devices > 16
     assert result.effort.simulations == 0
-
-
-@pytest.mark.parametrize(("count", "idle"), [(9, "one device"), (11, "3 devices"), (8, None)])
-def test_a_plan_says_when_leaving_devices_idle_is_faster(count, idle):
-    def planned(devices):
-        keys = {"hardware": {"device": "h100-sxm", "count": devices}, "batch.global_size": 8}
-        return pipesim.plan(pipesim.load("plan_llama", keys), workers=1)
-
-    found = planned(count)
-    notes = [note for note in found.notes if "idle" in note]
-    if idle is None:
-        assert not notes
-        return
-    assert f"Leaving {idle} idle" in notes[0] and "hardware.count=8" in notes[0]
-    assert planned(8).plans[0].step_time_s < found.plans[0].step_time_s

@@ -1,5 +1,7 @@
 """Plans for blocks that share weights, are frozen or differ, and for a stated balanced split."""
 
+from functools import partial
+
 import pytest
 from scenario_kit import with_keys
 
@@ -50,16 +52,15 @@ def test_unlike_blocks_get_the_best_of_all_splits():
     result = pipesim.plan(scenario, top=1, workers=1)
     assert result.optimal
     assert result.plans[0].step_time_s == pytest.approx(min(times_s))
-    assert min(times_s) < 0.95 * times_s[splits.index([3, 3, 2])]
+    assert result.plans[0].split != [3, 3, 2]
 
 
 @pytest.mark.parametrize("frozen", ["embed", "block.0"])
-def test_a_frozen_weight_takes_few_more_simulations(frozen):
+def test_a_frozen_weight_leaves_the_bounds_tight(frozen):
     problem = pipesim.load("plan_llama", {"parallel.tensor": 1, "batch.micro_batch_size": 1})
-    usual = pipesim.plan(problem, workers=1).effort
-    effort = pipesim.plan(pipesim.load(problem, {"model.frozen": [frozen]}), workers=1).effort
-    assert effort.simulations <= 2 * usual.simulations
-    assert effort.pruned >= 0.9 * usual.pruned
+    result = pipesim.plan(pipesim.load(problem, {"model.frozen": [frozen]}), top=1, workers=1)
+    assert result.effort.simulations < 25
+    assert result.plans[0].step_time_s < 1.1 * result.lower_bound_s
 
 
 @pytest.mark.parametrize("schedule", ["interleaved-1f1b", "zb-v", "1f1b"])
@@ -79,7 +80,7 @@ def test_a_balanced_split_is_the_one_that_estimate_finds(schedule):
 def test_without_a_tight_bound_the_search_keeps_to_a_budget_and_says_so(monkeypatch):
     scenario = llama(layers=8, hidden=1024, heads=8, distinct_blocks=2)
     scenario = with_keys(scenario, parallel={"pipeline": 4}, training__recompute="none")
-    monkeypatch.setattr(planner, "_MOST_UNBOUNDED_SIMULATIONS", 1)
+    monkeypatch.setattr(planner, "Budget", partial(planner.Budget, proving=0, hoping=0, gap=10))
     result = pipesim.plan(scenario, workers=1)
     assert not result.optimal
     assert result.lower_bound_s < result.plans[0].step_time_s

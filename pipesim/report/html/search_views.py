@@ -17,7 +17,7 @@ from pipesim.report.plots import (
     sweep_plot,
 )
 from pipesim.report.summary import Fact
-from pipesim.report.text import count, heading, listing, quantity
+from pipesim.report.text import count, heading, quantity
 from pipesim.scenario.units import format_seconds
 from pipesim.search.results import Plan, Plans, Sweep
 
@@ -31,7 +31,9 @@ _PLAN_FIGURES = (
 _PLAN_CHOICES = (
     "pipeline",
     "tensor",
+    "context",
     "data",
+    "expert",
     "zero",
     "sequence",
     "micro_batch_size",
@@ -48,7 +50,7 @@ def plans_view(result: Plans) -> ResultView:
     rows = (
         {"plan": name}
         | {key: getattr(plan, key) for key in (*_PLAN_FIGURES, *_PLAN_CHOICES)}
-        | {"blocks_in_stages": plan.split and listing(plan.split, most=16, last=", ")}
+        | {"blocks_in_stages": plan.split and str(plan.split)}
         for name, plan in named.items()
     )
     table = tables.tabulate(rows)
@@ -81,7 +83,8 @@ def _plan_verdict(result: Plans) -> Fact:
     if result.shortfall:
         return summary.shortfall(result.shortfall)._replace(label="Best plan")
     if speedup := result.plans[0].speedup:
-        return Fact("Best plan", f"{speedup:.2f}x", "the speed of the best even 1F1B", "good")
+        against = "your layout" if result.improves else "the best even 1F1B"
+        return Fact("Best plan", f"{speedup:.2f}x", f"the speed of {against}", "good")
     return Fact("Best plan", "found", "with no even 1F1B layout to set against it", "good")
 
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from pipesim.search.results import Plan, Plans, Row, Sweep
 _MOST_ROWS = 20
 """Shown of a sweep whose rows are in a file."""
 _MOST_WARNINGS = 10
+_LABELS = {"your layout": "Yours"}
 
 _SWEEP_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step_time_s": ("step time", format_seconds),
@@ -40,10 +40,13 @@ _PLAN_ROWS: dict[str, Callable[[Plan], object]] = {
     "PP x TP x DP": lambda plan: f"{plan.pipeline} x {plan.tensor} x {plan.data}",
     "context": lambda plan: plan.context if plan.context > 1 else None,
     "expert": lambda plan: plan.expert if plan.expert > 1 else None,
+    "expert tensor": lambda plan: plan.expert_tensor if plan.expert_tensor > 1 else None,
+    "idle devices": lambda plan: plan.idle_devices or None,
     "micro-batches": lambda plan: f"{plan.batches_per_step} of {plan.micro_batch_size}",
     "schedule": lambda plan: plan.schedule,
     "chunks": lambda plan: plan.chunks,
     "ZeRO": lambda plan: plan.zero,
+    "HSDP group": lambda plan: plan.shard,
     "sequence": lambda plan: value_of("sequence", plan.sequence),
     "recompute": lambda plan: plan.recompute,
 }
@@ -52,7 +55,7 @@ _PLAN_ROWS: dict[str, Callable[[Plan], object]] = {
 def show_plans(console: Console, result: Plans) -> None:
     columns = {f"plan {number}": plan for number, plan in enumerate(result.plans, 1)}
     if result.baseline:
-        columns["even 1F1B"] = result.baseline
+        columns[result.baseline_name] = result.baseline
     if result.shortfall:
         columns["leanest"] = result.shortfall.closest
     cells = {name: [show(plan) for plan in columns.values()] for name, show in _PLAN_ROWS.items()}
@@ -63,17 +66,21 @@ def show_plans(console: Console, result: Plans) -> None:
     )
     console.print(table(["", *columns], rows), "")
     for name, plan in columns.items():
-        if plan is not result.baseline:
-            show_facts(console, _plan_facts(name.capitalize(), plan))
+        if plan is not result.baseline or result.improves:
+            show_facts(console, _plan_facts(_LABELS.get(name, name.capitalize()), plan))
     console.print()
     show_facts(console, _search_facts(result))
 
 
 def _plan_facts(name: str, plan: Plan) -> Iterator[Fact]:
-    layout = f"split {_runs(plan.split)}" if plan.split else count(len(plan.placement), "stage")
+    layout = f"split {plan.split}" if plan.split else count(len(plan.placement), "stage")
     if plan.placement != [*range(plan.pipeline)] * (len(plan.placement) // plan.pipeline):
-        layout += f", on devices {_runs(plan.placement)}"
+        layout += f", on devices {plan.placement}"
     yield Fact(name, layout)
+    if plan.recompute_modules:
+        yield Fact("", f"recompute_modules [{', '.join(plan.recompute_modules)}]")
+    if plan.overlap:
+        yield Fact("", f"overlap [{', '.join(plan.overlap)}]")
     for gain in plan.gains:
         verb = "saved" if gain.saved_s >= 0 else "lost"
         yield Fact("", f"{format_seconds(abs(gain.saved_s))} {verb} by {gain.change}")
@@ -89,13 +96,9 @@ def _search_facts(result: Plans) -> Iterator[Fact]:
     if result.parity is not None and result.parity.verdict != "pass":
         yield from summary.diagnosis(result.parity)
     yield summary.search_effort(result)
+    if result.memory_margin:
+        yield Fact("Margin", f"{result.memory_margin:.0%}", "more memory than estimated would fit")
     yield from summary.notes(result)
-
-
-def _runs(numbers: list[int]) -> str:
-    """Such as `0, 1 (126 times), 0`."""
-    runs = (list(map(str, run)) for _, run in groupby(numbers))
-    return ", ".join(f"{run[0]} ({len(run)} times)" if run[4:] else ", ".join(run) for run in runs)
 
 
 def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> None:

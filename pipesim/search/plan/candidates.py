@@ -2,43 +2,71 @@
 
 from typing import Any, NamedTuple
 
-from pipesim.parallel.mesh import AXES, Mesh
 from pipesim.schedule.catalogue import SCHEDULES, WRITTEN, Entry, entry_for
 
-MODEL_AXES = [axis for axis in AXES if axis.name in Mesh().model_axes]
-DEGREE_KEYS = ("pipeline", *(axis.key for axis in MODEL_AXES), "data")
-Degrees = tuple[int, ...]
-"""One for each of DEGREE_KEYS."""
+
+class Sharding(NamedTuple):
+    """How the ranks of one stage share a layer. The fields are keys of `parallel`."""
+
+    tensor: int = 1
+    sequence: bool = False
+    context: int = 1
+    expert: int = 1
+    expert_tensor: int = 1
+
+    @property
+    def ranks(self) -> int:
+        """Those that work on one micro-batch together."""
+        return self.tensor * self.context
+
+    @property
+    def expert_ranks(self) -> int:
+        return self.expert * self.expert_tensor
+
+
+class Degrees(NamedTuple):
+    sharding: Sharding
+    pipeline: int
+    data: int
+
+    @property
+    def devices(self) -> int:
+        return self.pipeline * self.sharding.ranks * self.data
+
+
+class Zero(NamedTuple):
+    stage: int = 0
+    shard: int | None = None
+    """Replicas in one ZeRO group, under HSDP."""
+
+
+class Recompute(NamedTuple):
+    policy: str = "none"
+    modules: tuple[str, ...] = ()
+    """Empty for those that the scenario has anyway."""
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """Of the `training` section."""
+        modules = {"recompute_modules": list(self.modules)} if self.modules else {}
+        return {"recompute": self.policy} | modules
 
 
 class ParallelConfig(NamedTuple):
     """The choices that set what a layer costs."""
 
     degrees: Degrees
-    micro_batch_size: int
-    micro_batches: int
-    zero: int
-    sequence: bool
-    recompute: str
-    expert: int
-
-    @property
-    def pipeline(self) -> int:
-        return self.degrees[0]
-
-    @property
-    def data(self) -> int:
-        return self.degrees[-1]
-
-    @property
-    def model_degrees(self) -> Degrees:
-        return self.degrees[1:-1]
+    micro_batch_size: int = 1
+    micro_batches: int = 1
+    recompute: Recompute = Recompute()
+    zero: Zero = Zero()
 
     @property
     def parallel(self) -> dict[str, Any]:
         """As the keys of that section."""
-        degrees = dict(zip(DEGREE_KEYS, self.degrees, strict=True))
-        return degrees | {"expert": self.expert, "zero": self.zero, "sequence": self.sequence}
+        sharding, pipeline, data = self.degrees
+        zero = {"zero": self.zero.stage, "shard": self.zero.shard}
+        return {"pipeline": pipeline, "data": data, **sharding._asdict(), **zero}
 
 
 class ScheduleChoice(NamedTuple):
@@ -77,3 +105,7 @@ class Candidate(NamedTuple):
 
     config: ParallelConfig
     choice: ScheduleChoice
+
+    @property
+    def interleaves(self) -> bool:
+        return len(self.choice.placement) > self.config.degrees.pipeline

@@ -1,38 +1,51 @@
-"""When nothing fits: how near the leanest layout comes, and how many devices would do."""
+"""When nothing fits: how near the leanest layout comes, and how many devices would do.
 
-from math import prod
+Both ask the planner whether anything fits, on larger devices or on more of them.
+"""
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
-from pipesim.progress import silent
 from pipesim.scenario import Scenario
 from pipesim.scenario.layout import Parallel
 from pipesim.schedule.catalogue import PLAIN
-from pipesim.search.plan.candidates import Candidate
 from pipesim.search.plan.explorer import Explorer
-from pipesim.search.plan.planner import Planner
-from pipesim.search.plan.split_search import Trial
+from pipesim.search.plan.figures import plan_of
+from pipesim.search.plan.planner import Budget, Planner
+from pipesim.search.plan.trials import Trial
+from pipesim.search.results import Plan
 from pipesim.search.workers import Workers
 
-_FINALISTS = 6
+_BUDGET = Budget(most=2000)
+_MOST_GROWTH = 2**24
+_CLOSE_ENOUGH = 1.01
 
 
-def leanest(explorer: Explorer, known: Trial | None) -> Trial | None:
-    """The layout that overflows least."""
-    explorer = explorer.with_scenario(_lean(explorer))
-    space = explorer.space
-    candidates = [
-        Candidate(each, choice) for each in space.configs for choice in space.choices(each)
-    ]
-    finalists = sorted(candidates, key=explorer.first_excess_bytes)[:_FINALISTS]
-    trials = filter(None, [known, *(explorer.leanest(each).best for each in finalists)])
-    return min(trials, key=lambda trial: (trial.excess_bytes, trial.step_s), default=None)
+def leanest(explorer: Explorer) -> Plan | None:
+    """The layout that overflows least. None if no layout runs at all."""
+    asked, explorer = explorer.space.scenario, explorer.changed(_lean(explorer))
+
+    def fitting(growth: float) -> Plan | None:
+        if (trial := _any_that_fits(explorer.changed(margin=1 / growth - 1))) is None:
+            return None
+        return plan_of(explorer.space.jobs.scenario_of(trial.candidate, trial.split), asked)
+
+    too_small, growth = 1.0, 2.0
+    while not (best := fitting(growth)):
+        too_small, growth = growth, 4 * growth
+        if growth > _MOST_GROWTH:
+            return None
+    while (enough := _fullness(best)) > _CLOSE_ENOUGH * too_small:
+        growth = (too_small + enough) / 2
+        if leaner := fitting(growth):
+            best = leaner
+        else:
+            too_small = growth
+    return best
 
 
-def fewest_devices(explorer: Explorer) -> tuple[int | None, bool]:
+def fewest_devices(explorer: Explorer, present: int) -> tuple[int | None, bool]:
     """The count, and whether the stated degrees and split had to give way for it."""
-    scenario, config = _lean(explorer), explorer.space.configs[0]
-    present = prod(config.degrees)
+    scenario = _lean(explorer)
     if count := _fewest(explorer, scenario, present):
         return count, False
     freed = scenario.model_copy(update={"parallel": Parallel.model_validate({})}).updated(
@@ -43,32 +56,50 @@ def fewest_devices(explorer: Explorer) -> tuple[int | None, bool]:
 
 
 def _fewest(explorer: Explorer, scenario: Scenario, present: int) -> int | None:
-    def fits(count: int) -> bool:
-        try:
-            planner = Planner(
-                explorer.with_scenario(scenario.updated(hardware={"count": count})), 1
-            )
-            planner.run(Workers(1), silent, until_one_fits=True)
-        except ScenarioError:
-            return False
-        return bool(planner.best)
+    """A plan may leave devices idle, so whatever fits on some fits on more."""
 
-    # Not every count divides into degrees, so doubling only finds where to stop looking, and even
-    # fewer devices than at present may do.
-    doubled = {first << power for first in (1, present) for power in range(21)}
-    enough = next((n for n in sorted(doubled) if present < n <= limits.DEVICES and fits(n)), None)
-    return next(filter(fits, range(1, enough or present)), enough)
+    def used_of(count: int) -> int | None:
+        counted = scenario.updated(hardware={"count": count})
+        trial = _any_that_fits(explorer.changed(counted, margin=0.0))
+        return trial and trial.candidate.config.degrees.devices
+
+    too_few, count = 0, present
+    while not (enough := used_of(count)):
+        if count == limits.DEVICES:
+            return None
+        too_few, count = count, min(4 * count, limits.DEVICES)
+    while enough > too_few + 1:
+        count = (too_few + enough) // 2
+        if fewer := used_of(count):
+            enough = fewer
+        else:
+            too_few = count
+    return enough
+
+
+def _any_that_fits(explorer: Explorer) -> Trial | None:
+    try:
+        planner = Planner(explorer, 1, _BUDGET)
+        planner.run(Workers(1), until_one_fits=True)
+    except ScenarioError:
+        return None
+    return planner.best[0] if planner.best else None
+
+
+def _fullness(plan: Plan) -> float:
+    devices = plan.estimate.devices
+    return max((each.peak_memory_bytes or 0) / (each.capacity_bytes or 1) for each in devices)
 
 
 def _lean(explorer: Explorer) -> Scenario:
     """The scenario with each open choice that trades time for memory made in memory's favour."""
     space = explorer.space
     scenario = space.scenario
-    if not scenario.batch.batches_per_step and not space.written:
+    if not scenario.batch.batches_per_step and not space.schedules.written:
         scenario = scenario.updated(batch={"micro_batch_size": scenario.batch.micro_batch_size})
     if scenario.training and not scenario.training.states("recompute"):
-        scenario = scenario.updated(training={"recompute": "full"})
-    pipelined = (config for config in space.configs if config.pipeline > 1)
-    if any(choice.entry is PLAIN for config in pipelined for choice in space.choices(config)):
-        scenario = scenario.updated(pipeline={"schedule": PLAIN.name})
+        scenario = scenario.updated(training={"recompute": space.jobs.policies[-1].policy})
+    if not (scenario.pipeline.states("schedule") or scenario.pipeline.chunks):
+        plain = scenario.updated(pipeline={"schedule": PLAIN.name})
+        scenario = plain if explorer.changed(plain).space.first else scenario
     return scenario

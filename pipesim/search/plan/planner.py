@@ -1,146 +1,177 @@
-"""Branch and bound over a space of layouts, the most promising first.
+"""Best-first branch and bound over the tree, within a budget.
 
-Work goes out in rounds whose size and cutoffs depend only on the rounds before, so the result is
-the same on any number of workers.
+    1. by guess   finds good plans early, so that their times rule most nodes out
+    2. by bound   raises the lower bound until it is near the best plan
+    3. by guess   tries what is left for as long as some guess beats the plans
+
+A small tree is used up in the first phase, and the plan is then optimal. Work is counted, never
+timed, and cutoffs depend only on earlier rounds, so the result is the same on any machine and on
+any number of workers.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
-from heapq import heappop, heappush
-from itertools import chain, count
+from heapq import heapify, heappop, heappush
+from itertools import count
 from math import inf
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from pipesim.errors import ScenarioError
-from pipesim.progress import Progress
-from pipesim.schedule.catalogue import entry_for
-from pipesim.search.plan.bounds import ROUNDING
-from pipesim.search.plan.candidates import Candidate, ParallelConfig, ScheduleChoice
-from pipesim.search.plan.explorer import Explorer, SearchNode
-from pipesim.search.plan.split_search import Expansion, Trial
+from pipesim.progress import Progress, silent
+from pipesim.search.plan.bounds.splits import ROUNDING
+from pipesim.search.plan.candidates import Candidate
+from pipesim.search.plan.explorer import Explorer, Leaf
+from pipesim.search.plan.space import Space
+from pipesim.search.plan.tree import Node, Tree
+from pipesim.search.plan.trials import Expansion, Trial
 from pipesim.search.results import Effort
 from pipesim.search.workers import Workers
 
-_WIDEST_ROUND = 32
-_MOST_SIMULATIONS = 20_000
-_MOST_UNBOUNDED_SIMULATIONS = 2000
-"""Where the bounds are loose: the stages are no chain, or blocks share weights."""
-_MOST_NESTED_SEARCHES = 50
-"""Under `schedule: auto` or `split: balanced`, each simulation is a search of its own."""
+_WIDEST_ROUND = 8
+_LEAVES_PER_WIDTH = 24
+"""Rounds widen as cutoffs settle, since the leaves of one round cannot rule each other out."""
+
+
+class Budget(NamedTuple):
+    """In units of about a millisecond of one core."""
+
+    proving: float = 2000
+    """For the first phase, which goes on past this until some layout fits."""
+    hoping: float = 2000
+    """For the third."""
+    most: float = 30_000
+    """For all."""
+    gap: float = 0.09
+    """The second phase ends when no layout can beat the best by more than this share."""
 
 
 class Planner:
     """Finds the best layout of each of the `top` best groups. See `_grouping`."""
 
-    def __init__(self, explorer: Explorer, top: int, to_beat_s: float = inf):
+    def __init__(
+        self, explorer: Explorer, top: int, budget: Budget | None = None, to_beat_s: float = inf
+    ):
         self._explorer, self._top, self._to_beat_s = explorer, top, to_beat_s
-        space = explorer.space
-        self._configs = [config for config in space.configs if space.choices(config)]
-        self._candidates = sum(len(space.choices(config)) for config in self._configs)
-        self._group = _grouping(self._configs, space.choices)
+        self._budget = budget or Budget()
+        self._tree, self._group = Tree(explorer), _grouping(explorer.space)
         self._best: dict[Hashable, Trial] = {}
-        self._nodes: list[tuple[float, int, SearchNode]] = []
+        self._queue: list[tuple[float, int, Node]] = []
+        self._priority: Callable[[Node], float] = attrgetter("guess_s")
         self._arrivals = count()
         self._open: dict[Candidate, float] = {}
         self._simulated: set[Candidate] = set()
-        self._simulations = 0
-        pipeline = space.scenario.pipeline
-        is_nested = entry_for(pipeline.schedule).is_searched or pipeline.split == "balanced"
-        most = _MOST_SIMULATIONS if explorer.has_tight_bounds else _MOST_UNBOUNDED_SIMULATIONS
-        self._most_simulations = _MOST_NESTED_SEARCHES if is_nested else most
+        self._simulations = self._leaves = self._pruned = 0
+        self._work = 0.0
         self.best: list[Trial] = []
-        self.closest: Trial | None = None
-        """Of the simulated layouts that do not fit."""
         self.errors: list[ScenarioError] = []
 
     @property
     def open_s(self) -> float:
         """The bound on all layouts that were neither simulated nor ruled out."""
-        return min(self._open.values(), default=inf)
+        waiting = (node.bound_s for *_, node in self._queue)
+        return float(min([inf, *self._open.values(), *waiting]))
 
     @property
     def effort(self) -> Effort:
-        unsettled = {each for each, bound_s in self._open.items() if self._may_win(each, bound_s)}
-        simulated, passed_over = len(self._simulated), len(unsettled - self._simulated)
-        pruned = self._candidates - simulated - passed_over
-        return Effort(self._candidates, pruned, simulated, passed_over, self._simulations)
+        left = [node for *_, node in self._queue if node.candidate not in self._simulated]
+        left_open = [
+            (bound_s, each) for each, bound_s in self._open.items() if each not in self._simulated
+        ]
+        unsettled = [(node.bound_s, node.candidate) for node in left] + left_open
+        passed_over = sum(self._may_win(*each) for each in unsettled)
+        pruned, simulated = self._pruned + len(unsettled) - passed_over, len(self._simulated)
+        candidates = pruned + simulated + passed_over
+        return Effort(candidates, pruned, simulated, passed_over, self._simulations)
 
-    def run(self, workers: Workers, progress: Progress, until_one_fits: bool = False) -> None:
-        config_bounds = zip(
-            map(self._explorer.config_bound, self._configs), self._configs, strict=True
-        )
-        waiting = sorted(config_bounds)
-        for index in count(1):
-            width = min(index, _WIDEST_ROUND)
-            waiting = [entry for entry in waiting if entry[0].bound_s < self._bar_s]
-            configs, waiting = [config for _, config in waiting[:width]], waiting[width:]
-            nodes = self._next_nodes(width, only_probes=bool(configs))
-            if not (nodes or configs) or (until_one_fits and self._best):
-                return
-            answers = workers.map(
-                _call, [*map(self._expansion, nodes), *map(self._branch, configs)]
-            )
-            for node, found in zip(nodes, answers, strict=False):
-                self._record(node, found)
-            for node in chain.from_iterable(answers[len(nodes) :]):
-                self._queue(node)
-            left = len(self._nodes) + sum(len(self._explorer.space.choices(s)) for _, s in waiting)
-            progress("planning", max(0, self._candidates - left), self._candidates)
+    def run(
+        self, workers: Workers, progress: Progress = silent, until_one_fits: bool = False
+    ) -> None:
+        for node in self._tree.roots():
+            self._push(node)
+        budget = self._budget
 
-    def _next_nodes(self, width: int, only_probes: bool) -> list[SearchNode]:
-        """While configs remain, only a few that are likely to lower the cutoff for those."""
-        nodes: list[SearchNode] = []
-        rivals, put_back = set(), []
-        while self._nodes and len(nodes) < (self._top if only_probes else width):
-            entry = heappop(self._nodes)
-            node, group = entry[-1], self._group(entry[-1].candidate)
-            is_ahead = node.heuristic_s < self._cutoff_s(node.candidate)
-            if not self._may_win(node.candidate, node.bound_s):
+        def is_early(node: Node) -> bool:
+            if not self.best and self._to_beat_s == inf:
+                return True
+            return not until_one_fits and self._spent < budget.proving
+
+        def is_far_below(node: Node) -> bool:
+            best_s = self.best[0].step_s if self.best else self._to_beat_s
+            return node.bound_s * (1 + budget.gap) < best_s
+
+        def is_hopeful(node: Node) -> bool:
+            return self._spent < last and node.guess_s < self._bar_s
+
+        self._work_through("guess_s", is_early, workers, progress)
+        if not until_one_fits:
+            self._work_through("bound_s", is_far_below, workers, progress)
+            last = self._spent + budget.hoping
+            self._work_through("guess_s", is_hopeful, workers, progress)
+
+    def _work_through(
+        self, order: str, is_wanted: Callable[[Node], bool], workers: Workers, progress: Progress
+    ) -> None:
+        self._priority = attrgetter(order)
+        self._queue = [(_rounded(self._priority(node)), n, node) for _, n, node in self._queue]
+        heapify(self._queue)
+        while self._spent < self._budget.most and (node := self._pop(is_wanted)):
+            if not isinstance(node.below, Leaf):
+                for child in node.below(node.bound_s, self._cutoff_s(node.candidate)):
+                    self._push(child)
                 continue
-            if self._best and self._simulations > self._most_simulations:
-                self._open[node.candidate] = node.bound_s
-            elif only_probes and node.heuristic_s >= self._bar_s:
-                put_back.append(entry)
-                break
-            elif only_probes and (node.is_probed or not (is_ahead and node.has_fitting_guess)):
-                put_back.append(entry)
-            elif is_ahead and group in rivals:
-                put_back.append(entry)  # a rival that goes first may settle it
-            else:
-                nodes.append(node)
-                rivals.add(group)
-        for entry in put_back:
-            heappush(self._nodes, entry)
-        return nodes
+            leaves = [node.below]
+            width = min(_WIDEST_ROUND, 1 + self._leaves // _LEAVES_PER_WIDTH)
+            while len(leaves) < width and (
+                node := self._pop(lambda each: isinstance(each.below, Leaf) and is_wanted(each))
+            ):
+                assert isinstance(node.below, Leaf)
+                leaves.append(node.below)
+            tasks = [
+                partial(Explorer.expand, self._explorer, each, self._cutoff_s(each.candidate))
+                for each in leaves
+            ]
+            for leaf, found in zip(leaves, workers.map(_call, tasks), strict=True):
+                self._record(leaf, found)
+            total = int(self._budget.proving + self._budget.hoping)
+            progress("planning", min(int(self._spent), total - 1), total)
 
-    def _queue(self, node: SearchNode) -> None:
-        heappush(self._nodes, (_rounded(node.heuristic_s), next(self._arrivals), node))
+    def _push(self, node: Node) -> None:
+        if self._may_win(node.bound_s, node.candidate):
+            heappush(self._queue, (_rounded(self._priority(node)), next(self._arrivals), node))
+        else:
+            self._pruned += node.candidate not in self._simulated
 
-    def _branch(self, config: ParallelConfig) -> Callable[[], list[SearchNode]]:
-        choices = self._explorer.space.choices(config)
-        cutoffs_s = [(choice, self._cutoff_s(Candidate(config, choice))) for choice in choices]
-        return partial(Explorer.branch, self._explorer, config, cutoffs_s)
+    def _pop(self, is_wanted: Callable[[Node], bool]) -> Node | None:
+        """The first that may still win, unless it is not wanted."""
+        while self._queue:
+            node = self._queue[0][-1]
+            if self._may_win(node.bound_s, node.candidate):
+                return heappop(self._queue)[-1] if is_wanted(node) else None
+            heappop(self._queue)
+            self._pruned += node.candidate not in self._simulated
+        return None
 
-    def _expansion(self, node: SearchNode) -> Callable[[], Expansion]:
-        return partial(Explorer.expand, self._explorer, node, self._cutoff_s(node.candidate))
-
-    def _record(self, node: SearchNode, found: Expansion) -> None:
+    def _record(self, leaf: Leaf, found: Expansion) -> None:
+        self._leaves, self._work = self._leaves + 1, self._work + found.work
         self._simulations += found.simulations
         self.errors += found.errors
         if found.simulations:
-            self._simulated.add(node.candidate)
-        if found.open_s < inf:
-            self._open[node.candidate] = found.open_s
-        if found.heuristic_s < inf:
-            self._queue(node._replace(heuristic_s=found.heuristic_s, is_probed=True))
-        if (trial := found.best) is None:
-            return
-        group = self._group(trial.candidate)
-        if not trial.fits:
-            self.closest = min(self.closest or trial, trial, key=_rank)
-        else:
+            self._simulated.add(leaf.candidate)
+        if (trial := found.best) and trial.fits and trial.step_s < self._to_beat_s * (1 - ROUNDING):
+            group = self._group(trial.candidate)
             self._best[group] = min(self._best.get(group, trial), trial, key=_rank)
             self.best = sorted(self._best.values(), key=_rank)[: self._top]
+        if found.heuristic_s < inf:
+            self._push(Node.of(leaf._replace(heuristic_s=found.heuristic_s, is_probed=True)))
+        elif found.open_s < inf:
+            self._open[leaf.candidate] = found.open_s
+        else:
+            self._pruned += leaf.candidate not in self._simulated
+
+    @property
+    def _spent(self) -> float:
+        return self._work + self._tree.work
 
     @property
     def _bar_s(self) -> float:
@@ -148,31 +179,30 @@ class Planner:
         last_s = self.best[-1].step_s if len(self.best) == self._top else inf
         return min(last_s, self._to_beat_s)
 
-    def _cutoff_s(self, candidate: Candidate) -> float:
-        own = self._best.get(self._group(candidate))
+    def _cutoff_s(self, candidate: Candidate | None) -> float:
+        own = candidate and self._best.get(self._group(candidate))
         return min(self._bar_s, own.step_s if own else inf)
 
-    def _may_win(self, candidate: Candidate, bound_s: float) -> bool:
-        return bound_s < self._cutoff_s(candidate) * (1 - ROUNDING)
+    def _may_win(self, bound_s: float, candidate: Candidate | None) -> bool:
+        return bool(bound_s < self._cutoff_s(candidate) * (1 - ROUNDING))
 
 
-def _grouping(
-    configs: Sequence[ParallelConfig], choices: Callable[[ParallelConfig], list[ScheduleChoice]]
-) -> Callable[[Candidate], Hashable]:
+def _grouping(space: Space) -> Callable[[Candidate], Hashable]:
     """Plans really differ if their degrees or schedules do. Where the scenario fixes all of those,
     any difference but the split will do."""
 
     def by_degrees_and_schedule(candidate: Candidate) -> Hashable:
-        return candidate.config.degrees, candidate.choice.schedule
+        sharding, pipeline, data = candidate.config.degrees
+        return pipeline, sharding.tensor, sharding.context, data, candidate.choice.schedule
 
-    candidates = (Candidate(config, choice) for config in configs for choice in choices(config))
-    groups = map(by_degrees_and_schedule, candidates)
+    every = (each for degrees in space.all_degrees() for each in space.candidates(degrees))
+    groups = map(by_degrees_and_schedule, every)
     first = next(groups, None)
     return by_degrees_and_schedule if any(each != first for each in groups) else lambda each: each
 
 
-def _rank(trial: Trial) -> tuple[int, float]:
-    return trial.excess_bytes, _rounded(trial.step_s)
+def _rank(trial: Trial) -> tuple[float, tuple[int, int, bool]]:
+    return _rounded(trial.step_s), trial.candidate.choice.complexity()
 
 
 def _rounded(time_s: float) -> float:

@@ -1,6 +1,7 @@
-"""From a scenario to its best plans, each set against the plain layout."""
+"""From a scenario to its best plans, each set against a baseline."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 
 from pipesim.errors import ScenarioError
@@ -10,17 +11,18 @@ from pipesim.parity.result import Parity
 from pipesim.partition.split import by_counts
 from pipesim.progress import Progress, silent
 from pipesim.scenario import Scenario
-from pipesim.search.plan import infeasible
-from pipesim.search.plan.baseline import Baseline, plan_of
-from pipesim.search.plan.bounds import ROUNDING
-from pipesim.search.plan.candidates import DEGREE_KEYS
+from pipesim.schedule.catalogue import entry_for
+from pipesim.search.plan import gains, infeasible
+from pipesim.search.plan.baseline import opened, plain_baseline
+from pipesim.search.plan.bounds.splits import ROUNDING
 from pipesim.search.plan.explorer import Explorer
-from pipesim.search.plan.idle_devices import idle_device_notes
+from pipesim.search.plan.figures import described, plan_of
 from pipesim.search.plan.planner import Planner
 from pipesim.search.plan.space import Space
 from pipesim.search.prepare import prepare
 from pipesim.search.results import Plan, Plans, Shortfall
 from pipesim.search.workers import Workers
+from pipesim.simulation.validation import memory_margin
 
 # Of the reasons why choices were left out, those on these keys explain the most.
 _TELLING_KEYS = (
@@ -35,33 +37,62 @@ _TELLING_KEYS = (
 )
 
 
-def plan(scenario: Scenario, top: int, workers: Workers, progress: Progress) -> Plans:
-    explorer = Explorer(_packed(scenario) if scenario.pipeline.split == "memory" else scenario)
-    space = explorer.space
-    _check(space, top)
-    with workers:
-        planner = Planner(explorer, top)
+def plan(
+    scenario: Scenario,
+    top: int,
+    improve: bool,
+    margin: float | None,
+    workers: Workers,
+    progress: Progress,
+) -> Plans:
+    asked, own = scenario, None
+    if improve:
+        setup = prepare(scenario)
+        asked = opened(scenario, setup.job)
+        own = described(setup, [], scenario)
+    explorer = Explorer(_packed(asked) if asked.pipeline.split == "memory" else asked)
+    _check(explorer.space, top, margin)
+    explorer = explorer.changed(margin=_usual_margin(explorer, asked) if margin is None else margin)
+    to_beat = own if own and own.fits is not False else None
+    notes = list(_notes(explorer.space))
+
+    def search() -> Planner:
+        planner = Planner(explorer, top, to_beat_s=to_beat.step_time_s if to_beat else inf)
         planner.run(workers, progress)
+        return planner
+
+    with workers:
+        planner, warnings = search(), []
+        if explorer.margin and not (planner.best or to_beat):
+            warnings = [f"No layout keeps a memory margin of {explorer.margin:.0%}. This has less."]
+            explorer = explorer.changed(margin=0.0)
+            planner = search()
         best = sorted(planner.best, key=lambda trial: trial.step_s)
-        baseline = Baseline.find(explorer, best[0], workers) if best else None
-    plans = [plan_of(space, trial.candidate, trial.split) for trial in best]
+        baseline = own or (plain_baseline(explorer, best[0], workers) if best else None)
+
+    space = explorer.space
+    plans = [plan_of(space.jobs.scenario_of(*trial[2:]), space.scenario) for trial in best]
     if baseline:
-        for each, trial in zip(plans, best, strict=True):
-            baseline.compare(each, space, trial)
-    notes = [*_notes(space), *(idle_device_notes(explorer, plans[0]) if plans else ())]
-    notes += _framework_notes(plans[0]) if plans else ()
+        for each in plans:
+            gains.compare(each, baseline)
+    if to_beat and not plans:
+        plans = [replace(to_beat, speedup=1.0, gains=[])]
+        notes.append("No faster layout was found, so the plan is your own.")
+    notes += _notes_on(plans[0]) if plans else ()
     shortfall = None if plans else _shortfall(explorer, planner, notes)
     best_s = plans[0].step_time_s if plans else inf
     shown = shortfall.closest if shortfall else plans[0]
     return Plans(
         plans=plans,
-        baseline=baseline.plan if baseline else None,
+        baseline=baseline,
+        improves=improve,
         optimal=bool(plans) and planner.open_s >= best_s * (1 - ROUNDING),
         lower_bound_s=min(best_s, planner.open_s) if plans else None,
+        memory_margin=explorer.margin,
         effort=planner.effort,
         shortfall=shortfall,
         notes=notes,
-        warnings=shown.estimate.warnings,
+        warnings=shown.estimate.warnings + (warnings if plans else []),
         scenario=scenario,
     )
 
@@ -81,15 +112,19 @@ def _packed(scenario: Scenario) -> Scenario:
     """`split: memory` settles the devices and the stages, as it would for `estimate`."""
     packed = prepare(scenario).scenario
     pipeline = {key: getattr(packed.pipeline, key) for key in ("split", "stages", "placement")}
-    degrees = {key: getattr(packed.parallel, key) for key in DEGREE_KEYS}
+    degrees = {
+        key: getattr(packed.parallel, key) for key in ("pipeline", "tensor", "context", "data")
+    }
     hardware = {"count": packed.hardware.count, "device": packed.hardware.device}
     return scenario.updated(pipeline=pipeline, parallel=degrees, hardware=hardware)
 
 
-def _check(space: Space, top: int) -> None:
+def _check(space: Space, top: int, margin: float | None) -> None:
     scenario, split = space.scenario, space.scenario.pipeline.split
     if top < 1:
         raise ScenarioError(f"found top={top}, but there must be at least one plan.")
+    if margin is not None and not 0 <= margin < 1:
+        raise ScenarioError(f"found a memory margin of {margin}. Give a share, such as 0.05.")
     if scenario.variation.jitter:
         message = (
             "would rank layouts by their luck. Plan without it, then estimate the plan with it."
@@ -107,30 +142,41 @@ def _check(space: Space, top: int) -> None:
 
 
 def _require_layouts(space: Space) -> None:
-    if not any(map(space.choices, space.configs)):
-        raise _why_empty(space)
+    if space.first is None:
+        objections = space.objections
+        is_open = not space.scenario.parallel.pipeline
+        keys = (*_TELLING_KEYS, *["hardware.count"] * is_open, *objections)
+        raise next(objections[key] for key in keys if key in objections)
 
 
-def _why_empty(space: Space) -> ScenarioError:
-    keys = _TELLING_KEYS if space.scenario.parallel.pipeline else (*_TELLING_KEYS, "hardware.count")
-    telling = (each for key in keys for each in space.objections if each.key == key)
-    return next(telling, space.objections[0])
+def _usual_margin(explorer: Explorer, asked: Scenario) -> float:
+    """`split: memory` and `schedule: auto` are asked for because they use all that there is."""
+    space, pipeline = explorer.space, asked.pipeline
+    if pipeline.split == "memory" or entry_for(pipeline.schedule).is_searched:
+        return 0.0
+    assert space.first
+    return memory_margin(space.jobs.of(space.first.config), space.graph) if space.graph else 0.0
 
 
 def _shortfall(explorer: Explorer, planner: Planner, notes: list[str]) -> Shortfall:
-    closest = infeasible.leanest(explorer, planner.closest)
+    closest = infeasible.leanest(explorer) if explorer.space.graph else None
     if closest is None:
-        raise (planner.errors or explorer.space.objections)[0]
-    devices, freed = infeasible.fewest_devices(explorer)
+        costing = explorer.floors.errors if explorer.space.graph else []
+        reasons = [*planner.errors, *costing, *explorer.space.objections.values()]
+        raise reasons[0] if reasons else ScenarioError("no layout that the keys allow can run.")
+    present = explorer.space.scenario.hardware.count or closest.devices
+    devices, freed = infeasible.fewest_devices(explorer, present)
     if freed:
         notes.append(f"{devices} devices do only if `parallel` and the split are left open.")
     elif devices is None:
         notes.append("More devices do not help. Try a shorter sequence or a smaller micro-batch.")
-    leanest = plan_of(explorer.space, closest.candidate, closest.split)
-    return Shortfall(closest.excess_bytes, leanest, devices)
+    return Shortfall(-(closest.headroom_bytes or 0), closest, devices)
 
 
-def _framework_notes(best: Plan) -> Iterator[str]:
+def _notes_on(best: Plan) -> Iterator[str]:
+    if idle := best.idle_devices:
+        left = "one device" if idle == 1 else f"{idle:,} devices"
+        yield f"Leaving {left} idle is fastest: the plan has `hardware.count: {best.devices}`."
     setup, framework = best.estimate.setup, best.estimate.job.framework
     yield from setup.layout.who_could_run_it()
     if framework.has_export and setup.graph:

@@ -1,23 +1,23 @@
-"""The search among one candidate's splits, and the simulation of one layout."""
+"""The search among one candidate's splits.
 
-from dataclasses import dataclass, field, replace
+    few splits    all are bounded, and simulated in that order until none can win
+    many splits   units move between stages while the bounds fall, and the best are simulated
+
+Each simulation tightens the bounds on the rest: its critical path is a path in every split, and a
+rank that overflowed does so in every split that gives it as much.
+"""
+
 from math import inf
-from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.errors import DeadlockError, ScenarioError
-from pipesim.frameworks.base import Ties, tie_remedy
 from pipesim.ops.tensors import Array
-from pipesim.partition.split import counts_of
 from pipesim.search.plan import splits
-from pipesim.search.plan.bounds import ROUNDING, Bounds
+from pipesim.search.plan.bounds.all_splits import AllSplits
+from pipesim.search.plan.bounds.splits import ROUNDING
 from pipesim.search.plan.candidates import Candidate
 from pipesim.search.plan.space import Space
-from pipesim.search.prepare import prepare
-from pipesim.search.remedies import remedies
-from pipesim.simulation.estimate import Estimate, estimate
-from pipesim.simulation.setup import Setup
+from pipesim.search.plan.trials import Expansion, Split
 
 _MOST_LISTED = 3000
 """A candidate with at most this many splits in the running has them all bounded."""
@@ -29,92 +29,13 @@ _PATIENCE_WITHOUT_BOUND = 200
 """The same for a small step that has no tight bound."""
 
 
-Split = tuple[int, ...]
-
-
-class Trial(NamedTuple):
-    excess_bytes: int
-    """By how much its fullest device overflows."""
-    step_s: float
-    candidate: Candidate
-    split: Split | None
-
-    @property
-    def fits(self) -> bool:
-        return self.excess_bytes == 0
-
-    def beats(self, other: "Trial") -> bool:
-        return (self.excess_bytes, self.step_s) < (other.excess_bytes, other.step_s)
-
-
-def estimate_layout(
-    space: Space, candidate: Candidate, split: Split | None
-) -> tuple[Estimate, list[str]]:
-    """Exactly as `estimate` would run its scenario, and what the user must add to the framework.
-
-    The estimate includes the cost of that.
-    """
-    scenario = space.scenario_of(candidate, split)
-    setup = prepare(scenario)
-    if reasons := setup.layout.refusals:
-        raise ScenarioError(reasons[0], "runtime.framework")
-    # What the scenario remedies already is required all the same.
-    runtime = scenario.runtime
-    unaided = setup.job.changed(runtime={"remedies": None}) if runtime.remedies else setup.job
-    switches, advice = tie_remedy(unaided, Ties.of(setup.partition))
-    requires = [advice] if advice else []
-    requires += setup.job.framework.requirements(setup.job, setup.partition, setup.schedule)
-    for key in filter(runtime.states, list(switches)):
-        del switches[key]
-        requires.append(f"The plan keeps the scenario's `runtime.{key}`, which gets this wrong.")
-    if switches:
-        added = {"remedies": {**runtime.remedies, runtime.framework: switches}}
-        # A failure that the scenario expects belongs to the framework as it was.
-        changes = {"runtime": added, "expect": {"parity": None, "cause": None}}
-        if candidate.choice.entry.is_searched or split is None:  # a search may now choose otherwise
-            setup = prepare(scenario.updated(**changes))
-        else:  # these switches change only the step's end, so the stages' costs stand
-            setup = Setup.of(
-                replace(setup.layout, job=setup.job.changed(**changes)), setup.schedule
-            )
-    return estimate(setup, remedies), requires
-
-
-@dataclass
-class Expansion:
-    best: Trial | None = None
-    """The fastest that fits or, failing that, the one that overflows least."""
-    heuristic_s: float = inf
-    """After a probe, what the first guesses suggest under the tight bound."""
-    open_s: float = inf
-    """The bound on the splits that were neither simulated nor ruled out."""
-    simulations: int = 0
-    errors: list[ScenarioError] = field(default_factory=list)
-
-    def simulate(self, space: Space, candidate: Candidate, split: Split | None) -> Estimate | None:
-        """None if the layout cannot be run."""
-        self.simulations += 1
-        try:
-            estimate, _ = estimate_layout(space, candidate, split)
-        except (ScenarioError, DeadlockError) as error:
-            self.errors.append(
-                error if isinstance(error, ScenarioError) else ScenarioError(str(error))
-            )
-            return None
-        if split is None and space.scenario.pipeline.split == "balanced":
-            split = counts_of(estimate.setup.partition)
-        trial = Trial(max(0, *_excess_bytes(estimate)), estimate.step_time_s, candidate, split)
-        if self.best is None or trial.beats(self.best):
-            self.best = trial
-        return estimate
-
-
 class SplitSearch:
-    def __init__(self, space: Space, candidate: Candidate, bounds: Bounds, cutoff_s: float):
-        self._space, self._candidate, self._bounds = space, candidate, bounds
+    def __init__(self, space: Space, candidate: Candidate, lines: AllSplits, cutoff_s: float):
+        self._space, self._candidate, self._lines = space, candidate, lines
+        self._bounds = bounds = lines.bounds
         self._cutoff_s, self._found = cutoff_s, Expansion()
         self._guesses, self.has_one_split = splits.first_guesses(
-            bounds, space.scenario.pipeline.split
+            lines, space.scenario.pipeline.split, space.graph
         )
         self._is_small = bounds.slots.stages * candidate.config.micro_batches <= _SMALL_STEP
         self._tried: set[Split] = set()
@@ -131,10 +52,10 @@ class SplitSearch:
         return self._found
 
     def search(self, bound_s: float, may_pass_over: bool) -> Expansion:
-        """`floor_s` bounds all splits. Where they are too many to list, it searches locally."""
+        """`bound_s` bounds all splits. Where they are too many to list, it searches locally."""
         bounds, listed = self._bounds, self._guesses
         if not self.has_one_split:
-            room = bounds.room(self._cutoff_s)
+            room = self._lines.room(self._cutoff_s)
             if (count := splits.count(bounds, room)) > _MOST_LISTED:
                 self._found.open_s = bound_s
                 return self._found if may_pass_over else self._search_locally()
@@ -149,7 +70,7 @@ class SplitSearch:
     def balanced(self, bound_s: float, may_pass_over: bool) -> Expansion:
         """`split: balanced` is the one split that `estimate` would find. Finding it is slow, so
         that is done only if some split might win."""
-        bounds, room = self._bounds, self._bounds.room(self._cutoff_s)
+        bounds, room = self._bounds, self._lines.room(self._cutoff_s)
         if (count := splits.count(bounds, room)) <= _MOST_LISTED:
             listed = self._hopeful(splits.every_split(bounds, room) if count else self._guesses[:0])
             bound_s = float(bounds.longest_path_s(listed).min(initial=inf))
@@ -161,13 +82,7 @@ class SplitSearch:
             pool, bounds_s = splits.descended(bounds, self._best_guess, 0)
             if not (bounds_s[bounds.of(pool).may_fit] < self._cutoff_s * (1 - ROUNDING)).any():
                 return Expansion(open_s=bound_s)
-        self._found.simulate(self._space, self._candidate, None)
-        return self._found
-
-    def leanest(self) -> Expansion:
-        if len(pool := self._guesses):
-            pool = pool if self.has_one_split else splits.descended(self._bounds, pool[-1], 0)[0]
-            self._simulate(pool[self._bounds.of(pool).excess_bytes.max(axis=1).argmin()])
+        self._found.simulate(self._space, self._candidate, None, bounds.machine)
         return self._found
 
     @property
@@ -216,13 +131,14 @@ class SplitSearch:
         if (split := tuple(counts.tolist())) in self._tried:
             return False
         self._tried.add(split)
-        if (estimate := self._found.simulate(self._space, self._candidate, split)) is None:
+        run = self._found.simulate(self._space, self._candidate, split, self._bounds.machine)
+        if run is None:
             return False
-        self._bounds.learn(counts, estimate.setup.program, estimate.timeline)
-        if not estimate.fits:
-            self._note_overflow(counts, np.array(_excess_bytes(estimate)))
-        elif estimate.step_time_s < self._cutoff_s:
-            self._cutoff_s = estimate.step_time_s
+        self._bounds.learn(counts, run.program, run.timeline)
+        if run.excess_bytes.max() > 0:
+            self._note_overflow(counts, run.excess_bytes)
+        elif run.timeline.makespan_s < self._cutoff_s:
+            self._cutoff_s = run.timeline.makespan_s
             return True
         return False
 
@@ -239,7 +155,3 @@ class SplitSearch:
             lacks = ~self._bounds.table.outline.covers(pool, counts)
             must |= (lacks @ holds == 0).any(axis=1)
         return must
-
-
-def _excess_bytes(estimate: Estimate) -> list[int]:
-    return [(each.peak_memory_bytes or 0) - (each.capacity_bytes or 0) for each in estimate.devices]

@@ -13,8 +13,8 @@ from pipesim.engine.simulate import simulate
 from pipesim.engine.workload import Workload
 from pipesim.ops.tensors import Array
 from pipesim.schedule.actions import Kind, Schedule
+from pipesim.search.plan.bounds.paths import KINDS, Slots, of_any_schedule, paths_and_peaks
 from pipesim.search.plan.candidates import ScheduleChoice
-from pipesim.search.plan.paths import KINDS, Slots, of_any_schedule, paths_and_peaks
 
 _MOST_CELLS = 4_000_000
 """Of ends that are remembered at once."""
@@ -80,24 +80,26 @@ class ScheduleAnalysis:
         micro_batches: int,
         trains: bool,
         is_chain: bool,
-        rounds: int = 1,
+        rounds: int,
+        pairs_passes: bool,
     ):
-        self.entry, self.slots = choice.entry, Slots(choice.placement)
+        self.entry, self.slots, self.trains = choice.entry, Slots(choice.placement), trains
         self._arguments, self._is_chain = (choice.placement, micro_batches, trains), is_chain
         self._micro_batches, self._rounds = micro_batches, rounds
         self.is_known = self.entry.generate is not None
         """The order is the same for every split, and known without reading or searching."""
         if self.is_known:
-            self.paths, self.peaks = paths_and_peaks(self._generate(), self.slots, is_chain)
+            self.paths, self.peaks = paths_and_peaks(
+                self._generate(), self.slots, is_chain, pairs_passes
+            )
         else:
             self.paths, self.peaks = of_any_schedule(self.slots, rounds * micro_batches, trains)
 
     @cached_property
-    def fullest(self) -> tuple[Array, Array]:
-        """Each rank's peak with the most in flight, and how many each slot holds then."""
-        slots, in_flight = self.slots, self.peaks.in_flight
-        peak = (in_flight.sum(axis=1)[:, None] * slots.on_device).argmax(axis=0)
-        return peak, in_flight[peak[slots.rank], np.arange(slots.count)]
+    def fullest(self) -> Array:
+        """Each rank's peak with the most in flight."""
+        peaks: Array = (self.peaks.in_flight.sum(axis=1)[:, None] * self.slots.on_device).argmax(0)
+        return peaks
 
     @cached_property
     def longest_path(self) -> LongestPath | None:

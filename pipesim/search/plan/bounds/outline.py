@@ -44,17 +44,15 @@ class Outline:
         self.shared = shared
         """For each layer, its weights that have other uses too."""
         self.units_share_weights = any(shared[positions[0] : positions[-1] + 1])
-        self.cost_class = _first_equal(
+        self.cost_class = first_equal(
             (_cost_key(graph, i, skips), factors.get(each.name)) for i, each in enumerate(layers)
         )
         """For each layer, the first that costs the same."""
-        kind = _first_equal(zip(self.cost_class.tolist(), shared, strict=True))
+        kind = first_equal(zip(self.cost_class.tolist(), shared, strict=True))
         self.kinds: list[int] = kind.tolist()
         """For each layer, the first that costs the same and shares the same weights."""
-        firsts = _first_equal(tuple(kind[a:b].tolist()) for a, b in pairwise(self.starts))
-        self.distinct_units, self.unit_kind = np.unique(firsts, return_inverse=True)
-        """The first unit of each kind, and each unit's kind. Shared weights make a kind too."""
-        is_odd = self.unit_kind != np.bincount(self.unit_kind).argmax()
+        firsts = first_equal(tuple(kind[a:b].tolist()) for a, b in pairwise(self.starts))
+        is_odd = firsts != np.bincount(firsts).argmax()
         self._odd_before = np.cumsum([0, *is_odd])
 
         # Random 64-bit tags, summed with wrap-around, name a run of layers by one number.
@@ -130,7 +128,7 @@ def _cost_key(graph: Graph, index: int, skips: Array) -> Hashable:
     return graph.likeness(layer), layer.is_block, fed
 
 
-def _first_equal(keys: Iterable[Hashable]) -> Array:
+def first_equal(keys: Iterable[Hashable]) -> Array:
     firsts: dict[Hashable, int] = {}
     return np.array([firsts.setdefault(key, index) for index, key in enumerate(keys)])
 

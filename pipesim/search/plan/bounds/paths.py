@@ -17,6 +17,7 @@ import numpy as np
 from pipesim.ops.tensors import Array
 from pipesim.partition.stages import Placement
 from pipesim.schedule.actions import PASSES, Kind, Schedule
+from pipesim.search.plan.bounds.pairing import ROLES, roles_along
 
 KINDS = len(PASSES)
 _MOST_ANCHORS = 4
@@ -35,6 +36,9 @@ class Slots:
         self.holds[self.stage, self.rank] = 1
         self.on_device = np.eye(self.devices)[self.rank]
         """[slot, device]."""
+        self.shares_rank = self.rank[:, None] == self.rank
+        """[slot, slot]."""
+        self._by_rank = np.argsort(self.rank, kind="stable")
         self.owner = self.holds.argmax(axis=1)
         """For each stage, the first device that holds it."""
         self.owned = np.bincount(self.owner, minlength=self.devices)
@@ -54,6 +58,12 @@ class Slots:
         least[:, owns] = np.minimum.reduceat(values[:, self._by_owner], firsts, axis=1)
         return least
 
+    def most_by_rank(self, values: Array) -> Array:
+        """From [row, slot] to the most for each [row, device]."""
+        firsts = np.searchsorted(self.rank[self._by_rank], np.arange(self.devices))
+        most: Array = np.maximum.reduceat(values[:, self._by_rank], firsts, axis=1)
+        return most
+
     def of(self, tasks: Schedule) -> Array:
         stage = tasks.stage.astype(int)
         slot: Array = stage + self.stages * (tasks.device != self.rank[stage])
@@ -72,6 +82,8 @@ class Paths:
     """A gradient stops short of frozen stages, so each moves `last_slot` on by one, up to this."""
     most_frozen: Array
     """With more frozen stages than this, the path awaits a gradient that is never sent."""
+    roles: Array | None = None
+    """[path, slot * ROLES + role], where passes run in pairs."""
 
     @classmethod
     def along_rows(cls, counts: Array, slots: Slots) -> "Paths":
@@ -91,9 +103,9 @@ class InFlightPeaks:
 
 
 def paths_and_peaks(
-    schedule: Schedule, slots: Slots, is_chain: bool
+    schedule: Schedule, slots: Slots, is_chain: bool, pairs_passes: bool
 ) -> tuple[Paths, InFlightPeaks]:
-    rows = _PassRows(schedule.select(schedule.kind < KINDS), slots)
+    rows = _PassRows(schedule.select(schedule.kind < KINDS), slots, pairs_passes)
     return _chained(rows) if is_chain else _trip_rows(rows), _peaks(rows)
 
 
@@ -105,7 +117,8 @@ def of_any_schedule(slots: Slots, micro_batches: int, trains: bool) -> tuple[Pat
 
 
 class _PassRows:
-    def __init__(self, passes: Schedule, slots: Slots):
+    def __init__(self, passes: Schedule, slots: Slots, pairs_passes: bool):
+        self._paired = passes if pairs_passes else None
         self.slots, self.kind, self.slot = slots, passes.kind, slots.of(passes)
         self.starts = np.searchsorted(passes.device, np.arange(slots.devices + 1))
         self.column = self.slot * KINDS + self.kind
@@ -118,12 +131,29 @@ class _PassRows:
 
     def counts(self, starts: Array, ends: Array) -> Array:
         """How many of each column stand from each start up to its end."""
-        marks = np.unique(np.concatenate([[0], starts, ends, [len(self.column)]]))
-        columns = self.slots.count * KINDS
-        cells = np.repeat(np.arange(1, len(marks)) * columns, np.diff(marks)) + self.column
-        before = np.bincount(cells, minlength=len(marks) * columns).reshape(-1, columns).cumsum(0)
-        counts: Array = before[marks.searchsorted(ends)] - before[marks.searchsorted(starts)]
-        return counts.astype(np.float32)  # exact, and many analyses are kept
+        return _counts(self.column, self.slots.count * KINDS, starts, ends)
+
+    def roles(self, starts: Array, ends: Array, trips: tuple[Array, Array]) -> Array | None:
+        """`trips` are [path, column]: whether it passes the first such action on, and the last."""
+        if self._paired is None:
+            return None
+        role, starts, ends = roles_along(self._paired, starts, ends)
+        none = self.slots.count * ROLES
+        column = np.where(role < 0, none, self.slot * ROLES + role)
+        counts = _counts(column, none + 1, starts, ends)
+        for takes, places in zip(trips, (self.first.ravel(), self.last.ravel()), strict=True):
+            lone = np.flatnonzero(takes.any(axis=0))
+            lone = lone[role[places[lone]] < ROLES // 2]
+            counts[:, column[places[lone]]] += takes[:, lone]
+        return counts[:, :none]
+
+
+def _counts(column: Array, columns: int, starts: Array, ends: Array) -> Array:
+    marks = np.unique(np.concatenate([[0], starts, ends, [len(column)]]))
+    cells = np.repeat(np.arange(1, len(marks)) * columns, np.diff(marks)) + column
+    before = np.bincount(cells, minlength=len(marks) * columns).reshape(-1, columns).cumsum(0)
+    counts: Array = before[marks.searchsorted(ends)] - before[marks.searchsorted(starts)]
+    return counts.astype(np.float32)  # exact, and many analyses are kept
 
 
 def _trip_rows(rows: _PassRows) -> Paths:
@@ -162,12 +192,14 @@ def _chained(rows: _PassRows) -> Paths:
     before = step < step_of[slot, entry][:, None]
     after = (step >= step_of[slot, exit_][:, None]) & ~stays[:, None]
     same_copy = np.repeat(copy, KINDS) == copy[slot][:, None]
-    passed_on = (before.astype(np.uint8) + after) * same_copy
+    trips = (before & same_copy, after & same_copy)
+    passed_on = trips[0].astype(np.uint8) + trips[1]
     first_slot, last_slot = copy[slot] * stages, (copy[slot] + 1) * stages - 1
     home = np.where(stays, slot, first_slot if trains else last_slot)
     latest_home = np.where(stays | (exit_ == 1), slot, last_slot)
     most_frozen = np.where(entry == 1, stage[slot], stages)
-    return Paths(rows.counts(start, end), passed_on, home, latest_home, most_frozen)
+    in_row, roles = rows.counts(start, end), rows.roles(start, end, trips)
+    return Paths(in_row, passed_on, home, latest_home, most_frozen, roles)
 
 
 def _peaks(rows: _PassRows) -> InFlightPeaks:

@@ -1,0 +1,102 @@
+"""Floors for a transformer's configs that have not been costed, borrowed from those that have.
+
+Each sharding is costed once, at a micro-batch size that all the others divide. That bounds all its
+configs, and those of larger shardings, because in the cost model, to within `_BORROWED_SHARE`:
+
+    more tensor or context ranks    never take fewer device-seconds, or bytes, for a sample
+    a larger micro-batch            never takes more
+    recomputing                     adds at least what it adds on one rank
+
+Other models have one sharding, and each of their configs is costed itself.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from pipesim.hardware.cluster import devices_of
+from pipesim.ops.tensors import Array
+from pipesim.search.plan.bounds.floors import RISE, SAVED
+from pipesim.search.plan.candidates import Degrees, Recompute, Sharding, Zero
+from pipesim.search.plan.explorer import Explorer
+
+_BORROWED_SHARE = 0.97
+"""Smaller tensors fit the cache, and draw less power."""
+
+
+class Lender:
+    def __init__(self, explorer: Explorer):
+        self._explorer, self._options = explorer, explorer.space.degrees
+        graph, hardware = explorer.space.graph, explorer.space.scenario.hardware
+        # A processor's cache is too large a part of its speed.
+        self.lends = bool(graph and graph.transformer and devices_of(hardware)[0].kind != "cpu")
+        self._tensors = sorted({each.tensor for each in self._options.shardings})
+        self._contexts = sorted({each.context for each in self._options.shardings})
+        self._sample_s: dict[Sharding, Array] = {}
+        self._borrowed: dict[Sharding, list[Array]] = {}
+
+    def simpler(self, sharding: Sharding) -> list[Sharding]:
+        """The shardings whose time bounds this one's, simplest first, and last itself."""
+        base = self._on_one_rank(sharding)
+        tensors = (each for each in self._tensors if sharding.tensor % each == 0)
+        contexts = (each for each in self._contexts if sharding.context % each == 0)
+        by_tensor = (base._replace(tensor=n, sequence=sharding.sequence and n > 1) for n in tensors)
+        by_context = (base._replace(context=n) for n in contexts)
+        return list(dict.fromkeys([*by_tensor, *by_context, sharding])) if self.lends else []
+
+    def knows(self, sharding: Sharding) -> bool:
+        return sharding in self._sample_s
+
+    def sample_s(self, sharding: Sharding) -> Array:
+        """[part]: the least time of one sample's passes. 0 where nothing is known."""
+        if sharding not in self._sample_s:
+            passes = self._per_sample(sharding, self._explorer.recomputes[0])
+            self._sample_s[sharding] = _BORROWED_SHARE * self._passes_s(passes, sharding)
+        return self._sample_s[sharding]
+
+    def borrowed(self, sharding: Sharding, size: int, is_costed: bool = False) -> Array:
+        """[row, recompute, part]: the floors of `Floors.passes` for that micro-batch size. If it
+        `is_costed` under the quickest policy, only what the others add to that is borrowed."""
+        digest, quickest = self._explorer.digest, self._explorer.recomputes[0]
+        if sharding not in self._borrowed:
+            base = self._on_one_rank(sharding)
+            on_one_rank = [self._per_sample(base, each) for each in self._explorer.recomputes]
+            added = np.stack(on_one_rank, axis=1)
+            added[:SAVED] = (added - added[:, :1])[:SAVED].clip(min=0)
+            added[:, 0] = 0
+            shares = (self._per_sample(sharding, quickest), added / sharding.ranks)
+            self._borrowed[sharding] = [_BORROWED_SHARE * digest.parts(each) for each in shares]
+        plain, added = (size * each for each in self._borrowed[sharding])
+        if (
+            is_costed
+            and (own := self._explorer.floors.passes(sharding, quickest, size)) is not None
+        ):
+            plain = digest.parts(own.min(axis=1))
+        added[:SAVED] += plain[:SAVED, None]
+        added[SAVED:, 0] = plain[SAVED:]
+        floors: Array = added
+        return floors
+
+    def may_hide_dispatch(self, sharding: Sharding) -> bool:
+        runtime = self._explorer.space.scenario.runtime
+        return runtime.overlaps("expert") if runtime.states("overlap") else sharding.expert > 1
+
+    def _on_one_rank(self, sharding: Sharding) -> Sharding:
+        return Sharding(expert=sharding.expert, expert_tensor=sharding.expert_tensor)
+
+    def _per_sample(self, sharding: Sharding, recompute: Recompute) -> Array:
+        """[row, kind]."""
+        size, floors = self._options.common_size(sharding), self._explorer.floors
+        passes = floors.passes(sharding, recompute, size) if self.lends else None
+        if passes is None:
+            return np.zeros((RISE + 1, len(self._explorer.digest.names)))
+        least: Array = passes.min(axis=1) / size
+        return least
+
+    def _passes_s(self, passes: Array, sharding: Sharding) -> Array:
+        share = self._overlap_cost if self.may_hide_dispatch(sharding) else 1.0
+        return self._explorer.digest.parts(np.array([1, 1, 1, share, share]) @ passes[:SAVED])
+
+    @cached_property
+    def _overlap_cost(self) -> float:
+        return self._explorer.floors.state(Degrees(Sharding(), 1, 1), Zero()).overlap_cost
