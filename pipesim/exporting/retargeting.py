@@ -9,7 +9,6 @@ from pipesim.frameworks import exportable
 from pipesim.frameworks.base import Framework, Refusal, Ties, tie_remedy
 from pipesim.frameworks.exportable import Switches, spelled
 from pipesim.job import Job
-from pipesim.partition.split import counts_of
 from pipesim.scenario.loading import load
 from pipesim.scenario.units import format_bytes
 from pipesim.schedule.catalogue import entry_for
@@ -92,8 +91,8 @@ def _settled_layout(source: Setup) -> dict[str, Any]:
     if pipeline.split in ("balanced", "memory"):
         named = [{"layers": [layer.name for layer in stage.layers]} for stage in stages]
         keys |= {"pipeline.split": None, "pipeline.stages": named}
-    elif pipeline.split is None and not pipeline.stages and source.graph:  # its framework's own
-        keys["pipeline.split"] = [*counts_of(source.partition)]
+    elif isinstance(pipeline.split, list):  # which may be its framework's own, and so unstated
+        keys["pipeline.split"] = pipeline.split
     return keys
 
 

@@ -209,7 +209,7 @@ def unsaid(job: Job, shape: Shape, said: Shape) -> Iterator[tuple[str, str]]:
     lost = shape.unlike(said)
     keyed = [name for name in lost if name.partition(".")[0] in Transformer.model_fields]
     if own := [name for name in lost if name not in keyed]:
-        names = [("family", f"the {' and the '.join(own)} of the family {shape.sizes.family}")]
+        names = [("family", f"the family {shape.sizes.family}, with its {' and '.join(own)}")]
     else:
         names = [(name, _in_words(shape, name)) for name in keyed]
     for name, words in names:

@@ -45,6 +45,12 @@ def test_an_even_split_stays_even_under_torchtitan():
     assert [len(each) for each in stages] == [9, 8, 8, 10]
 
 
+def test_torchtitans_split_stays_under_megatron():
+    scenario = with_keys(JOB, parallel={"pipeline": 4}, runtime__framework="torchtitan")
+    before, after = map(pipesim.estimate, (scenario, pipesim.export(scenario, "megatron").scenario))
+    assert [each.layers for each in after.stages] == [each.layers for each in before.stages]
+
+
 def test_a_kernel_of_another_release_gives_way_and_the_file_says_so():
     _, export = toml(runtime__cross_entropy="chunked")
     assert "# The export runs `runtime.cross_entropy: unfused`, not chunked." in export.text
@@ -74,7 +80,7 @@ def test_megatrons_arguments(keys, words):
         ({"batch__rounds": 2}, "batch.rounds.*1 round of 8"),
         ({"model__lora": {}}, "model.lora.*adapters"),
         ({"training__recompute": "selective-op"}, "training.recompute"),
-        ({"model__transformer__family": "olmo2"}, "order of norms of the family olmo2"),
+        ({"model__transformer__family": "olmo2"}, "family olmo2, with its .*order of norms"),
         ({"model__transformer__family": "gpt_neox"}, "parallel_residual"),
         ({"model__matmul_dtype": "fp8", "runtime__fp8_recipe": "rowwise"}, "runtime.fp8_recipe"),
         (
