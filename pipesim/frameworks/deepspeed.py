@@ -30,7 +30,7 @@ from pipesim.frameworks.flags import (
     switch,
     value,
 )
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 from pipesim.hardware.device import Device
 from pipesim.job import Job
 from pipesim.model.graph import Graph
@@ -50,13 +50,13 @@ def _loss_scale_power(job: Job) -> float:
     return log2(job.training.first_loss_scale) if job.training and job.dtype == "fp16" else 0
 
 
-def _read_clipping(norm: float | None, config: Settings) -> Keys:
+def _read_clipping(norm: float | None, config: JobSettings) -> Keys:
     """Left out, it is 1. Zero turns it off."""
     norm = 1.0 if norm is None else norm
     return {"training.clip_grad_norm": norm} if norm and "optimizer.type" in config else {}
 
 
-def _read_loss_scale(power: Any, config: Settings) -> Keys:
+def _read_loss_scale(power: Any, config: JobSettings) -> Keys:
     if power is None:
         return {}
     return {"training.loss_scale": 2.0 ** min(config.number("fp16.initial_scale_power"), 127)}
@@ -67,7 +67,7 @@ _CONFIG: tuple[Flag[SplitJob], ...] = (
     count("train_batch_size", "batch.global_size", write=lambda s: s.job.global_batch_size),
     count("train_micro_batch_size_per_gpu", "batch.micro_batch_size"),
     count("gradient_accumulation_steps", "batch.batches_per_step"),
-    value("zero_optimization.stage", "parallel.zero", kind=partial(Settings.count, least=0)),
+    value("zero_optimization.stage", "parallel.zero", kind=partial(JobSettings.count, least=0)),
     value(
         "zero_optimization.overlap_comm",
         "runtime.overlap.data",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pipesim.errors import ScenarioError
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 from pipesim.frameworks.shape import Shape
 from pipesim.job import Job
 from pipesim.partition.stages import Partition
@@ -63,7 +63,7 @@ class Flag(NamedTuple, Generic[S]):
     name: str
     write: Callable[[S], Any] = lambda source: None
     """None leaves the flag out."""
-    read: Callable[[Any, Settings], Keys] = lambda found, settings: {}
+    read: Callable[[Any, JobSettings], Keys] = lambda found, settings: {}
     """From its value, or None if it is absent, and all the settings."""
     is_vital: bool = True
     """Otherwise a value that cannot be read is left out, and the rest is still a job."""
@@ -76,26 +76,26 @@ def value(
     when: Callable[[S], object] = lambda source: True,
     write: Callable[[S], Any] | None = None,
     absent: Any = None,
-    kind: Callable[[Settings, str], Any] = Settings.get,
+    kind: Callable[[JobSettings, str], Any] = JobSettings.get,
 ) -> Flag[S]:
     """A flag whose value is one key's. `absent` is what the framework assumes without it."""
 
     def written(source: S) -> Any:
         return (write(source) if write else source.get(key)) if when(source) else None
 
-    def read(found: Any, settings: Settings) -> Keys:
+    def read(found: Any, settings: JobSettings) -> Keys:
         return {key: absent if found is None else kind(settings, name)}
 
     return Flag(name, written, read)
 
 
 def count(name: str, key: str, **options: Any) -> Flag[Any]:
-    return value(name, key, kind=Settings.count, **options)
+    return value(name, key, kind=JobSettings.count, **options)
 
 
 def constant(name: str, key: str, **options: Any) -> Flag[Any]:
     """A number that decides no size, such as a learning rate."""
-    return value(name, key, kind=Settings.number, **options)._replace(is_vital=False)
+    return value(name, key, kind=JobSettings.number, **options)._replace(is_vital=False)
 
 
 def switch(
@@ -118,7 +118,7 @@ def choice(name: str, key: str, meanings: Mapping[str, Any], absent: Any = None)
         own = source.get(key)
         return next((word for word in meanings if own and meanings[word] == own), None)
 
-    def read(found: Any, settings: Settings) -> Keys:
+    def read(found: Any, settings: JobSettings) -> Keys:
         return {key: absent if found is None else settings.meaning(name, meanings)}
 
     return Flag(name, write, read)
@@ -147,7 +147,7 @@ def write(table: Sequence[Flag[SplitJob]], job: Job, partition: Partition) -> di
 
 def read(table: Sequence[Flag[S]], given: Mapping[str, Any]) -> dict[str, Any]:
     """The dotted keys that `load` takes."""
-    settings = given if isinstance(given, Settings) else Settings(given)
+    settings = given if isinstance(given, JobSettings) else JobSettings(given)
     keys: dict[str, Any] = {}
     for flag in table:
         try:

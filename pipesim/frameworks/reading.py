@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from pipesim.errors import ScenarioError
-from pipesim.frameworks.settings import Settings, Unknown
+from pipesim.frameworks.settings import JobSettings, Unknown
 from pipesim.frameworks.shape import shortest
 from pipesim.scenario.layout import Batch, Parallel
 
@@ -25,7 +25,9 @@ class Reading(NamedTuple):
     notes: list[str]
 
     @classmethod
-    def of(cls, sizes: Mapping[str, Any], keys: Mapping[str, Any], settings: Settings) -> "Reading":
+    def of(
+        cls, sizes: Mapping[str, Any], keys: Mapping[str, Any], settings: JobSettings
+    ) -> "Reading":
         short = shortest(sizes, keys["batch.seq"])
         found = {f"model.transformer.{name}": each for name, each in short.items()}
         found |= {key: each for key, each in keys.items() if each not in (None, _DEFAULTS.get(key))}

@@ -16,7 +16,7 @@ class Unknown(str):
     """A value that only running the script could tell. Its text names where it comes from."""
 
 
-class Settings(Mapping[str, Any]):
+class JobSettings(Mapping[str, Any]):
     """By the framework's own names. Text becomes a number or a list when it is read, so a value
     that nothing reads may be anything. A flag that takes no value is True."""
 

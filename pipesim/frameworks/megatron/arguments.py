@@ -17,7 +17,7 @@ from pipesim.frameworks.flags import (
 )
 from pipesim.frameworks.megatron.precision import KERNELS, PRECISION
 from pipesim.frameworks.megatron.stages import LAYOUT, layout
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 from pipesim.job import Job
 
 _STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
@@ -41,25 +41,25 @@ def _splits_sequence(source: SplitJob) -> bool:
     return source.job.parallel.sequence and source.job.parallel.tensor > 1
 
 
-def _read_sequence(is_on: Any, settings: Settings) -> Keys:
+def _read_sequence(is_on: Any, settings: JobSettings) -> Keys:
     return {
         "parallel.sequence": bool(is_on) and settings.count("tensor-model-parallel-size", 1) > 1
     }
 
 
-def _read_fsdp2(is_on: Any, settings: Settings) -> Keys:
+def _read_fsdp2(is_on: Any, settings: JobSettings) -> Keys:
     keeps_weights = settings.get("torch-fsdp2-no-reshard-after-forward")
     return (
         {"parallel.zero": 2 if keeps_weights else 3, "runtime.overlap.data": True} if is_on else {}
     )
 
 
-def _read_strategy(found: Any, settings: Settings) -> Keys:
+def _read_strategy(found: Any, settings: JobSettings) -> Keys:
     zero = settings.meaning("data-parallel-sharding-strategy", _STRATEGIES, "optim_grads_params")
     return {"parallel.zero": zero, "runtime.overlap.data": zero > 1 or None}
 
 
-def _read_context_exchange(found: Any, settings: Settings) -> Keys:
+def _read_context_exchange(found: Any, settings: JobSettings) -> Keys:
     if settings.count("context-parallel-size", 1) == 1:
         return {}
     kinds = {
@@ -122,12 +122,12 @@ _PARALLELISM: list[Flag[SplitJob]] = [
 ]
 
 
-def _read_expert_tensor(found: Any, settings: Settings) -> Keys:
+def _read_expert_tensor(found: Any, settings: JobSettings) -> Keys:
     tensor = settings.count("tensor-model-parallel-size", 1)
     return {"parallel.expert_tensor": settings.count("expert-tensor-parallel-size", tensor)}
 
 
-def _read_capacity(pads: Any, settings: Settings) -> Keys:
+def _read_capacity(pads: Any, settings: JobSettings) -> Keys:
     if (factor := settings.get(name := "moe-expert-capacity-factor")) and not (
         pads and factor == 1
     ):
@@ -142,7 +142,7 @@ def _aux_loss(source: SplitJob) -> float:
     return float((source.shape.sizes.aux_loss if stated is None else stated) or 0)
 
 
-def _read_aux_loss(found: Any, settings: Settings) -> Keys:
+def _read_aux_loss(found: Any, settings: JobSettings) -> Keys:
     kinds = settings.listed("moe-router-load-balancing-type") or ["aux_loss"]
     weights = zip(kinds, settings.listed("moe-aux-loss-coeff"), strict=False)
     return {
@@ -193,7 +193,7 @@ def _write_modules(source: SplitJob) -> list[str] | None:
     return modules if _recomputes(source, "selective") and modules != ["core_attn"] else None
 
 
-def _read_modules(found: Any, settings: Settings) -> Keys:
+def _read_modules(found: Any, settings: JobSettings) -> Keys:
     if settings.get("recompute-granularity") != "selective":
         return {}
     modules = settings.listed("recompute-modules") or ["core_attn"]

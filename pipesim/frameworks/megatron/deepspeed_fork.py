@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipesim.frameworks import FRAMEWORKS, flags
-from pipesim.frameworks.settings import NOT_OFFLOADED, Settings, flattened
+from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings, flattened
 
 _ATTENTION = {
     "use-flash-attn-v2": "flash-2",
@@ -28,7 +28,7 @@ _LEFT_OUT = {
 }
 
 
-def is_spelled_in(settings: Settings) -> bool:
+def is_spelled_in(settings: JobSettings) -> bool:
     """Some forks of Megatron-Core have borrowed a name."""
     is_core = (
         settings.get("use-mcore-models") or settings.get("transformer-impl") == "transformer_engine"
@@ -36,7 +36,7 @@ def is_spelled_in(settings: Settings) -> bool:
     return not is_core and any(name in settings for name in _OWN_NAMES)
 
 
-def add_defaults(settings: Settings) -> None:
+def add_defaults(settings: JobSettings) -> None:
     """Its own, under Megatron-LM's names."""
     splits_experts = settings.get("enable-expert-tensor-parallelism")
     defaults = {
@@ -50,13 +50,13 @@ def add_defaults(settings: Settings) -> None:
     settings.given = defaults | settings.given
 
 
-def kernel_keys(settings: Settings) -> dict[str, Any]:
+def kernel_keys(settings: JobSettings) -> dict[str, Any]:
     kernels = (kernel for name, kernel in _ATTENTION.items() if settings.get(name))
     return {"runtime.attention": next(kernels, "unfused")}
 
 
 def engine_keys(
-    settings: Settings, json: Mapping[str, Any] | None, replicas: int
+    settings: JobSettings, json: Mapping[str, Any] | None, replicas: int
 ) -> dict[str, Any]:
     """DeepSpeed's engine follows its JSON, whatever the arguments say. So that sets the batch."""
     keys: dict[str, Any] = {"runtime.framework": "deepspeed", "runtime.overlap": None}
@@ -64,7 +64,7 @@ def engine_keys(
     if json is None:
         settings.notes.append("DeepSpeed's JSON was not given, so the arguments stand in for it.")
         return keys | {"parallel.zero": int(settings.number("zero-stage", 1))}
-    config = Settings({name: each for name, each in flattened(json).items() if each != "auto"})
+    config = JobSettings({name: each for name, each in flattened(json).items() if each != "auto"})
     config.left_out = settings.left_out
     if str(config.get("optimizer.type")).lower() in ("adam", "fusedadam"):
         config.given["optimizer.type"] = "AdamW"
@@ -87,7 +87,7 @@ def engine_keys(
     return keys
 
 
-def _set_batch(settings: Settings, found: Mapping[str, Any], replicas: int) -> None:
+def _set_batch(settings: JobSettings, found: Mapping[str, Any], replicas: int) -> None:
     """Any two of the JSON's three sizes give the third."""
     total, count = found.get("batch.global_size"), found.get("batch.batches_per_step")
     size = found.get("batch.micro_batch_size") or (total and count and total // count // replicas)

@@ -1,6 +1,6 @@
 """Arguments that change a job's time, memory or weights, and that no scenario key expresses."""
 
-from pipesim.frameworks.settings import NOT_OFFLOADED, Settings, Unknown, typed
+from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings, Unknown, typed
 
 _REASONS = {
     "The blocks are plain attention and feed-forward ones here.": (
@@ -51,7 +51,7 @@ _IDLE = {
 """The values with which these do nothing."""
 
 
-def leave_out_the_rest(settings: Settings) -> None:
+def leave_out_the_rest(settings: JobSettings) -> None:
     for reason, names in _REASONS.items():
         for name in names:
             if name in settings and (

@@ -7,7 +7,7 @@ from pipesim.frameworks import flags
 from pipesim.frameworks.flags import Flag, Keys, constant, count, only, switch
 from pipesim.frameworks.megatron.patterns import layer_count, marked, pattern
 from pipesim.frameworks.megatron.positions import POSITIONS, head_width, kind_of_positions
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 from pipesim.frameworks.shape import Shape, in_family, takes
 from pipesim.model.families.moe import MoeSpec
 from pipesim.ops.norms import LayerNorm
@@ -15,17 +15,17 @@ from pipesim.ops.norms import LayerNorm
 _QUICK_GELU_ALPHA = 1.702
 
 
-def _is_gated(settings: Settings) -> bool:
+def _is_gated(settings: JobSettings) -> bool:
     return any(settings.get(name) for name in ("swiglu", "quick-geglu", "glu-activation"))
 
 
-def _read_ffn(found: Any, settings: Settings) -> Keys:
+def _read_ffn(found: Any, settings: JobSettings) -> Keys:
     hidden = settings.count("hidden-size")
     usual = hidden * 8 // 3 // 64 * 64 if settings.get("swiglu") else 4 * hidden
     return {"ffn": settings.count("ffn-hidden-size", usual or None)}
 
 
-def _read_gelu(is_unfused: bool | None, settings: Settings) -> Keys:
+def _read_gelu(is_unfused: bool | None, settings: JobSettings) -> Keys:
     """The kernel that fuses the bias with GELU is the tanh form."""
     is_exact = is_unfused or settings.get("disable-bias-linear")
     return {"activation": "gelu" if is_exact and not settings.get("openai-gelu") else "gelu_tanh"}
@@ -36,7 +36,7 @@ def _biases(present: bool) -> Keys:
 
 
 def _dropout(name: str, *keys: str) -> Flag[Shape]:
-    def read(rate: Any, settings: Settings) -> Keys:
+    def read(rate: Any, settings: JobSettings) -> Keys:
         return dict.fromkeys(keys, settings.number(name, 0.1))
 
     return Flag(name, lambda shape: shape.get(keys[0]), read)
@@ -46,7 +46,7 @@ def _windows(shape: Shape) -> list[int]:
     return [each.attention.window for each in shape.blocks]
 
 
-def _read_window(found: Any, settings: Settings) -> Keys:
+def _read_window(found: Any, settings: JobSettings) -> Keys:
     """It counts the keys before the query's own."""
     if found is None:
         return {}
@@ -72,7 +72,7 @@ def _write_expert_layers(shape: Shape) -> str | None:
     return None if all(marks) else pattern(marks)
 
 
-def _read_expert_layers(found: Any, settings: Settings) -> Keys:
+def _read_expert_layers(found: Any, settings: JobSettings) -> Keys:
     if "expert-interval" in settings:  # Megatron-DeepSpeed counts from 1
         sparse = marked(settings, "expert-interval", lambda index, step: (index + 1) % step == 0)
     elif found is not None:
@@ -82,7 +82,7 @@ def _read_expert_layers(found: Any, settings: Settings) -> Keys:
     return {"dense_layers": sorted({*range(layer_count(settings))} - {*sparse}) or None}
 
 
-def _read_renormalizing(is_softmax_first: Any, settings: Settings) -> Keys:
+def _read_renormalizing(is_softmax_first: Any, settings: JobSettings) -> Keys:
     """Sigmoids are divided by their sum, unless there is only one."""
     if settings.get("moe-router-score-function", "softmax") != "softmax":
         return {"renormalize_routing": settings.count("moe-router-topk", 2) > 1}
@@ -208,7 +208,7 @@ _FLAG_OF = {
 """For the keys that change the work, and that only some families take."""
 
 
-def _family(settings: Settings, sizes: Mapping[str, Any]) -> str:
+def _family(settings: JobSettings, sizes: Mapping[str, Any]) -> str:
     """Megatron's parts combine freely. This is the family with the most of the job's weights."""
     has_qk_norm = settings.get("qk-layernorm")
     if "kv_lora_rank" in sizes:
@@ -240,7 +240,7 @@ def _family(settings: Settings, sizes: Mapping[str, Any]) -> str:
     return "mistral" if "window" in sizes else "llama"
 
 
-def read_model(settings: Settings) -> dict[str, Any]:
+def read_model(settings: JobSettings) -> dict[str, Any]:
     """The keys of `model.transformer`. What the nearest family does otherwise is left out."""
     sizes = flags.read(MODEL, settings)
     family = _family(settings, sizes)
@@ -257,7 +257,7 @@ def read_model(settings: Settings) -> dict[str, Any]:
     return keys
 
 
-def _gate_at_equal_size(sizes: dict[str, Any], settings: Settings) -> None:
+def _gate_at_equal_size(sizes: dict[str, Any], settings: JobSettings) -> None:
     for name in {"ffn", "expert_ffn", "shared_ffn"} & sizes.keys():
         step = 8 * settings.count("tensor-model-parallel-size", 1)
         sizes[name] = max(1, round(sizes[name] * 2 / 3 / step)) * step
@@ -266,7 +266,7 @@ def _gate_at_equal_size(sizes: dict[str, Any], settings: Settings) -> None:
 
 
 def _leave_out_the_rest(
-    settings: Settings, sizes: Mapping[str, Any], keys: Mapping[str, Any]
+    settings: JobSettings, sizes: Mapping[str, Any], keys: Mapping[str, Any]
 ) -> None:
     family = keys["family"]
     shape = Shape.from_keys(keys, settings.count("seq-length"))

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from pipesim import limits
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 
 
 def pattern(marks: Sequence[object]) -> str:
@@ -14,7 +14,7 @@ def pattern(marks: Sequence[object]) -> str:
     return "+".join(f"[{mark}]*{len([*run])}" for mark, run in runs)
 
 
-def marked(settings: Settings, name: str, rule: Callable[[int, int], object]) -> list[int]:
+def marked(settings: JobSettings, name: str, rule: Callable[[int, int], object]) -> list[int]:
     """The marked blocks. For a plain number, `rule` takes a block's index and that period."""
     layers, found = layer_count(settings), settings[name]
     if isinstance(found, int):  # `count` refuses a flag with no value
@@ -32,7 +32,7 @@ def marked(settings: Settings, name: str, rule: Callable[[int, int], object]) ->
     return [index for index, mark in enumerate(marks) if mark]
 
 
-def layer_count(settings: Settings) -> int:
+def layer_count(settings: JobSettings) -> int:
     if (layers := settings.count("num-layers")) > limits.LAYERS:
         raise settings.refusal("num-layers", f"is past the limit of {limits.LAYERS:,}.")
     return layers

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipesim.frameworks.flags import Flag, Keys, constant, count, only, switch
 from pipesim.frameworks.megatron.patterns import marked, pattern
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 from pipesim.frameworks.shape import Shape, amplitude
 from pipesim.ops.rotary import yarn_amplitude
 
@@ -21,7 +21,7 @@ _POSITIONS = {
 }
 
 
-def kind_of_positions(settings: Settings) -> str:
+def kind_of_positions(settings: JobSettings) -> str:
     name = "position-embedding-type"
     if settings.get("multi-latent-attention"):  # which rotates by itself
         return "rope"
@@ -29,7 +29,7 @@ def kind_of_positions(settings: Settings) -> str:
     return str(settings.meaning(name, _POSITIONS, "none" if name in settings else "absolute"))
 
 
-def head_width(settings: Settings) -> int:
+def head_width(settings: JobSettings) -> int:
     if settings.get("multi-latent-attention"):
         return settings.count("qk-head-dim", 128) + settings.count("qk-pos-emb-head-dim", 64)
     usual = settings.count("hidden-size") // settings.count("num-attention-heads")
@@ -56,14 +56,14 @@ def _write_share(shape: Shape) -> float | None:
     return share if int(whole * share) == width else (width + 0.5) / whole  # it rounds down
 
 
-def _read_share(found: Any, settings: Settings) -> Keys:
+def _read_share(found: Any, settings: JobSettings) -> Keys:
     if kind_of_positions(settings) == "none":
         return {"rope_width": 0}
     share = settings.number("rotary-percent", 1)
     return {"rope_width": int(head_width(settings) * share)} if share < 1 else {}
 
 
-def _read_linear(factor: Any, settings: Settings) -> Keys:
+def _read_linear(factor: Any, settings: JobSettings) -> Keys:
     if factor is None:
         return {}
     factor = settings.count("rotary-seq-len-interpolation-factor")
@@ -87,7 +87,7 @@ def _write_mscale(shape: Shape) -> float | None:
     return _mscale(shape, amplitude(shape.sizes.rope_scaling) * _score_amplitude(shape))
 
 
-def _read_yarn(found: Any, settings: Settings) -> Keys:
+def _read_yarn(found: Any, settings: JobSettings) -> Keys:
     factor = settings.number("rotary-scaling-factor", 1)
     of_scores = yarn_amplitude(factor, settings.number("mscale-all-dim", 0))
     scaling: dict[str, Any] = {"kind": "yarn", "factor": factor}
@@ -129,7 +129,7 @@ def _write_unrotated(shape: Shape) -> str | None:
     )
 
 
-def _read_unrotated(found: Any, settings: Settings) -> Keys:
+def _read_unrotated(found: Any, settings: JobSettings) -> Keys:
     if found is None:
         return {}
     blocks = marked(settings, "no-rope-freq", lambda index, period: (index + 1) % period == 0)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipesim.frameworks.flags import Flag, Keys, SplitJob, choice, constant, only, switch, value
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 
 _FORMATS = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _FORMATS |= {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "uint8": "fp8"}
@@ -37,7 +37,7 @@ def _narrows_moments(source: SplitJob) -> bool:
     return _moment_dtype(source) not in (None, "fp32")
 
 
-def _read_moments(is_on: Any, settings: Settings) -> Keys:
+def _read_moments(is_on: Any, settings: JobSettings) -> Keys:
     first, second = (settings.meaning(f"exp-avg{x}-dtype", _FORMATS, "fp32") for x in ("", "-sq"))
     if first != second or first == "fp8":
         settings.leave_out("exp-avg-dtype", "Both moments have one format, of 16 bits or more.")
@@ -91,7 +91,7 @@ PRECISION: list[Flag[SplitJob]] = [
 ]
 
 
-def _read_attention(found: Any, settings: Settings) -> Keys:
+def _read_attention(found: Any, settings: JobSettings) -> Keys:
     kernel = settings.meaning("attention-backend", _BACKENDS, "auto")
     if settings.get("transformer-impl") == "local" and not settings.get("use-flash-attn"):
         kernel = "unfused"
@@ -100,7 +100,7 @@ def _read_attention(found: Any, settings: Settings) -> Keys:
     return {"runtime.attention": kernel}
 
 
-def _read_loss_kernel(is_fused: Any, settings: Settings) -> Keys:
+def _read_loss_kernel(is_fused: Any, settings: JobSettings) -> Keys:
     if is_fused and settings.get("cross-entropy-fusion-impl") == "te":
         return {"runtime.cross_entropy": "fused"}
     if is_fused:

@@ -12,7 +12,7 @@ from pipesim.frameworks.megatron.patterns import layer_count
 from pipesim.frameworks.megatron.spellings import canonical
 from pipesim.frameworks.megatron.stages import read_stages
 from pipesim.frameworks.reading import Reading, replicas_on
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 
 _REQUIRED = ("num-layers", "hidden-size", "num-attention-heads", "seq-length")
 
@@ -48,7 +48,7 @@ def read_arguments(
     return Reading.of(sizes, keys, settings)
 
 
-def _vocab(settings: Settings, is_fork: bool) -> int:
+def _vocab(settings: JobSettings, is_fork: bool) -> int:
     if "vocab-size" in settings:
         adds_token = is_fork and settings.given.get("tokenizer-type") == "NullTokenizer"
         return settings.count("vocab-size") + adds_token
@@ -63,7 +63,7 @@ def _has_traffic(keys: Mapping[str, Any], traffic: str) -> bool:
     return bool(traffic != "pipeline" or keys["pipeline.chunks"] > 1)
 
 
-def _shard(settings: Settings, keys: Mapping[str, Any]) -> int | None:
+def _shard(settings: JobSettings, keys: Mapping[str, Any]) -> int | None:
     groups = settings.count(name := "num-distributed-optimizer-instances", 1)
     if groups == 1 or not keys.get("parallel.zero"):
         return None
@@ -73,7 +73,7 @@ def _shard(settings: Settings, keys: Mapping[str, Any]) -> int | None:
     return int(keys["parallel.data"] // groups)
 
 
-def _batch(settings: Settings, replicas: int) -> dict[str, int]:
+def _batch(settings: JobSettings, replicas: int) -> dict[str, int]:
     name, size = "global-batch-size", settings.count("micro-batch-size")
     if name not in settings and (steps := settings.listed("step-batch-size-schedule")):
         settings.given[name] = str(steps[-1]).rpartition(":")[2]
@@ -86,7 +86,7 @@ def _batch(settings: Settings, replicas: int) -> dict[str, int]:
     return {"batch.micro_batch_size": size, "batch.batches_per_step": count}
 
 
-def _leave_out_partial_recompute(settings: Settings, keys: Mapping[str, Any]) -> None:
+def _leave_out_partial_recompute(settings: JobSettings, keys: Mapping[str, Any]) -> None:
     if keys.get("training.recompute") != "full":
         return
     blocks = settings.count(name := "recompute-num-layers", 1)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipesim.frameworks.settings import Settings, Unknown, typed
+from pipesim.frameworks.settings import JobSettings, Unknown, typed
 
 _OTHER_NAMES = {
     # A log has the attribute's name, which is not always the flag's.
@@ -76,7 +76,7 @@ def parsed(words: Sequence[str]) -> dict[str, Any]:
     return {name: each if each[1:] else (*each, True)[0] for name, each in groups.items()}
 
 
-def canonical(given: Mapping[str, Any]) -> Settings:
+def canonical(given: Mapping[str, Any]) -> JobSettings:
     """Under the names of today's flags, and without what is off."""
     named = {name.removeprefix("--").replace("_", "-"): each for name, each in given.items()}
     for name in _OPPOSITES.keys() & named.keys():
@@ -86,7 +86,7 @@ def canonical(given: Mapping[str, Any]) -> Settings:
     found |= {name: found[other] for name, other in stand_ins.items()}
     for name, implied in _IMPLIED.items():
         found |= implied if name in found else {}
-    settings = Settings(found, "--", stand_ins)
+    settings = JobSettings(found, "--", stand_ins)
     # Megatron-DeepSpeed lists the experts of each layer, and has 1 in a dense model.
     listed = settings.listed("num-experts")
     if counts := [each for each in listed if each is True or each not in (0, 1)]:

@@ -7,7 +7,7 @@ from typing import Any
 from pipesim import limits
 from pipesim.frameworks.megatron.patterns import layer_count
 from pipesim.frameworks.reading import split_keys
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 from pipesim.partition.stages import Partition
 
 LAYOUT = "pipeline-model-parallel-layout"
@@ -26,7 +26,7 @@ def layout(partition: Partition) -> str:
     return "|".join(stages)
 
 
-def read_stages(settings: Settings, is_deepspeed: bool) -> dict[str, Any]:
+def read_stages(settings: JobSettings, is_deepspeed: bool) -> dict[str, Any]:
     ranks = settings.count(_RANKS, 1)
     if ranks > limits.PIPELINE_RANKS:
         raise settings.refusal(_RANKS, f"is past the limit of {limits.PIPELINE_RANKS:,}.")
@@ -40,7 +40,7 @@ def read_stages(settings: Settings, is_deepspeed: bool) -> dict[str, Any]:
     return {"pipeline.schedule": schedule, "pipeline.chunks": chunks, **split}
 
 
-def _expanded(settings: Settings) -> str:
+def _expanded(settings: JobSettings) -> str:
     """`(...)*n` and `x*n` repeat, and commas are for the eye."""
 
     def repeated(match: re.Match[str]) -> str:
@@ -54,7 +54,7 @@ def _expanded(settings: Settings) -> str:
     return text
 
 
-def _layers_of(settings: Settings, ranks: int) -> list[list[str]]:
+def _layers_of(settings: JobSettings, ranks: int) -> list[list[str]]:
     text, layers = _expanded(settings), layer_count(settings)
     predictors = settings.count("mtp-num-layers", 0, least=0)
     if not re.fullmatch(
@@ -81,7 +81,7 @@ def _layers_of(settings: Settings, ranks: int) -> list[list[str]]:
     return [[name for letter in word for name in names(letter)] for word in words]
 
 
-def _counts(settings: Settings, ranks: int) -> list[int]:
+def _counts(settings: JobSettings, ranks: int) -> list[int]:
     ends = [
         bool(settings.get(f"account-for-{end}-in-pipeline-split")) for end in ("embedding", "loss")
     ]
@@ -104,14 +104,14 @@ def _counts(settings: Settings, ranks: int) -> list[int]:
     return [counts[0] - ends[0], *counts[1:-1], counts[-1] - ends[1]]
 
 
-def _share(settings: Settings, blocks: int, parts: int, name: str) -> int:
+def _share(settings: JobSettings, blocks: int, parts: int, name: str) -> int:
     if blocks < parts or (blocks % parts if parts else blocks):
         message = f"leaves {blocks} layers to be divided by {parts}, which Megatron refuses."
         raise settings.refusal(name, message)
     return blocks // parts if parts else 0
 
 
-def _balanced(settings: Settings, ranks: int) -> list[int]:
+def _balanced(settings: JobSettings, ranks: int) -> list[int]:
     """DeepSpeed's engine gives the earlier stages the remainder. BigScience's copy can count the
     embedding and the head as blocks."""
     ends = int("embed" in str(settings.get("pp-partition-method")))

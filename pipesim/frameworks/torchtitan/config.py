@@ -7,7 +7,7 @@ from typing import Any
 from pipesim import limits
 from pipesim.frameworks.flags import Flag, Keys, SplitJob, choice, constant, count, only, switch
 from pipesim.frameworks.reading import split_keys
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 from pipesim.frameworks.torchtitan.split import blocks_by_stage
 from pipesim.partition.split import counts_of
 from pipesim.schedule.catalogue import SCHEDULES
@@ -60,7 +60,7 @@ def _write_modules(source: SplitJob) -> list[list[str]] | None:
     return [[_MODULE_NAMES.get(x, x.replace("block.", "layers.")) for x in each] for each in stages]
 
 
-def read_stages(config: Settings, blocks: int) -> dict[str, Any]:
+def read_stages(config: JobSettings, blocks: int) -> dict[str, Any]:
     if (ranks := config.count(RANKS, 1)) == 1:
         return {"pipeline.schedule": "1f1b", "pipeline.chunks": 1}
     schedule = config.meaning(_SCHEDULE, _SCHEDULES, "1F1B")
@@ -85,7 +85,7 @@ def read_stages(config: Settings, blocks: int) -> dict[str, Any]:
     return {"pipeline.schedule": schedule, "pipeline.chunks": count // ranks, **split}
 
 
-def _layers_of(config: Settings, blocks: int) -> list[list[str]]:
+def _layers_of(config: JobSettings, blocks: int) -> list[list[str]]:
     def layer(module: object) -> str:
         return _LAYER_NAMES.get(str(module)) or re.sub(r"^layers\.", "block.", str(module))
 
@@ -104,7 +104,7 @@ def _write_converters(source: SplitJob) -> list[str] | None:
     return [f"quantize.linear.{kind}", *[f"quantize.grouped_mm.{kind}"] * bool(source.shape.moe)]
 
 
-def _read_converters(found: Any, config: Settings) -> Keys:
+def _read_converters(found: Any, config: JobSettings) -> Keys:
     """A table under `quantize` does nothing by itself."""
     names = ",".join(map(str, config.listed("model.converters"))).split(",")
     kinds = {name.strip().rpartition(".")[2] for name in names if name}
@@ -132,7 +132,7 @@ def _expert_names(kind: str) -> Flag[SplitJob]:
     )
 
 
-def _read_recompute(found: Any, config: Settings) -> Keys:
+def _read_recompute(found: Any, config: JobSettings) -> Keys:
     modes = {"none": "none", "full": "full"} | dict.fromkeys(
         ("selective", "memory_budget"), "selective-op"
     )
@@ -150,18 +150,18 @@ def _read_recompute(found: Any, config: Settings) -> Keys:
     return {"training.recompute": None if policy == "none" else policy}
 
 
-def _read_compile(is_on: Any, config: Settings) -> Keys:
+def _read_compile(is_on: Any, config: JobSettings) -> Keys:
     parts = str(config.get("compile.components", "model"))
     return {"runtime.compile": True} if is_on and "model" in parts else {}
 
 
-def _read_tensor(found: Any, config: Settings) -> Keys:
+def _read_tensor(found: Any, config: JobSettings) -> Keys:
     tensor = config.count(_TENSOR, 1)
     splits_sequence = config.get("parallelism.enable_sequence_parallel", True)
     return {"parallel.tensor": tensor, "parallel.sequence": tensor > 1 and bool(splits_sequence)}
 
 
-def _read_expert_tensor(found: Any, config: Settings) -> Keys:
+def _read_expert_tensor(found: Any, config: JobSettings) -> Keys:
     """Without expert ranks, the tensor ranks split each expert."""
     spreads = config.count("parallelism.expert_parallel_degree", 1) > 1
     name = "parallelism.expert_tensor_parallel_degree" if spreads else _TENSOR

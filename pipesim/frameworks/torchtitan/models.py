@@ -12,7 +12,7 @@ from pipesim import limits
 from pipesim.errors import ScenarioError, suggest
 from pipesim.frameworks import flags
 from pipesim.frameworks.flags import Flag, Keys, constant, count, only, switch, value
-from pipesim.frameworks.settings import Settings
+from pipesim.frameworks.settings import JobSettings
 from pipesim.frameworks.shape import Shape, in_family
 from pipesim.frameworks.torchtitan.flavors import FLAVORS, SHARED, Arguments
 from pipesim.job import Job
@@ -28,16 +28,16 @@ _LLAMA3_SCALING = {
 }
 
 
-def _rounded_up(width: int, arguments: Settings) -> int:
+def _rounded_up(width: int, arguments: JobSettings) -> int:
     return width + -width % arguments.count("multiple_of", 256)
 
 
-def _llama_ffn(arguments: Settings) -> int:
+def _llama_ffn(arguments: JobSettings) -> int:
     """Before it is rounded up."""
     return int(arguments.number("ffn_dim_multiplier", 1) * (8 * arguments.count("dim") // 3))
 
 
-def _read_llama_scaling(found: Any, arguments: Settings) -> Keys:
+def _read_llama_scaling(found: Any, arguments: JobSettings) -> Keys:
     names = {f"rope_scaling_args.{name}": key for name, key in _LLAMA3_SCALING.items()}
     own = {key: arguments[name] for name, key in names.items() if name in arguments}
     return {"rope_scaling": {"kind": "llama3", **own}} if found not in (None, 1) else {}
@@ -51,7 +51,7 @@ def _llama_scaling(name: str) -> Flag[Shape]:
     return Flag(f"rope_scaling_args.{name}", lambda s: _scaling(s, "llama3", _LLAMA3_SCALING[name]))
 
 
-def _yarn(arguments: Settings, **more: Any) -> dict[str, Any]:
+def _yarn(arguments: JobSettings, **more: Any) -> dict[str, Any]:
     original = arguments.count("original_seq_len")
     return {
         "kind": "yarn",
@@ -61,7 +61,7 @@ def _yarn(arguments: Settings, **more: Any) -> dict[str, Any]:
     }
 
 
-def _read_latent_yarn(found: Any, arguments: Settings) -> Keys:
+def _read_latent_yarn(found: Any, arguments: JobSettings) -> Keys:
     """It scales only a sequence that is longer than the original one."""
     width = arguments.count("qk_nope_head_dim") + arguments.count("qk_rope_head_dim")
     keys: dict[str, Any] = {"head_width": width, "rope_interleaved": True}
@@ -80,7 +80,7 @@ def _write_mscale(shape: Shape) -> float | None:
     return round(float((amplitude - 1) / (0.1 * log(factor))), 10)
 
 
-def _read_llama4(step: int, arguments: Settings) -> Keys:
+def _read_llama4(step: int, arguments: JobSettings) -> Keys:
     """The routed and the shared experts that a token meets make up one dense network."""
     blocks, every = range(arguments.count("n_layers")), arguments.get("every_n_layers_nope")
     sharing = arguments.count("moe_args.top_k") + arguments.count("moe_args.num_shared_experts")
@@ -95,7 +95,7 @@ def _read_llama4(step: int, arguments: Settings) -> Keys:
     }
 
 
-def _read_shared(found: Any, arguments: Settings) -> Keys:
+def _read_shared(found: Any, arguments: JobSettings) -> Keys:
     return {"shared_ffn": found * arguments.count("moe_inter_dim", 1)} if found else {}
 
 
@@ -214,7 +214,7 @@ class Flavor(NamedTuple):
     """Of one that the user must add."""
 
 
-def _family(model: str, arguments: Settings) -> str:
+def _family(model: str, arguments: JobSettings) -> str:
     has_experts = "moe_args.num_experts" in arguments
     if model == "qwen3" and arguments.get("qk_norm"):
         return "qwen3_moe" if has_experts else "qwen3"
@@ -238,7 +238,7 @@ def sizes_of(model: str, flavor: str, seq: int) -> dict[str, Any]:
         hint = suggest(flavor, FLAVORS[model])
         message = f"{flavor[:80]!r} is no flavor of {model} in v0.2.2, so its sizes are unknown."
         raise ScenarioError(f"{message} {hint}", "model.flavor")
-    arguments = Settings(given | {"max_seq_len": seq}, "model.flavor: ")
+    arguments = JobSettings(given | {"max_seq_len": seq}, "model.flavor: ")
     for name in ("dim", "n_layers", "n_heads"):
         arguments.count(name)
     return in_family(_family(model, arguments), flags.read(_TABLES[model], arguments))

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
-from pipesim.frameworks.settings import NOT_OFFLOADED, Settings
+from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings
 from pipesim.frameworks.shape import in_family
 from pipesim.frameworks.torchtitan.config import MODULES, RANKS
 from pipesim.ops.rotary import yarn_amplitude
@@ -50,7 +50,7 @@ def _indices(folded: str) -> Iterator[int]:
         yield from range(int(first), min(int(last or first), limits.LAYERS) + 1)
 
 
-def _items(config: Settings, name: str) -> list[dict[str, Any]]:
+def _items(config: JobSettings, name: str) -> list[dict[str, Any]]:
     """The entries of a list of the config. Equal ones are printed together."""
     number = r"\d{1,6}(?:\.\.\d{1,6})?"
     pattern = re.compile(rf"{re.escape(name)}\.(\d{{1,6}}|\{{{number}(?:,{number})*\}})(?:\.(.+))?")
@@ -62,13 +62,13 @@ def _items(config: Settings, name: str) -> list[dict[str, Any]]:
     return [items[index] for index in sorted(items)]
 
 
-def _kind(settings: Settings, name: str) -> str:
+def _kind(settings: JobSettings, name: str) -> str:
     return str(settings.get(f"{name}.__class__", "")).removesuffix(".Config")
 
 
-def read_sizes(config: Settings) -> dict[str, Any]:
+def read_sizes(config: JobSettings) -> dict[str, Any]:
     """The keys of `model.transformer`."""
-    blocks = [Settings(each, "model.layers.*.") for each in _items(config, "model.layers")]
+    blocks = [JobSettings(each, "model.layers.*.") for each in _items(config, "model.layers")]
     if not blocks:
         message = "is missing, so the model's sizes are unknown. Print the config with 0.5.0."
         raise ScenarioError(message, "model.layers")
@@ -98,7 +98,7 @@ def read_sizes(config: Settings) -> dict[str, Any]:
     return in_family(_family(blocks[0], sparse), sizes)
 
 
-def _family(block: Settings, sparse: Settings | None) -> str:
+def _family(block: JobSettings, sparse: JobSettings | None) -> str:
     if "attention.kv_lora_rank" in block:
         is_sigmoid = sparse and _kind(sparse, "feed_forward.router.score_func") == "Sigmoid"
         return "deepseek_v3" if is_sigmoid else "deepseek_v2"
@@ -109,7 +109,7 @@ def _family(block: Settings, sparse: Settings | None) -> str:
     return "mixtral" if sparse else "llama"
 
 
-def _attention(blocks: list[Settings]) -> dict[str, Any]:
+def _attention(blocks: list[JobSettings]) -> dict[str, Any]:
     block = blocks[0]
     sizes: dict[str, Any] = {
         "heads": block.count("attention.n_heads"),
@@ -132,7 +132,7 @@ def _attention(blocks: list[Settings]) -> dict[str, Any]:
     }
 
 
-def _latent(block: Settings, scaling: dict[str, Any] | None) -> dict[str, Any]:
+def _latent(block: JobSettings, scaling: dict[str, Any] | None) -> dict[str, Any]:
     rotated = block.count("attention.qk_rope_head_dim")
     width = block.count("attention.qk_nope_head_dim") + rotated
     sizes: dict[str, Any] = {"head_width": width, "rope_width": rotated, "rope_interleaved": True}
@@ -148,7 +148,7 @@ def _latent(block: Settings, scaling: dict[str, Any] | None) -> dict[str, Any]:
     }
 
 
-def _experts(block: Settings) -> dict[str, Any]:
+def _experts(block: JobSettings) -> dict[str, Any]:
     names = {
         "experts": "num_experts",
         "expert_ffn": "routed_experts.w2.in_features",
@@ -167,7 +167,7 @@ def _experts(block: Settings) -> dict[str, Any]:
     return sizes | {key: each for key, each in given.items() if each is not None}
 
 
-def translate(config: Settings) -> dict[str, Any]:
+def translate(config: JobSettings) -> dict[str, Any]:
     """Adds the names of v0.2.2's TOML, and gives the scenario's keys for what that has none."""
     given, seq = config.given, config.count("model.max_context_length")
     given |= {older: given[name] for name, older in _OLDER_NAMES.items() if name in given}
@@ -203,7 +203,7 @@ def translate(config: Settings) -> dict[str, Any]:
     }
 
 
-def _translate_recompute(config: Settings) -> None:
+def _translate_recompute(config: JobSettings) -> None:
     saves = config.get("activation_remat.save_regions")
     mode = "selective" if saves else "full" if _kind(config, "activation_remat") else "none"
     config.given["activation_checkpoint.mode"] = mode
@@ -213,7 +213,7 @@ def _translate_recompute(config: Settings) -> None:
         config.leave_out("activation_remat.save_regions", reason)
 
 
-def _leave_out_the_rest(config: Settings, classes: str) -> None:
+def _leave_out_the_rest(config: JobSettings, classes: str) -> None:
     for name, reason in _LEFT_OUT.items():
         if config.get(name):
             config.leave_out(name, reason)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipesim.frameworks import flags
 from pipesim.frameworks.reading import Reading, replicas_on
-from pipesim.frameworks.settings import NOT_OFFLOADED, Settings, flattened
+from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings, flattened
 from pipesim.frameworks.torchtitan import printed
 from pipesim.frameworks.torchtitan.config import (
     CONFIG,
@@ -28,7 +28,7 @@ _LEFT_OUT = {
 
 
 def read_config(given: Mapping[str, Any], devices: int | None, vocab: int | None) -> Reading:
-    config = Settings({_canonical(name): each for name, each in flattened(given).items()})
+    config = JobSettings({_canonical(name): each for name, each in flattened(given).items()})
     newer: dict[str, Any] = {}
     if printed.is_printed(config):
         sizes = printed.read_sizes(config)
@@ -57,7 +57,7 @@ def _canonical(name: str) -> str:
     return name.removeprefix("--").replace("-", "_")
 
 
-def _replicas(config: Settings, keys: Mapping[str, Any], devices: int | None) -> dict[str, Any]:
+def _replicas(config: JobSettings, keys: Mapping[str, Any], devices: int | None) -> dict[str, Any]:
     groups = config.count(REPLICATE, 1)
     shard = None if config.get(SHARD, -1) == -1 else config.count(SHARD)
     if shard:
@@ -87,7 +87,7 @@ def _replicas(config: Settings, keys: Mapping[str, Any], devices: int | None) ->
     }
 
 
-def _batch(config: Settings, keys: Mapping[str, Any]) -> dict[str, int]:
+def _batch(config: JobSettings, keys: Mapping[str, Any]) -> dict[str, int]:
     """A larger global batch repeats the local one, and with it the whole pipeline."""
     local, replicas = config.count("training.local_batch_size", 8), keys["parallel.data"]
     name, rounds = "training.global_batch_size", 1
@@ -108,7 +108,7 @@ def _batch(config: Settings, keys: Mapping[str, Any]) -> dict[str, int]:
     }
 
 
-def _overlap(config: Settings, keys: Mapping[str, Any]) -> list[str] | None:
+def _overlap(config: JobSettings, keys: Mapping[str, Any]) -> list[str] | None:
     """None where it is the framework's default."""
     can_pair = keys["pipeline.schedule"] == "dualpipe-v" and keys.get("parallel.expert", 1) > 1
     pairs = can_pair and config.get("parallelism.pipeline_parallel_expert_parallel_overlap", True)
