@@ -97,7 +97,7 @@ def record_of(scores: Sequence[Score], calibrated: list[Errors]) -> dict[str, An
     "--constants", default="*", help="Only these, such as 'b200/*,*/loss_s'; '' for none."
 )
 @click.option("--runs", "lists_runs", is_flag=True, help="Print each run's errors too.")
-@click.option("--draws", default=5, help="Trials of `calibrate` on each site. 0 keeps the last.")
+@click.option("--draws", default=8, help="Trials of `calibrate` on each site. 0 keeps the last.")
 def main(sources: str, constants: str, lists_runs: bool, draws: int) -> None:
     """Refit the constants, and write them with their errors. A partial fit only prints."""
     runs = [run for run in measured.read_runs(FOLDER) if _matches(run.source, sources)]

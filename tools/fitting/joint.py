@@ -56,7 +56,12 @@ class JointFit:
         rows = [each for each in measurements for _ in each.times_s]
         self._measured_s = np.concatenate([each.times_s for each in measurements])
         self._origins = np.array([origin_of(each.source) for each in rows])
-        groups = [f"{each.source} {type(each).__name__}" for each in rows]
+        # A source's steps are one group, and each pass of its stages another.
+        groups = [
+            f"{each.source} {type(each).__name__} {column}"
+            for each in measurements
+            for column in range(len(each.times_s))
+        ]
         self._group = np.unique(groups, return_inverse=True)[1]
 
     def table(self, without: str | None = None) -> Table:
