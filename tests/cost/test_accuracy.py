@@ -26,6 +26,15 @@ TIME_TARGETS = {
     "vtrain_multi": 0.05,
     "nvidia_dgxc": 0.03,
 }
+LATER_TARGETS = {
+    **dict.fromkeys(("foundry_a100", "foundry_h100"), 0.08),
+    **dict.fromkeys(("maxtext", "torchtitan", "amd"), 0.07),
+    **dict.fromkeys(("dgxc_modern", "megatron_bridge", "moe_folding"), 0.07),
+    "megatron_readme": 0.1,
+    "fms_fsdp": 0.05,
+    "simumax_modern": 0.03,
+}
+"""The estimates of these are many, and are made again only in the slow tests."""
 
 
 @pytest.mark.parametrize(
@@ -41,12 +50,19 @@ def test_a_source_has_its_recorded_errors(source):
         assert run.parameters in (None, run.setup.graph.parameters), run.name
 
 
-@pytest.mark.parametrize(("source", "target"), TIME_TARGETS.items())
+@pytest.mark.parametrize(("source", "target"), (TIME_TARGETS | LATER_TARGETS).items())
 def test_a_source_meets_its_targets(source, target):
     recorded = RECORD["sources"][source]
     assert recorded["fitted"] < target
     assert (recorded["memory"] or 0) < 0.02
-    assert not recorded["wrong_on_fit"]
+    assert source in LATER_TARGETS or not recorded["wrong_on_fit"]
+
+
+def test_ranges_hold_four_runs_of_five_and_few_runs_are_wrong_on_fit():
+    recorded = RECORD["sources"]["all"]
+    assert recorded["in_range"] >= 0.8
+    assert recorded["range_width"] < 0.3
+    assert recorded["wrong_on_fit"] <= 0.01 * len(RUNS)
 
 
 def test_stages_match_the_h100s():
