@@ -17,7 +17,7 @@ from pipesim.ops.tensors import Array
 from pipesim.simulation.setup import Setup
 
 
-class Cause(NamedTuple):
+class SiteFactor(NamedTuple):
     """One way in which sites differ: a factor on the speed of some parts of a device."""
 
     constants: tuple[str, ...]
@@ -28,15 +28,15 @@ class Cause(NamedTuple):
 
 _MEMORY = ("memory_efficiency", "reduction_efficiency", "scores_efficiency")
 _TRAFFIC = ("link_efficiency", "network_efficiency")
-_CAUSES = (
-    Cause(("matmul_efficiency", "attention_efficiency", *_MEMORY, *_TRAFFIC, "launch_s"), 0.1),
-    Cause(("matmul_efficiency",), 0.06),
-    Cause(("sustained_clock",), 0.08),
-    Cause(("attention_efficiency",), 0.25),
-    Cause(_MEMORY, 0.3),
-    Cause(("launch_s",), 0.4),
-    Cause(("link_efficiency",), 0.3),
-    Cause(("network_efficiency",), 0.5),
+_FACTORS = (
+    SiteFactor(("matmul_efficiency", "attention_efficiency", *_MEMORY, *_TRAFFIC, "launch_s"), 0.1),
+    SiteFactor(("matmul_efficiency",), 0.06),
+    SiteFactor(("sustained_clock",), 0.08),
+    SiteFactor(("attention_efficiency",), 0.25),
+    SiteFactor(_MEMORY, 0.3),
+    SiteFactor(("launch_s",), 0.4),
+    SiteFactor(("link_efficiency",), 0.3),
+    SiteFactor(("network_efficiency",), 0.5),
 )
 _STALLS_S = {"block_s": 5e-4, "step_s": 0.03}
 """Times that only add, each with a likely length. They do not grow with the runs, since a stall
@@ -64,7 +64,7 @@ def step_time_s(setup: Setup, costs: StageCosts) -> float:
 
 
 class Site:
-    """A device's constants as a vector: a factor for each cause, and then each stall's length."""
+    """A device's constants as a vector: each factor, and then each stall's length."""
 
     def __init__(self, device: Device, setups: Sequence[Setup], measured_s: Array):
         self._device, self._setups, self._measured_s = device, setups, measured_s
@@ -82,12 +82,12 @@ class Site:
         }
 
     def priors(self) -> list[Prior]:
-        unchanged_s = self.predicted_s(np.repeat([1.0, 0.0], [len(_CAUSES), len(_STALLS_S)]))
+        unchanged_s = self.predicted_s(np.repeat([1.0, 0.0], [len(_FACTORS), len(_STALLS_S)]))
         miss = abs(np.log(unchanged_s / self._measured_s).mean())
         widening, tuning = max(1, miss / _USUAL_MISS), vars(self._device.tuning)
         priors = [
             Prior(1, widening * spread, inf if first.endswith("_s") else 1 / tuning[first])
-            for (first, *_), spread in _CAUSES
+            for (first, *_), spread in _FACTORS
         ]
         counts = {"block_s": np.array(list(map(_blocks_run, self._setups))), "step_s": 1}
         for name, likely_s in _STALLS_S.items():
@@ -104,12 +104,12 @@ class Site:
 
     def _constants(self, values: Array) -> Constants:
         tuning, found = vars(self._device.tuning), dict[str, float]()
-        for cause, factor in zip(_CAUSES, values.tolist(), strict=False):
-            for name in cause.constants:
+        for (names, _), factor in zip(_FACTORS, values.tolist(), strict=False):
+            for name in names:
                 value = found.get(name, tuning[name])
                 found[name] = value / factor if name.endswith("_s") else value * factor
         found |= {name: min(1, value) for name, value in found.items() if not name.endswith("_s")}
-        stalls_s = zip(_STALLS_S, values[len(_CAUSES) :].tolist(), strict=True)
+        stalls_s = zip(_STALLS_S, values[len(_FACTORS) :].tolist(), strict=True)
         return found | {name: tuning[name] + time_s for name, time_s in stalls_s}
 
 

@@ -164,7 +164,9 @@ class Row:
     """Its place in the grid, in which the last key varies fastest."""
     point: dict[str, Any]
     step_time_s: float | None = None
-    step_time_range_s: list[float] | None = None
+    step_time_low_s: float | None = None
+    step_time_high_s: float | None = None
+    """The ends of its range, apart so that a spreadsheet reads them as numbers."""
     latency_s: float | None = None
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
@@ -177,6 +179,13 @@ class Row:
     ok: bool = False
     """Whether the point ran and met the scenario's expectations."""
     error: str | None = None
+
+    derived: ClassVar[tuple[str, ...]] = ("step_time_range_s",)
+
+    @property
+    def step_time_range_s(self) -> list[float] | None:
+        low_s, high_s = self.step_time_low_s, self.step_time_high_s
+        return None if low_s is None or high_s is None else [low_s, high_s]
 
 
 @dataclass(kw_only=True)

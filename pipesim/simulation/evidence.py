@@ -55,7 +55,7 @@ class Cohort(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class LeftOutErrors:
     cohorts: list[Cohort]
     calibrated: list[Errors]
     """On a source's other runs, after calibrating on one of them, and on three."""
@@ -139,10 +139,10 @@ def worth(sources: Array) -> Array:
 
 
 @cache
-def bundled_evidence() -> Evidence:
+def bundled_evidence() -> LeftOutErrors:
     """What `python -m tools.fitting.bundled` wrote."""
     record: dict[str, Any] = json.loads(LEFT_OUT_FILE.read_bytes())
-    return Evidence(
+    return LeftOutErrors(
         [Cohort(**each) for each in record["cohorts"]],
         [Errors(**each) for each in record["calibrated"]],
         Errors(**record["profiled"]),

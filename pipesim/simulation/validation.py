@@ -12,7 +12,7 @@ from pipesim.hardware.device import Checked, Device
 from pipesim.hardware.tuning import fitted
 from pipesim.job import Job
 from pipesim.model.graph import Graph
-from pipesim.simulation.evidence import Evidence, bundled_evidence
+from pipesim.simulation.evidence import LeftOutErrors, bundled_evidence
 from pipesim.simulation.traits import INFERENCE, NO_TRANSFORMER, Traits
 
 # What was never measured has no errors to go by. So these are judgements, of what each unknown
@@ -50,7 +50,9 @@ def step_time_range_s(step_s: float, validations: Sequence[Validation]) -> list[
     return [step_s / factor, step_s * factor]
 
 
-def validation(costs: LayerCosts, device: Device, evidence: Evidence | None = None) -> Validation:
+def validation(
+    costs: LayerCosts, device: Device, evidence: LeftOutErrors | None = None
+) -> Validation:
     evidence, traits = evidence or bundled_evidence(), Traits.of(costs)
     name, checked = device.name, device.checked
     if checked and checked.steps:
@@ -92,7 +94,7 @@ def _measured_preset(checked: Checked) -> str | None:
     return next((name for name, own in presets if own == stated), None)
 
 
-def _calibrated(name: str, checked: Checked, traits: Traits, evidence: Evidence) -> Validation:
+def _calibrated(name: str, checked: Checked, traits: Traits, evidence: LeftOutErrors) -> Validation:
     """How well its own runs were fitted can only widen the range."""
     on_one, on_three = evidence.calibrated
     usual = on_three if checked.steps >= 3 else on_one

@@ -15,7 +15,7 @@ from pipesim.hardware.device import PRESETS
 from pipesim.hardware.tuning import fitted
 from pipesim.report.text import value_of
 from pipesim.simulation import validation as validating
-from pipesim.simulation.evidence import Cohort, Errors, Evidence, bundled_evidence
+from pipesim.simulation.evidence import Cohort, Errors, LeftOutErrors, bundled_evidence
 
 SIZES = {"family": "llama", "layers": 12, "hidden": 8192, "heads": 64}
 MEASURED_KIND = {
@@ -43,7 +43,7 @@ def cohort(source, errors, features=(), device="b200"):
 
 def evidence(*cohorts):
     bundled = bundled_evidence()
-    return Evidence(list(cohorts), bundled.calibrated, bundled.profiled)
+    return LeftOutErrors(list(cohorts), bundled.calibrated, bundled.profiled)
 
 
 def test_the_range_and_the_error_are_those_of_the_left_out_runs():
@@ -158,4 +158,5 @@ def test_a_plan_and_a_resumed_sweep_have_the_range(tmp_path):
     for resumed in (0, 1):
         sweep = pipesim.sweep(MEASURED_KIND, {"batch.seq": [4096]}, output=tmp_path / "rows.csv")
         assert sweep.resumed == resumed
+        assert value_of("step_time_range_s", estimate().step_time_range_s) in sweep._repr_html_()
         assert sweep.rows[0].step_time_range_s == estimate().step_time_range_s

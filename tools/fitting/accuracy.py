@@ -8,7 +8,7 @@ import numpy as np
 
 import pipesim
 from pipesim.scenario.measured import Measured
-from pipesim.simulation.evidence import Cohort, Errors, Evidence, worth
+from pipesim.simulation.evidence import Cohort, Errors, LeftOutErrors, worth
 from pipesim.simulation.traits import Traits
 from pipesim.simulation.validation import validation
 from tools.fitting.measured import MeasuredRun, grouped, origin_of
@@ -97,7 +97,7 @@ def profiled_errors(runs: Iterable[MeasuredRun]) -> Errors:
     return Errors.of(errors)
 
 
-def range_factors(runs: Sequence[MeasuredRun], evidence: Evidence) -> dict[MeasuredRun, float]:
+def range_factors(runs: Sequence[MeasuredRun], evidence: LeftOutErrors) -> dict[MeasuredRun, float]:
     """Each run's `time_factor`, from the errors of the other origins alone."""
     factors = {}
     for own in grouped(runs, lambda run: origin_of(run.source)).values():

@@ -20,7 +20,7 @@ from pipesim.calibration.timings import read_timings
 from pipesim.hardware.device import find_device
 from pipesim.hardware.tuning import FITTED_FILE, fitted
 from pipesim.ops.tensors import Array
-from pipesim.simulation.evidence import LEFT_OUT_FILE, Errors, Evidence, bundled_evidence
+from pipesim.simulation.evidence import LEFT_OUT_FILE, Errors, LeftOutErrors, bundled_evidence
 from tools.fitting import accuracy, measured, page, priors
 from tools.fitting.accuracy import Score
 from tools.fitting.joint import JointFit, Unknowns
@@ -32,7 +32,7 @@ _COLLECTIVE_ERROR = 0.05
 _ROUNDS = 4
 
 
-class Fit(NamedTuple):
+class Tables(NamedTuple):
     table: Table
     left_out: dict[str, Table]
     """By the origin that it has not seen."""
@@ -61,23 +61,25 @@ def fit_parts(table: Table) -> Table:
     return unknowns.rounded_table(problem.solve(predict, _ROUNDS))
 
 
-def fit_steps(unknowns: Unknowns, runs: Sequence[MeasuredRun]) -> Fit:
+def fit_steps(unknowns: Unknowns, runs: Sequence[MeasuredRun]) -> Tables:
     sources = {run.source for run in runs}
     stages = [each for each in measured.read_stages(FOLDER) if each.source in sources]
     stages += [run.middle_stage for run in runs if run.middle_stage]
     joint = JointFit(unknowns, [*(run for run in runs if run.fits), *stages])
     origins = sorted(set(map(origin_of, sources)))
-    return Fit(joint.table(), {origin: joint.table(without=origin) for origin in origins})
+    return Tables(joint.table(), {origin: joint.table(without=origin) for origin in origins})
 
 
-def fit_all(runs: Sequence[MeasuredRun]) -> Fit:
+def fit_all(runs: Sequence[MeasuredRun]) -> Tables:
     return fit_steps(Unknowns.of(priors.STEPS, fit_parts(fitted()["constants"])), runs)
 
 
 def record_of(scores: Sequence[Score], calibrated: list[Errors]) -> dict[str, Any]:
     """The evidence behind every range, and each source's figures."""
     runs = [each.run for each in scores]
-    evidence = Evidence(list(accuracy.cohorts(scores)), calibrated, accuracy.profiled_errors(runs))
+    evidence = LeftOutErrors(
+        list(accuracy.cohorts(scores)), calibrated, accuracy.profiled_errors(runs)
+    )
     factors = accuracy.range_factors(runs, evidence)
     sources = {"all": scores} | grouped(scores, lambda score: score.run.source)
     return {
@@ -108,7 +110,7 @@ def main(sources: str, constants: str, lists_runs: bool, draws: int) -> None:
     elif chosen:
         fit = fit_steps(Unknowns(chosen, every.table), runs)
     else:
-        fit = Fit(every.table, {origin_of(run.source): every.table for run in runs})
+        fit = Tables(every.table, {origin_of(run.source): every.table for run in runs})
     scores = accuracy.scores(runs, *fit)
     for (owner, name), prior in chosen.items():
         print(f"{owner}/{name}: {fit.table[owner][name]:g} (prior {prior.value:g})")
@@ -123,7 +125,7 @@ def main(sources: str, constants: str, lists_runs: bool, draws: int) -> None:
     print(page.by_source(figures, page.ERRORS))
 
 
-def _write(fit: Fit, scores: Sequence[Score], draws: int) -> None:
+def _write(fit: Tables, scores: Sequence[Score], draws: int) -> None:
     fitted().update(constants=fit.table, errors=accuracy.by_device(scores))
     files.write_text(FITTED_FILE, json.dumps(fitted(), indent=1) + "\n")
     with in_force(fit.table):

@@ -134,9 +134,10 @@ def _curves(sweep: Sweep) -> charts.Chart:
 
 
 def _points(sweep: Sweep) -> PageSection:
+    figures = ("step_time_s", "step_time_range_s", *METRICS)
     rows = (
         {key: setting(value) for key, value in row.point.items()}
-        | {key: getattr(row, key) for key in (*METRICS, "fits", "parity", "cause", "ok", "error")}
+        | {key: getattr(row, key) for key in (*figures, "fits", "parity", "cause", "ok", "error")}
         for row in sweep.rows[:_MOST_ROWS]
     )
     caption = f"The first {_MOST_ROWS:,}." if sweep.rows[_MOST_ROWS:] else ""

@@ -26,7 +26,7 @@ from pipesim.search.sweep.row_ids import ID_PATTERN
 
 _FINDINGS = [field.name for field in fields(Row) if field.name not in ("index", "point")]
 _TEXT_FINDINGS = ("parity", "cause", "error")
-_RANGE = "step_time_range_s"
+_JSON_KEYS = {"index", "point", *_FINDINGS, *Row.derived, "id"}
 _OPENING_CHARACTERS = 2**16
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
@@ -53,9 +53,7 @@ class _JsonLines:
             record = None
             with suppress(ValueError, TypeError, RecursionError):
                 record = dict(json.loads(line))
-            yield (
-                record if record and record.keys() == {"index", "point", *_FINDINGS, "id"} else None
-            )
+            yield (record if record and record.keys() == _JSON_KEYS else None)
 
 
 class _Csv:
@@ -178,10 +176,7 @@ def _is_intact(record: dict[str, Any] | None) -> bool:
     """It has figures or else an error, and no editor has made text of a number."""
     if record is None or (record["step_time_s"] is None) == (record["error"] is None):
         return False
-    ends = record[_RANGE] or [None, None]
-    if not isinstance(ends, list) or len(ends) != 2:
-        return False
-    figures = [*ends, *(record[n] for n in _FINDINGS if n not in (_RANGE, *_TEXT_FINDINGS))]
+    figures = [record[name] for name in _FINDINGS if name not in _TEXT_FINDINGS]
     return all(isinstance(x, int | float) and math.isfinite(x) for x in figures if x is not None)
 
 

@@ -22,7 +22,7 @@ from pipesim.simulation import estimate as estimating
 from pipesim.simulation.setup import Setup
 
 _FIGURES = (
-    *("step_time_s", "step_time_range_s", "latency_s", "samples_per_s", "tokens_per_s"),
+    *("step_time_s", "latency_s", "samples_per_s", "tokens_per_s"),
     *("mfu", "bubble_fraction", "peak_memory_bytes", "fits"),
 )
 
@@ -83,9 +83,12 @@ def _run_point(
         is_foreseen = isinstance(error, ScenarioError | DeadlockError)
         reason = str(error) if is_foreseen else f"{type(error).__name__}: {error}"
         return Row(index=index, point=point, error=" ".join(reason.split())), []
+    low_s, high_s = estimate.step_time_range_s
     row = Row(
         index=index,
         point=point,
+        step_time_low_s=low_s,
+        step_time_high_s=high_s,
         **{name: getattr(estimate, name) for name in _FIGURES},
         parity=None if parity is None else parity.verdict,
         cause=None if parity is None else parity.cause,
