@@ -88,7 +88,7 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Problem:
+class FitProblem:
     """Find the likeliest constants, given their priors and these measurements."""
 
     priors: Sequence[Prior]

@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from pipesim.calibration.fitting import Prior, Problem, rounded
+from pipesim.calibration.fitting import FitProblem, Prior, rounded
 from pipesim.calibration.timings import Timing
 from pipesim.cost.timing import launches
 from pipesim.hardware.device import Device
@@ -49,7 +49,7 @@ def fit_kernels(timings: Sequence[Timing], device: Device) -> Constants:
 
     # A kernel that is over almost at once is noisy, and adds little to any step.
     weights = measured_s / (measured_s + 10 * measured_s.min()) / _TIMING_ERROR
-    values = Problem(list(priors.values()), measured_s, weights).solve(predict, _ROUNDS)
+    values = FitProblem(list(priors.values()), measured_s, weights).solve(predict, _ROUNDS)
     constants = dict(zip(priors, map(rounded, values), strict=True))
     launches_s = [
         each.eager_s / launches(each.kernels)

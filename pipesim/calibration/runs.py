@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipesim.calibration.kernel_fit import Constants
-from pipesim.calibration.site import Site, costs_on
+from pipesim.calibration.site import SiteFit, costs_on
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import devices_of
 from pipesim.hardware.device import PRESETS, Device
@@ -21,7 +21,7 @@ from pipesim.scenario.measured import Measured
 from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.search.prepare import prepare
 from pipesim.simulation.estimate import Estimate, estimate
-from pipesim.simulation.traits import Traits
+from pipesim.simulation.traits import JobTraits
 
 _ABSURD = 10
 """No site is this many times slower or faster than its preset, or needs as much more memory."""
@@ -69,7 +69,7 @@ def calibrate_site(scenarios: Sequence[Scenario], path: Path | None) -> SiteCali
     tuning = _resident(base, before)
     if timed:
         measured_s = np.array([_measured(each).step_time_s for each in timed])
-        tuning |= Site(base, [each.setup for each in timed], measured_s).fit()
+        tuning |= SiteFit(base, [each.setup for each in timed], measured_s).fit()
     assert hardware.device
     device = _as_mapping(hardware.device)
     device |= {
@@ -82,7 +82,7 @@ def calibrate_site(scenarios: Sequence[Scenario], path: Path | None) -> SiteCali
     errors = [abs(run.after_s / run.measured_s - 1) for run in runs if run.measured_s]
     mean_error = round(fmean(errors), 4) if errors else None
     if timed:
-        features = (Traits.of(costs_on(each.setup).layers).features for each in timed)
+        features = (JobTraits.of(costs_on(each.setup).layers).features for each in timed)
         device["checked"] = {
             "against": f"{len(timed)} measured step{'s' * (len(timed) > 1)}",
             "time_error": mean_error,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.calibration.fitting import Prior, Problem, rounded
+from pipesim.calibration.fitting import FitProblem, Prior, rounded
 from pipesim.calibration.kernel_fit import Constants
 from pipesim.cost.layers import LayerCosts
 from pipesim.cost.stages import StageCosts
@@ -63,7 +63,7 @@ def step_time_s(setup: Setup, costs: StageCosts) -> float:
     return Setup.of(replace(setup.layout, costs=costs), setup.schedule).program.run().makespan_s
 
 
-class Site:
+class SiteFit:
     """A device's constants as a vector: each factor, and then each stall's length."""
 
     def __init__(self, device: Device, setups: Sequence[Setup], measured_s: Array):
@@ -73,7 +73,9 @@ class Site:
     def fit(self) -> Constants:
         """The constants that moved."""
         weights = np.full(len(self._setups), 1 / _RUN_ERROR)
-        values = Problem(self.priors(), self._measured_s, weights).solve(self.predicted_s, _ROUNDS)
+        values = FitProblem(self.priors(), self._measured_s, weights).solve(
+            self.predicted_s, _ROUNDS
+        )
         before = vars(self._device.tuning)
         return {
             name: rounded(value)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pipesim.ops.tensors import Array
-from pipesim.simulation.traits import Traits
+from pipesim.simulation.traits import JobTraits
 
 LEFT_OUT_FILE = Path(__file__).with_name("left_out.json")
 
@@ -86,7 +86,7 @@ class LeftOutErrors:
         """Of all runs."""
         return Errors.of(self._errors, self._worth)
 
-    def unmeasured(self, traits: Traits, device: str | None = None) -> list[str]:
+    def unmeasured(self, traits: JobTraits, device: str | None = None) -> list[str]:
         """What no run had: on that device, or on any."""
         features, ranges = self._extents[device]
         return sorted(traits.features - features) + [

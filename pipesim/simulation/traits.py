@@ -10,7 +10,7 @@ INFERENCE = "inference"
 NO_TRANSFORMER = "a model that is no transformer"
 
 
-class Traits(NamedTuple):
+class JobTraits(NamedTuple):
     features: frozenset[str]
     sizes: dict[str, int]
 

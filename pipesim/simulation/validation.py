@@ -13,7 +13,7 @@ from pipesim.hardware.tuning import fitted
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.simulation.evidence import LeftOutErrors, bundled_evidence
-from pipesim.simulation.traits import INFERENCE, NO_TRANSFORMER, Traits
+from pipesim.simulation.traits import INFERENCE, NO_TRANSFORMER, JobTraits
 
 # What was never measured has no errors to go by. So these are judgements, of what each unknown
 # adds to a range's reach. They add in squares, as independent errors do.
@@ -53,7 +53,7 @@ def step_time_range_s(step_s: float, validations: Sequence[Validation]) -> list[
 def validation(
     costs: LayerCosts, device: Device, evidence: LeftOutErrors | None = None
 ) -> Validation:
-    evidence, traits = evidence or bundled_evidence(), Traits.of(costs)
+    evidence, traits = evidence or bundled_evidence(), JobTraits.of(costs)
     name, checked = device.name, device.checked
     if checked and checked.steps:
         return _calibrated(name, checked, traits, evidence)
@@ -94,7 +94,9 @@ def _measured_preset(checked: Checked) -> str | None:
     return next((name for name, own in presets if own == stated), None)
 
 
-def _calibrated(name: str, checked: Checked, traits: Traits, evidence: LeftOutErrors) -> Validation:
+def _calibrated(
+    name: str, checked: Checked, traits: JobTraits, evidence: LeftOutErrors
+) -> Validation:
     """How well its own runs were fitted can only widen the range."""
     on_one, on_three = evidence.calibrated
     usual = on_three if checked.steps >= 3 else on_one

@@ -49,7 +49,7 @@ def evidence(*cohorts):
 def test_the_range_and_the_error_are_those_of_the_left_out_runs():
     found, errors = estimate(), (np.arange(1, 12) / 100).tolist()
     costs = found.setup.layout.costs.layers
-    runs = cohort("a", errors, validating.Traits.of(costs).features)
+    runs = cohort("a", errors, validating.JobTraits.of(costs).features)
     own = validating.validation(costs, costs.cluster.devices[0], evidence(runs))
     assert (own.validated, own.time_error) == (True, approx(0.06))
     many = evidence(*(runs._replace(source=str(number)) for number in range(99)))

@@ -9,11 +9,11 @@ import numpy as np
 import pipesim
 from pipesim.scenario.measured import Measured
 from pipesim.simulation.evidence import Cohort, Errors, LeftOutErrors, worth
-from pipesim.simulation.traits import Traits
+from pipesim.simulation.traits import JobTraits
 from pipesim.simulation.validation import validation
 from tools.fitting.measured import MeasuredRun, grouped, origin_of
 from tools.fitting.tables import Table, in_force
-from tools.fitting.trials import SIZES, Trial
+from tools.fitting.trials import SIZES, CalibrationTrial
 
 Figures = dict[str, Any]
 _NOTHING = Measured.model_construct()
@@ -51,7 +51,7 @@ def _score(run: MeasuredRun, left_out_s: float) -> Score:
 
 
 def cohorts(scores: Sequence[Score]) -> Iterator[Cohort]:
-    traits = {each.run: Traits.of(each.run.costs().layers) for each in scores if each.run.fits}
+    traits = {each.run: JobTraits.of(each.run.costs().layers) for each in scores if each.run.fits}
 
     def kind(score: Score) -> tuple[str, str, frozenset[str]]:
         return score.run.source, score.run.device.name, traits[score.run].features
@@ -69,7 +69,7 @@ def cohorts(scores: Sequence[Score]) -> Iterator[Cohort]:
         )
 
 
-def calibrated_errors(trials: Sequence[Trial]) -> list[Errors]:
+def calibrated_errors(trials: Sequence[CalibrationTrial]) -> list[Errors]:
     """For each of `SIZES`, with no source drowning another."""
     found = []
     for size in SIZES:
@@ -125,7 +125,7 @@ def range_figures(scores: Sequence[Score], factors: Mapping[MeasuredRun, float])
     }
 
 
-def trial_figures(trials: Sequence[Trial]) -> dict[str, Figures]:
+def trial_figures(trials: Sequence[CalibrationTrial]) -> dict[str, Figures]:
     """By source, and under `all` the mean of the sources."""
     found: dict[str, Figures] = {}
     for source, own in grouped(trials, lambda trial: trial.source).items():

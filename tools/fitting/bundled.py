@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from pipesim import files
-from pipesim.calibration.fitting import Problem
+from pipesim.calibration.fitting import FitProblem
 from pipesim.calibration.kernel_fit import fit_kernels
 from pipesim.calibration.timings import read_timings
 from pipesim.hardware.device import find_device
@@ -57,7 +57,7 @@ def fit_parts(table: Table) -> Table:
 
     measured_s = np.array([each.time_s for each in collectives])
     weights = np.full(len(collectives), 1 / _COLLECTIVE_ERROR)
-    problem = Problem(list(unknowns.priors.values()), measured_s, weights)
+    problem = FitProblem(list(unknowns.priors.values()), measured_s, weights)
     return unknowns.rounded_table(problem.solve(predict, _ROUNDS))
 
 

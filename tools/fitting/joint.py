@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pipesim.calibration.fitting import Prior, Problem, Response, rounded
+from pipesim.calibration.fitting import FitProblem, Prior, Response, rounded
 from pipesim.ops.tensors import Array
 from pipesim.simulation.evidence import worth
 from tools.fitting.measured import Measurement, origin_of
@@ -86,7 +86,7 @@ class JointFit:
         scatter = np.full(len(counts), _FIRST_SCATTER)
         for _ in range(_REWEIGHINGS):
             weights = (self._origins != without) * worth(self._group) / scatter[self._group]
-            values = Problem(self._priors, self._measured_s, weights).best(response)
+            values = FitProblem(self._priors, self._measured_s, weights).best(response)
             errors = np.abs(response.times_s(values) / self._measured_s - 1)
             scatter = np.hypot(np.bincount(self._group, errors) / counts, _LEAST_SCATTER)
         return values

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.calibration.site import Site, costs_on, step_time_s
+from pipesim.calibration.site import SiteFit, costs_on, step_time_s
 from tools.fitting.measured import MeasuredRun, grouped, origin_of
 from tools.fitting.tables import Table, in_force
 
@@ -16,7 +16,7 @@ SIZES = (1, 3)
 _MOST_OTHERS = 12
 
 
-class Trial(NamedTuple):
+class CalibrationTrial(NamedTuple):
     """Signed relative errors on a run that was not calibrated on."""
 
     source: str
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 
 def trials(
     runs: Sequence[MeasuredRun], left_out: Mapping[str, Table], draws: int
-) -> Iterator[Trial]:
+) -> Iterator[CalibrationTrial]:
     """A site is one source's runs on one device."""
     timed = (run for run in runs if run.fits)
     for site in grouped(timed, lambda run: f"{run.source} {run.scenario.hardware.device}").values():
@@ -42,11 +42,15 @@ def trials(
                 yield from _tried(drawn[:size], drawn[size:])
 
 
-def _tried(chosen: Sequence[MeasuredRun], others: Sequence[MeasuredRun]) -> Iterator[Trial]:
+def _tried(
+    chosen: Sequence[MeasuredRun], others: Sequence[MeasuredRun]
+) -> Iterator[CalibrationTrial]:
     device = chosen[0].device
     measured_s = np.array([run.times_s[0] for run in chosen])
-    device = device.tuned(Site(device, [run.setup for run in chosen], measured_s).fit())
+    device = device.tuned(SiteFit(device, [run.setup for run in chosen], measured_s).fit())
     factor = geometric_mean(run.times_s[0] / run.predicted_s()[0] for run in chosen)
     for run in others:
         times_s = step_time_s(run.setup, costs_on(run.setup, device)), factor * run.predicted_s()[0]
-        yield Trial(run.source, len(chosen), *(each / run.times_s[0] - 1 for each in times_s))
+        yield CalibrationTrial(
+            run.source, len(chosen), *(each / run.times_s[0] - 1 for each in times_s)
+        )
