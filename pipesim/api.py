@@ -7,19 +7,19 @@ from pipesim.progress import Progress, silent
 from pipesim.scenario import Scenario
 from pipesim.scenario.loading import Source
 from pipesim.scenario.loading import load as load
-from pipesim.search.prepare import prepare
+from pipesim.search.prepare import estimated, prepare
 from pipesim.search.remedies import remedies
-from pipesim.simulation import estimate as estimating
+from pipesim.simulation.estimate import Estimate
 
 if TYPE_CHECKING:
     from pipesim.parity.result import Parity
 
 
-def estimate(source: Source) -> estimating.Estimate:
+def estimate(source: Source) -> Estimate:
     """How fast is a step, and does it fit? Allocates no tensor."""
     scenario = load(source)
     with scenario.locating_errors():
-        return estimating.estimate(prepare(scenario), remedies)
+        return estimated(prepare(scenario), remedies)
 
 
 def verify(source: Source, *, strength: bool = False, progress: Progress = silent) -> "Parity":
@@ -41,15 +41,15 @@ def run(source: Source, *, progress: Progress = silent) -> Run:
     scenario = load(source)
     with scenario.locating_errors():
         setup = prepare(scenario)
-        estimated = estimating.estimate(setup, remedies)
+        figures = estimated(setup, remedies)
         parity = verification.verify(setup, progress)
     return Run(
         name=scenario.name,
-        estimate=estimated,
+        estimate=figures,
         parity=parity if setup.graph else None,
-        expectations=judge(scenario.expect, estimated, parity),
+        expectations=judge(scenario.expect, figures, parity),
         scenario=setup.scenario,
-        warnings=list(dict.fromkeys(estimated.warnings + parity.warnings)),
+        warnings=list(dict.fromkeys(figures.warnings + parity.warnings)),
     )
 
 

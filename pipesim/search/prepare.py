@@ -7,6 +7,7 @@ from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
 from pipesim.schedule.csv_format import written_schedule
 from pipesim.schedule.validate import validated
+from pipesim.simulation.estimate import Estimate, FindRemedies, estimate, no_remedies
 from pipesim.simulation.layout import lay_out
 from pipesim.simulation.resume import before_resume
 from pipesim.simulation.setup import Setup
@@ -25,6 +26,15 @@ def prepare(scenario: Scenario) -> Setup:
         setup = _scheduled(scenario)
     before_resume(setup)  # so that every command refuses degrees that could not have run
     return setup
+
+
+def estimated(setup: Setup, find_remedies: FindRemedies = no_remedies) -> Estimate:
+    """Of one step or, with `serving`, of all the requests."""
+    if setup.job.serving:
+        from pipesim.serving.estimate import estimate as of_requests
+
+        return of_requests(setup)
+    return estimate(setup, find_remedies)
 
 
 def _scheduled(scenario: Scenario) -> Setup:

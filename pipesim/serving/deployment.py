@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
+from math import gcd, inf
 from typing import Any, NamedTuple, Self
 
 from pipesim.cost.layers import LayerCosts
@@ -28,13 +28,13 @@ class StageMemory(NamedTuple):
     """Of the largest batch."""
     room_bytes: int
     """What the engine would give the cache. Negative if the rest does not fit."""
-    full_bytes: float
-    local_bytes: float
+    full_bytes: int
+    local_bytes: int
     """A token's, in the layers that see all tokens and in those with a window."""
 
-    def cache_bytes(self, tokens: float, window: int) -> float:
-        """Of one request."""
-        return tokens * self.full_bytes + min(tokens, window) * self.local_bytes
+    @property
+    def usable_bytes(self) -> int:
+        return self.weights_bytes + self.activations_bytes + self.room_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,30 +79,41 @@ class Deployment:
         return [self._memory(rank, each.layers) for rank, each in enumerate(self.partition.stages)]
 
     @cached_property
-    def window(self) -> int:
-        return max(each.window for each in self.kernels.values())
+    def _pages(self) -> Pool:
+        """The pool's shape, with no blocks yet."""
+        layers = set(self.kernels.values())
+        return Pool(
+            0,
+            self.job.engine.rules.block_tokens,
+            window=max(each.window for each in layers),
+            is_chunked=any(each.attention and each.attention.chunk for each in layers),
+        )
+
+    def request_bytes(self, stage: int) -> int:
+        """What the longest request takes of a device's cache."""
+        memory, block_tokens = self.memory[stage], self._pages.block_tokens
+        pages = self._pages._replace(full_blocks=memory.full_bytes, local_blocks=memory.local_bytes)
+        return block_tokens * pages.blocks_for(self.serving.longest_tokens)
 
     @cached_property
     def tightest(self) -> int:
         """The stage that holds the fewest of the longest requests, and so sizes the pool."""
 
-        def requests_held(memory: StageMemory) -> float:
-            need = memory.cache_bytes(self.serving.longest_tokens, self.window)
-            if memory.room_bytes < 0:
-                return memory.room_bytes
-            return memory.room_bytes / need if need else float("inf")
+        def requests_held(stage: int) -> float:
+            room, need = self.memory[stage].room_bytes, self.request_bytes(stage)
+            return room if room < 0 else room / need if need else inf
 
-        return self.memory.index(min(self.memory, key=requests_held))
+        return min(range(len(self.memory)), key=requests_held)
 
     @cached_property
     def pool(self) -> Pool:
-        memory, block_tokens = self.memory[self.tightest], self.job.engine.rules.block_tokens
-        full, local = round(memory.full_bytes), round(memory.local_bytes)
-        unit_bytes = gcd(full, local) or 1
-        blocks = max(memory.room_bytes, 0) // (unit_bytes * block_tokens)
-        is_chunked = any(each.attention and each.attention.chunk for each in self.kernels.values())
-        shares = (full // unit_bytes, local // unit_bytes) if full or local else (1, 0)
-        return Pool(blocks, block_tokens, *shares, self.window, is_chunked)
+        memory = self.memory[self.tightest]
+        unit_bytes = gcd(memory.full_bytes, memory.local_bytes) or 1
+        return self._pages._replace(
+            blocks=max(memory.room_bytes, 0) // (unit_bytes * self._pages.block_tokens),
+            full_blocks=memory.full_bytes // unit_bytes or int(not memory.local_bytes),
+            local_blocks=memory.local_bytes // unit_bytes,
+        )
 
     @property
     def fits(self) -> bool:
@@ -126,14 +137,19 @@ class Deployment:
         constants = [Constants.of(self.job.engine.name, d, table) for d in costs.cluster.devices]
         return BatchTimes(costs, stages, (head, stages[-1].pop(head)), constants)
 
-    def server(self, workload: Workload | None = None, pool: Pool | None = None) -> Server:
-        """Ready to run. By default, with the scenario's own requests and cache."""
+    def server(
+        self,
+        workload: Workload | None = None,
+        pool: Pool | None = None,
+        times: BatchTimes | None = None,
+    ) -> Server:
+        """Ready to run. By default, with the scenario's own requests, cache and times."""
         workload, pool = workload or workload_of(self.serving, self.job.seed), pool or self.pool
         longest = max(map(int.__add__, workload.prompt_tokens, workload.output_tokens)) - 1
         if pool.blocks_for(longest) > pool.blocks:
             raise ValueError(f"a request of {longest} tokens would wait for ever for its blocks")
         scheduler = Scheduler(self.job.engine.rules, pool, self.partition.devices, *self.limits)
-        return Server(scheduler, self.times, workload)
+        return Server(scheduler, times or self.times, workload)
 
     def _memory(self, rank: int, layers: tuple[Layer, ...]) -> StageMemory:
         own = [self.kernels[layer.name] for layer in layers]

@@ -44,19 +44,19 @@ class LayerKernels:
     """Serves every layer with the same body."""
 
     def __init__(self, costs: LayerCosts, layer: Layer, latent: LatentSpec | None, kv_dtype: str):
-        self.layer, self._job, self._latent = layer, costs.job, latent
+        self.layer, self._job, self.latent = layer, costs.job, latent
         self._inputs = [costs.shard.specs[name] for name in layer.inputs]
         self._quantized = costs.job.model.quantized if layer.is_block else None
         self._by_tokens: dict[int, list[Named]] = {}
         self.attention: Attention | None = None
-        self.cache_bytes = 0.0
+        self.cache_bytes = 0
         """For one token, on one rank."""
         specs = costs.shard.specs_inside(layer)
         for _, op, operands in layer.body.nodes:
             if isinstance(op, Attention):
                 self.attention, self._heads = op, op.shape([specs[each] for each in operands])
                 value_bytes = QUANTIZED_BYTES.get(kv_dtype) or ITEM_BYTES[kv_dtype]
-                self.cache_bytes = self._cached_values(op, specs) * value_bytes
+                self.cache_bytes = ceil(self._cached_values(op, specs) * value_bytes)
 
     @property
     def window(self) -> int:
@@ -104,8 +104,8 @@ class LayerKernels:
         latent, since the projections are absorbed into the query and the result."""
         assert self.attention
         width = self._heads.qk_width + self._heads.value_width
-        if self._latent:
-            width = 2 * self._latent.kv_rank + self._rope_width
+        if self.latent:
+            width = 2 * self.latent.kv_rank + self._rope_width
         flops = 2.0 * self.attention.heads * width * keys
         return Kernel("gather", flops, self.cache_bytes * keys, self._job.dtype)
 
@@ -117,10 +117,10 @@ class LayerKernels:
         return [gather, *casts(logits)[0], *memory_bound("reduction", in_fp32(logits), 1)]
 
     def _cached_values(self, op: Attention, specs: Mapping[str, Spec]) -> int:
-        if not self._latent:
+        if not self.latent:
             return op.kv_heads * (self._heads.qk_width + self._heads.value_width)
         self._rope_width = specs["attention.k.rotary"].shape[-1]
-        return self._latent.kv_rank + self._rope_width  # on every tensor rank
+        return self.latent.kv_rank + self._rope_width  # on every tensor rank
 
     def _quantizes(self, op: Op) -> bool:
         return isinstance(op, Linear | GroupedLinear) and not isinstance(op, RouterLinear)

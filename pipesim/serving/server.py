@@ -9,21 +9,13 @@ from collections.abc import Callable, Generator
 from itertools import groupby
 from typing import Protocol
 
-import numpy as np
 import simpy
 
-from pipesim.ops.tensors import Array
 from pipesim.serving.pipeline import Flight, Leg, Pipeline
 from pipesim.serving.scheduler import Request, Scheduler, Slot
 from pipesim.serving.workload import Workload
 
 Process = Generator[simpy.Event, None, None]
-
-LOG_COLUMNS = (
-    *("start_s", "tokens", "decodes", "samples", "keys", "local_keys", "widening"),
-    *("running", "waiting", "free_blocks", "end_s", "steps", "last_free_blocks"),
-)
-"""Of a flight: its first batch, the scheduler at its start, and then how it ended."""
 
 
 class Times(Protocol):
@@ -46,14 +38,11 @@ class Server:
         self.landings = 0
         self._flights: list[Flight | None] = [None] * len(scheduler.slots)
         self._launches: list[tuple[float, ...]] = [()] * len(scheduler.slots)
-        self._log = array("d")
+        self.log = array("d")
+        """For each flight, a row of `history.Flights`."""
         self._wake: simpy.Event | None = None
         self.env.process(self._clients())
         self.engine = self.env.process(self._engine())
-
-    def log(self) -> Array:
-        """A row for each flight: `LOG_COLUMNS`, and then its time on each stage."""
-        return np.frombuffer(self._log).reshape(-1, len(LOG_COLUMNS) + len(self._flights))
 
     def _clients(self) -> Process:
         for sent_s, together in groupby(self.workload.sent_s):
@@ -101,7 +90,7 @@ class Server:
         flight.booked = 0
         self._launches[turn] = (
             *(now_s, slot.tokens, slot.decodes, slot.samples, slot.keys, slot.local_keys),
-            *(slot.widening, scheduler.running, len(scheduler.waiting), scheduler.free_blocks),
+            *(scheduler.running, len(scheduler.waiting), scheduler.free_blocks),
         )
         if self.watcher:
             self.watcher(slot, flight)
@@ -124,7 +113,7 @@ class Server:
         scheduler, now_s, steps = self.scheduler, self.env.now, flight.step + 1
         self._flights[turn], grown = None, steps * flight.step / 2
         self.landings += 1
-        self._log.fromlist(
+        self.log.fromlist(
             [*self._launches[turn], now_s, steps, scheduler.free_blocks]
             + [first_s * steps + slope_s * grown for _, first_s, slope_s, _ in flight.legs]
         )

@@ -138,7 +138,7 @@ class BatchTimes:
             if costs.ranks[rank] not in timers:
                 timers[costs.ranks[rank]] = KernelTimer(costs, rank, constants[rank])
             self.stages.append(StageTimes(own, timers[costs.ranks[rank]], constants[rank]))
-        self._costs, (self.head, self._heads), host = costs, head, constants[-1]
+        self._costs, (self.head, self.heads), host = costs, head, constants[-1]
         self.frontend_s = host.frontend_s
         exposed = 1.0 if self.stages[1:] else min(host.exposed_share, 1.0)
         self._step_s, self._request_s = exposed * host.step_s, exposed * host.request_s
@@ -153,6 +153,12 @@ class BatchTimes:
         self.head_s = cache(interpolated(self._head_s))
         self._by_tokens = cache(self._for_tokens)
         self._by_chunk = cache(lambda *chunk: [each.chunk_s(*chunk) for each in self.stages])
+
+    @property
+    def lone_trip_s(self) -> float:
+        """Of one token with an empty cache."""
+        stages_s = sum(own_s + hop_s for _, own_s, _, _, hop_s in self._by_tokens(1))
+        return stages_s + self.head_s(1) + self.host_s(1)
 
     def host_s(self, requests: float, steps: float = 1) -> float:
         return steps * self._step_s + requests * self._request_s
@@ -193,7 +199,7 @@ class BatchTimes:
 
     def _head_s(self, rows: int) -> float:
         kernels = [kernel for *_, kernel in self.head.for_tokens(rows)]
-        return self._heads * sum(
+        return self.heads * sum(
             self.stages[-1].timer.each_s(kernels + self.head.for_sampling(rows))
         )
 

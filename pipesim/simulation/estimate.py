@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from pipesim.simulation.overflow import Overflow, Remedy, overflow_of
 from pipesim.simulation.setup import Setup
 from pipesim.simulation.validation import Validation, memory_margin, step_time_range_s
 from pipesim.simulation.variation import Spread, spread
+
+if TYPE_CHECKING:
+    from pipesim.serving.results import ServingEstimate
 
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
@@ -67,6 +70,7 @@ class StageEstimate:
 
 @dataclass(kw_only=True)
 class Estimate(Result):
+    serving: "ServingEstimate | None" = None
     step_time_s: float
     latency_s: float | None
     samples_per_s: float | None
@@ -135,11 +139,14 @@ class Estimate(Result):
         return max(device.peak_in_flight for device in self.devices)
 
 
-def _none(setup: Setup) -> list[Remedy]:
+FindRemedies = Callable[[Setup], list[Remedy]]
+
+
+def no_remedies(setup: Setup) -> list[Remedy]:
     return []
 
 
-def estimate(setup: Setup, find_remedies: Callable[[Setup], list[Remedy]] = _none) -> Estimate:
+def estimate(setup: Setup, find_remedies: FindRemedies = no_remedies) -> Estimate:
     """`find_remedies` is a search, and so is called only if an overflow's remedies are read."""
     job, graph, layout = setup.job, setup.graph, setup.layout
     timeline = setup.program.run()
