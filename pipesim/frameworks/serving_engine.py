@@ -36,11 +36,16 @@ class Rules(NamedTuple):
 
 class ServingEngine(Framework):
     rules: ClassVar[Rules]
+    graph_tokens: ClassVar[int] = 0
+    """The largest batch with prompts that has a CUDA graph. Those of decodes alone all have one."""
     deals_stages_in_order = True
 
     @property
     def name(self) -> str:
         return super().name.replace("_", "-")
+
+    def runtime_defaults(self, job: Job) -> dict[str, Any]:
+        return super().runtime_defaults(job) | {"cuda_graphs": bool(job.stated.serving)}
 
     def defaults_for(self, job: Job) -> dict[str, Any]:
         return self.serving_defaults(job, devices_of(job.hardware)[0])

@@ -9,6 +9,7 @@ from pipesim.job import Job
 
 class Vllm(ServingEngine):
     title = "vLLM"
+    graph_tokens = 512
     rules = Rules(
         block_tokens=16,
         reserved_output=0,

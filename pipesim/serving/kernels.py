@@ -11,7 +11,7 @@ from math import ceil
 
 from pipesim.cost.kernel_rules import fused
 from pipesim.cost.kernel_rules.experts import busiest_load, router_of
-from pipesim.cost.kernel_rules.work import casts, in_fp32, memory_bound
+from pipesim.cost.kernel_rules.work import HOST_SYNC, casts, in_fp32, memory_bound
 from pipesim.cost.layers import LayerCosts
 from pipesim.cost.lowering import Settings, lower
 from pipesim.cost.profiles import Profile
@@ -128,7 +128,7 @@ class LayerKernels:
     def _lowered(self, tokens: int) -> Iterator[Named]:
         body, specs = self.layer.body, self._specs(tokens)
         work = lower(body, specs, frozenset(), _SETTINGS).work
-        for name, op, _ in body.nodes:
+        for name, op, operands in body.nodes:
             kernels = work[name].forward
             if isinstance(op, Attention):  # one writes the cache, and one sums attention's parts
                 written = Kernel("gather", 0, 2 * tokens * self.cache_bytes, self._job.dtype)
@@ -137,9 +137,11 @@ class LayerKernels:
                 kernels = []
             elif isinstance(op, GatherToReplicatedRegion):  # and so sums the experts' results
                 kernels = [each._replace(kind="all_reduce") for each in kernels]
-            elif self._quantized and self._quantizes(op):
-                kernels = [quantized_matmul(each, self._quantized) for each in kernels]
-            yield from ((name, op, kernel) for kernel in kernels)
+            elif self._quantized and self._quantizes(op) and kernels:
+                narrowing = memory_bound("elementwise", specs[operands[0]], 1.5)
+                kernels = [*narrowing, *(quantized_matmul(k, self._quantized) for k in kernels)]
+            # No engine lets the host wait for the experts' counts.
+            yield from ((name, op, each) for each in kernels if each.kind != HOST_SYNC)
 
     def _specs(self, tokens: int) -> Mapping[str, Spec]:
         body = self.layer.body

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 
 from pipesim.cost.layers import LayerCosts
+from pipesim.formats import QUANTIZED_BYTES
 from pipesim.hardware.device import Device
 from pipesim.hardware.kernels import TENSOR_KINDS, kernel_s, throttled
 from pipesim.ops.base import Kernel
@@ -46,7 +47,11 @@ class KernelTimer:
         start_s = device.tuning.kernel_s * constants.start_share
         self._device = device.tuned({"kernel_s": start_s})
         efficiency = device.tuning.matmul_efficiency * constants.matmul_speed
-        self._of_weights = self._streaming(constants.weight_efficiency, efficiency)
+        self._of_weights, self._of_quantized = (
+            self._streaming(constants.weight_efficiency, efficiency * speed)
+            for speed in (1, constants.quantized_speed)
+        )
+        self._unhidden_share = constants.unhidden_share
         self._of_cache = self._streaming(
             constants.cache_efficiency, device.tuning.matmul_efficiency
         )
@@ -69,10 +74,11 @@ class KernelTimer:
                 times_s.append(self.ring.time_s(kernel.kind, kernel.moved_bytes))
                 hot_s.append(0.0)
             elif kernel.kind in TENSOR_KINDS:
-                device = self._of_weights
-                times_s.append(kernel_s(kernel, device))
+                device = self._of_quantized if kernel.dtype in QUANTIZED_BYTES else self._of_weights
                 rate = device.peak_flops(kernel.dtype) * device.tuning.matmul_efficiency
-                hot_s.append(min(kernel.flops / rate, times_s[-1]))
+                hot_s.append(kernel.flops / rate)
+                shorter_s = min(hot_s[-1], kernel.moved_bytes / device.memory_bandwidth)
+                times_s.append(kernel_s(kernel, device) + self._unhidden_share * shorter_s)
             else:
                 times_s.append(kernel_s(kernel, self._device))
                 hot_s.append(0.0)
@@ -142,7 +148,8 @@ class BatchTimes:
         self.frontend_s = host.frontend_s
         exposed = 1.0 if self.stages[1:] else min(host.exposed_share, 1.0)
         self._step_s, self._request_s = exposed * host.step_s, exposed * host.request_s
-        self._has_graphs = job.runtime.cuda_graphs is not False
+        self._has_graphs = job.runtime.cuda_graphs or not job.runtime.states("cuda_graphs")
+        self._graph_tokens = job.engine.graph_tokens * self._has_graphs
         self._overlaps = job.runtime.overlaps("pipeline")
         self._channels = [costs.cluster.between(s, s + 1) for s in range(len(self.stages) - 1)]
         self._back_s = costs.cluster.between(len(self._channels), 0).latency_s * bool(
@@ -189,9 +196,10 @@ class BatchTimes:
         """Add the prompts. Without a CUDA graph, a stage is no faster than its host's launches."""
         chunks_s = [self._by_chunk(start, count) for _, start, count in slot.chunks]
         repeats = _FOR_EVER
+        is_captured = slot.tokens <= self._graph_tokens
         for stage, own_s, slope_s, hop_s in legs:
             own_s += sum([each[stage] for each in chunks_s])
-            if own_s < (launches_s := self.stages[stage].launches_s):
+            if not is_captured and own_s < (launches_s := self.stages[stage].launches_s):
                 repeats = min(repeats, int((launches_s - own_s) / slope_s) if slope_s else repeats)
                 own_s, slope_s = launches_s, 0.0
             legs[stage] = stage, own_s, slope_s, hop_s

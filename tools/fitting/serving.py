@@ -38,6 +38,8 @@ _SHARED = {
     "weight_efficiency": Prior(_USUAL.weight_efficiency, 0.08, 0.97),
     "cache_efficiency": Prior(_USUAL.cache_efficiency, 0.08, 0.97),
     "matmul_speed": Prior(1.0, 0.1),
+    "quantized_speed": Prior(1.0, 0.1),
+    "unhidden_share": Prior(_USUAL.unhidden_share, 0.8, 1.0),
     "reduce_start_share": Prior(_USUAL.reduce_start_share, 0.4),
     "exposed_share": Prior(_USUAL.exposed_share, 0.5, 1.0),
     **{name: Prior(getattr(_USUAL, name), spread) for name, spread in _HOST.items()},
