@@ -1,0 +1,137 @@
+"""What a serving run says, in a few lines and tables. The terminal and the page share them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pipesim.report.spans import rows
+from pipesim.report.summary import Fact, fullest_device, hardware, model_facts
+from pipesim.report.tables import Table, tabulate
+from pipesim.report.text import count, layer_ranges, one_line, quantity
+from pipesim.scenario.units import format_bytes, format_seconds
+from pipesim.search.results import Plan
+from pipesim.serving import timeline
+from pipesim.serving.results import Served
+
+MOST_LISTED_BATCHES = 5000
+_FULL = 0.85
+"""A stage that is busy for this share of the run, or a cache this full, limits it."""
+
+
+def headline(result: Served) -> Iterator[Fact]:
+    serving = result.serving
+    if serving.output_tokens_per_s and serving.requests_per_s:
+        rate = f"{quantity(serving.output_tokens_per_s)} output tokens/s"
+        yield Fact("Throughput", rate, f"{quantity(serving.requests_per_s)} requests/s")
+    for label, name in (("First token", "ttft"), ("Each token", "tpot")):
+        if (mean_s := getattr(serving, f"{name}_s")) is not None:
+            tails = (f"p{p} {format_seconds(getattr(serving, f'{name}_p{p}_s'))}" for p in (50, 90, 99))
+            yield Fact(label, format_seconds(mean_s), ", ".join(tails))
+    if serving.sustained is False:
+        most = f"at most about {serving.max_requests_per_s:.3g} requests/s"
+        yield Fact("Rate", "NOT SUSTAINED", most, "bad")
+    device = result.devices[result.overflow.device] if result.overflow else fullest_device(result)
+    sizes = (format_bytes(each or 0) for each in (device.peak_memory_bytes, device.capacity_bytes))
+    detail = f"{' of '.join(sizes)} on device {device.rank}"
+    yield Fact("Memory", *(("fits", detail, "good") if result.fits else ("DOES NOT FIT", detail, "bad")))
+    if cost := serving.cost_per_million_tokens:
+        yield Fact("Cost", quantity(cost), "for a million output tokens")
+
+
+def advice(result: Served) -> Iterator[Fact]:
+    serving, history = result.serving, result.history
+    if result.overflow:
+        yield Fact("Overflow", result.overflow.message)
+    if history is None:
+        return
+    yield Fact("Bottleneck", " ".join(_bottleneck(result)))
+    held = f"{history.peak_cache_share:.0%} used at most, by up to"
+    detail = f"{held} {count(serving.peak_running, 'request')}, "
+    detail += count(serving.preemptions, "preemption")
+    yield Fact("KV cache", count(serving.cache_tokens, "token"), detail)
+
+
+def _bottleneck(result: Served) -> Iterator[str]:
+    serving, history, times = result.serving, result.history, result.deployment.times
+    assert history
+    stage, last = serving.limiting_stage or 0, len(serving.stages) - 1
+    share = serving.stages[stage].utilisation or 0.0
+    in_flight = history.trips_s / history.duration_s
+    if share >= _FULL or not last:
+        yield f"Stage {stage} is busy {share:.0%} of the time."
+    else:
+        yield (
+            f"No stage is full: the busiest is stage {stage}, at {share:.0%}. On average "
+            f"{in_flight:.1f} batches are in flight, and a token waits for its batch's whole trip."
+        )
+    flights = history.flights
+    tokens = max(1, round(flights.tokens @ flights.busy_s[stage] / history.busy_s[stage]))
+    if times.transfer_s(stage, tokens)[0] > times.stages[stage].tokens_s(tokens):
+        yield "It waits for its link to the next stage."
+    elif stage == last > 0:
+        yield "It also has the head, the sampling and the host's work; `plan` tries other splits."
+    if serving.peak_waiting and history.peak_cache_share >= _FULL:
+        yield f"Requests wait for the KV cache, which stage {serving.cache_limiting_stage} limits."
+
+
+def layout(result: Served) -> str:
+    """Such as `8 x h100-sxm (pipeline 2 x tensor 4), vLLM, 1,000 requests of 1,024 + 256 tokens`."""
+    serving = result.deployment.serving
+    requests = count(serving.request_count, "request")
+    requests += f" of {serving.prompt_tokens:,} + {serving.output_tokens:,} tokens"
+    load = f"{serving.rate:g} a second" if serving.rate else "all at once"
+    load = f"{serving.concurrency:,} at a time" if serving.concurrency else load
+    return one_line(f"{hardware(result)}, {result.job.engine.title}, {requests}, {load}")
+
+
+def particulars(result: Served) -> Iterator[Fact]:
+    yield Fact("Layout", layout(result))
+    yield from model_facts(result)
+
+
+def stages(result: Served) -> Table:
+    return tabulate(
+        {
+            "stage": index,
+            "layers": ", ".join(layer_ranges(stage.layers)),
+            "weights_bytes": stage.weights_bytes,
+            "cache_bytes": stage.cache_bytes,
+            "peak_cache_bytes": stage.peak_cache_bytes,
+            "utilisation": stage.utilisation,
+        }
+        for index, stage in enumerate(result.serving.stages)
+    )
+
+
+def plan_row(plan: Plan) -> dict[str, Any]:
+    figures = ("output_tokens_per_s", "ttft_s", "ttft_p99_s", "tpot_s", "tpot_p99_s", "preemptions")
+    return {
+        **{name: getattr(plan.serving, name) for name in figures},
+        "speedup": plan.speedup,
+        "pipeline": plan.pipeline,
+        "tensor": plan.tensor,
+        "expert": plan.expert if plan.expert > 1 else None,
+    }
+
+
+def request_records(result: Served) -> list[dict[str, Any]]:
+    if not (history := result.history):
+        return []
+    names = ("prompt_tokens", "output_tokens", "sent_s", "first_token_s", "last_token_s")
+    table = rows(*(getattr(history, name) for name in names))
+    return [{"request": n, **dict(zip(names, row, strict=True))} for n, row in enumerate(table)]
+
+
+def batch_records(result: Served) -> list[dict[str, Any]]:
+    return [each._asdict() for each in spans_of(result, MOST_LISTED_BATCHES)]
+
+
+def spans_of(result: Served, most_batches: int) -> list[timeline.Span]:
+    history = result.history
+    return timeline.spans(result.deployment, history, most_batches) if history else []
+
+
+def shown_part(result: Served, spans: list[timeline.Span]) -> str:
+    shown, batches = spans[-1].batch + 1, result.serving.batches
+    if shown >= batches:
+        return f"all {count(batches, 'batch', 'batches')}"
+    return f"{shown:,} of {batches:,} batches, from the middle of the run"
