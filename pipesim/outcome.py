@@ -1,4 +1,4 @@
-"""ParameterState results against a scenario's `expect` block."""
+"""Judging results against a scenario's `expect` block."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pipesim.parity.result import Parity
 from pipesim.results import Result
 from pipesim.scenario import Scenario
-from pipesim.scenario.expect import Expect, parse_bounds
+from pipesim.scenario.expect import SERVING_BOUNDS, Expect, parse_bounds
 from pipesim.simulation.estimate import Estimate
 
 _NOT_BOUNDS = ("parity", "cause", "fits", "deadlock", "ties")
@@ -74,6 +74,6 @@ def _on_estimate(expect: Expect, estimate: Estimate) -> Iterator[Expectation]:
         yield _equal(f"ties.{weight}", uses, len(graph.users.get(weight, ())) if graph else 0)
     for key, text in expect:
         if key not in _NOT_BOUNDS and text is not None:
-            found = getattr(estimate, key)
+            found = getattr(estimate.serving if key in SERVING_BOUNDS else estimate, key)
             holds = found is not None and all(b.holds(found) for b in parse_bounds(key, text))
             yield Expectation(key, text, found, holds)

@@ -29,6 +29,10 @@ def export(source: Source, to: str, output: str | Path | None = None) -> Export:
         raise ScenarioError(f"cannot export to {to!r}. {suggest(to, targets())}")
     scenario = load(source)
     with scenario.locating_errors():
+        if scenario.serving:
+            raise ScenarioError(
+                "cannot be exported: every target runs steps of fixed work.", "serving"
+            )
         result = targets()[to.lower()](prepare(scenario))
     if output:
         write_text(output, result.text)

@@ -24,7 +24,7 @@ from pipesim.ops.tensors import Array
 from pipesim.report import palette
 from pipesim.report.palette import LOOKS
 from pipesim.report.plots import Plot, plans_plot, sweep_plot
-from pipesim.report.spans import NONE, Spans, estimate_in, memory_steps, rows
+from pipesim.report.spans import NONE, Spans, estimate_in, memory_steps, rows, served_in
 from pipesim.report.summary import capacity_is_in_view, fullest_device
 from pipesim.report.text import heading, one_line, size_unit, time_unit
 from pipesim.results import Result
@@ -88,7 +88,11 @@ def canvas(title: str, height_inches: float) -> Iterator[tuple[Picture, Axes]]:
 def figure(result: Result, kind: str | None = None, **options: Any) -> Picture:
     """By default, the first kind that the result has."""
     kinds: dict[str, Callable[..., Picture]]
-    if estimate := estimate_in(result):
+    if served := served_in(result):
+        from pipesim.report.serving_figures import kinds_of
+
+        kinds = kinds_of(served)
+    elif estimate := estimate_in(result):
         kinds = {"timeline": partial(timeline, estimate), "memory": partial(memory, estimate)}
     elif isinstance(result, Plans):
         kinds = {"plans": lambda: points(result.scenario.name, plans_plot(result))}

@@ -46,10 +46,13 @@ LOOKS = {
     Activity.LOADING: Look("L", GREY, "default"),
 }
 
+BATCH_COLOURS = {"prefill": ORANGE, "mixed": GREEN, "decode": SKY}
+
 _MEMORY_COLOURS = {
     "weights": BLUE,
     "tied_copies": PURPLE,
     "gradients": ORANGE,
+    "kv_cache": ORANGE,
     "optimizer_state": GREY,
     "activations": SKY,
     "temporaries": YELLOW,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pipesim.errors import ScenarioError, suggest
 from pipesim.report.summary import capacity_is_in_view, fullest_device, layout
 from pipesim.report.text import heading, one_line, size_unit, time_unit
-from pipesim.search.results import Plan, Plans, Row, Sweep
+from pipesim.search.results import SERVING_FIGURES, Plan, Plans, Row, Sweep
 
 METRICS = (
     "step_time_s",
@@ -51,6 +51,8 @@ def plans_plot(result: Plans) -> Plot:
     """Step time against memory or, for profiled costs, against what is in flight."""
     named = named_plans(result)
     first = next(iter(named.values()))
+    if first.serving:
+        return _serving_plans_plot(named)
     time_name, unit_s = time_unit(min(plan.step_time_s for plan in named.values()))
     size_name, unit_bytes = size_unit(first.peak_memory_bytes or 0)
     series: defaultdict[str, list[Point]] = defaultdict(list)
@@ -69,16 +71,34 @@ def plans_plot(result: Plans) -> Plot:
     return Plot(x_title, f"step time ({time_name})", series, capacity=capacity)
 
 
+def _serving_plans_plot(named: dict[str, Plan]) -> Plot:
+    """Throughput against the time for each token."""
+    points = [
+        Point(
+            1e3 * (s.tpot_s or 0),
+            s.output_tokens_per_s or 0,
+            bool(plan.fits),
+            layout(plan.estimate),
+            name,
+        )
+        for name, plan in named.items()
+        if (s := plan.serving)
+    ]
+    return Plot("TPOT (ms)", "output tokens/s", {"plans, by rank": points})
+
+
 def metrics_of(sweep: Sweep) -> list[str]:
-    return [key for key in METRICS if any(getattr(row, key) is not None for row in sweep.rows)]
+    keys = SERVING_FIGURES if sweep.scenario.serving else METRICS
+    return [key for key in keys if any(getattr(row, key) is not None for row in sweep.rows)]
 
 
-def sweep_plot(sweep: Sweep, metric: str = "step_time_s", across: str | None = None) -> Plot:
+def sweep_plot(sweep: Sweep, metric: str | None = None, across: str | None = None) -> Plot:
     """Across one key, with a curve for each choice of the others."""
     grid, metrics = sweep.grid, metrics_of(sweep)
     across = across or max(grid, key=lambda key: (_are_numbers(grid[key]), len(grid[key])))
     if not metrics:
         raise ScenarioError("no point of this sweep has figures. Its rows give the reasons.")
+    metric = metric or metrics[0]
     for name, choices in ((metric, metrics), (across, list(grid))):
         if name not in choices:
             raise ScenarioError(f"this sweep has no {name!r}. {suggest(name, choices)}")
@@ -109,7 +129,7 @@ def _are_numbers(values: list[Any]) -> bool:
 
 
 def _scale(metric: str, largest: float) -> tuple[str, float]:
-    if metric.endswith("_per_s"):
+    if metric.endswith(("_per_s", "preemptions")):
         return heading(metric), 1
     if metric.endswith("_s"):
         name, unit = time_unit(largest)

@@ -9,7 +9,7 @@ from typing import Any
 from pipesim.errors import ScenarioError, suggest
 from pipesim.outcome import Run
 from pipesim.report.palette import Activity
-from pipesim.report.spans import NONE, Spans, estimate_in, memory_steps, rows
+from pipesim.report.spans import NONE, Spans, estimate_in, memory_steps, rows, served_in
 from pipesim.results import Result, plain
 from pipesim.simulation.estimate import Estimate
 
@@ -50,11 +50,13 @@ def summary(result: Result) -> Record:
         values["ok"] = result.ok
     if estimate := estimate_in(result):
         values |= {key: getattr(estimate, key) for key in ("peak_memory_bytes", "peak_in_flight")}
+        values |= vars(estimate.serving) if estimate.serving else {}
         values["step_time_low_s"], values["step_time_high_s"] = estimate.step_time_range_s
     return {
         name: plain(value)
         for name, value in values.items()
         if value is None or isinstance(value, str | int | float | Path)
+        if name != "serving"
     }
 
 
@@ -63,7 +65,14 @@ def tables_of(result: Result) -> Tables:
     for name, value in _parts(result):
         if isinstance(value, list) and all(map(_is_row, value)) and name not in _PROSE:
             tables[name] = partial(_flattened, value)
-    if estimate := estimate_in(result):
+    if served := served_in(result):
+        from pipesim.report import serving
+
+        tables["stages"] = partial(_flattened, served.serving.stages)
+        tables["requests"] = partial(serving.request_records, served)
+        tables["batches"] = partial(serving.batch_records, served)
+        tables["by_op"] = partial(_OF_A_STEP["by_op"], served)
+    elif estimate := estimate_in(result):
         tables |= {name: partial(make, estimate) for name, make in _OF_A_STEP.items()}
     return tables
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipesim.report.spans import rows
-from pipesim.report.summary import Fact, fullest_device, hardware, model_facts
+from pipesim.report.summary import Fact, hardware, memory
 from pipesim.report.tables import Table, tabulate
 from pipesim.report.text import count, layer_ranges, one_line, quantity
-from pipesim.scenario.units import format_bytes, format_seconds
-from pipesim.search.results import Plan
+from pipesim.scenario.units import format_seconds
+from pipesim.search.results import SERVING_FIGURES, Plan
 from pipesim.serving import timeline
-from pipesim.serving.results import Served
+from pipesim.serving.results import Served, ServingEstimate
 
 MOST_LISTED_BATCHES = 5000
 _FULL = 0.85
@@ -24,15 +24,14 @@ def headline(result: Served) -> Iterator[Fact]:
         yield Fact("Throughput", rate, f"{quantity(serving.requests_per_s)} requests/s")
     for label, name in (("First token", "ttft"), ("Each token", "tpot")):
         if (mean_s := getattr(serving, f"{name}_s")) is not None:
-            tails = (f"p{p} {format_seconds(getattr(serving, f'{name}_p{p}_s'))}" for p in (50, 90, 99))
+            tails = (
+                f"p{p} {format_seconds(getattr(serving, f'{name}_p{p}_s'))}" for p in (50, 90, 99)
+            )
             yield Fact(label, format_seconds(mean_s), ", ".join(tails))
     if serving.sustained is False:
         most = f"at most about {serving.max_requests_per_s:.3g} requests/s"
         yield Fact("Rate", "NOT SUSTAINED", most, "bad")
-    device = result.devices[result.overflow.device] if result.overflow else fullest_device(result)
-    sizes = (format_bytes(each or 0) for each in (device.peak_memory_bytes, device.capacity_bytes))
-    detail = f"{' of '.join(sizes)} on device {device.rank}"
-    yield Fact("Memory", *(("fits", detail, "good") if result.fits else ("DOES NOT FIT", detail, "bad")))
+    yield memory(result)
     if cost := serving.cost_per_million_tokens:
         yield Fact("Cost", quantity(cost), "for a million output tokens")
 
@@ -74,18 +73,13 @@ def _bottleneck(result: Served) -> Iterator[str]:
 
 
 def layout(result: Served) -> str:
-    """Such as `8 x h100-sxm (pipeline 2 x tensor 4), vLLM, 1,000 requests of 1,024 + 256 tokens`."""
+    """Such as `1 x h100-sxm, vLLM, 1,000 requests of 1,024 + 256 tokens, 2 a second`."""
     serving = result.deployment.serving
     requests = count(serving.request_count, "request")
     requests += f" of {serving.prompt_tokens:,} + {serving.output_tokens:,} tokens"
     load = f"{serving.rate:g} a second" if serving.rate else "all at once"
     load = f"{serving.concurrency:,} at a time" if serving.concurrency else load
     return one_line(f"{hardware(result)}, {result.job.engine.title}, {requests}, {load}")
-
-
-def particulars(result: Served) -> Iterator[Fact]:
-    yield Fact("Layout", layout(result))
-    yield from model_facts(result)
 
 
 def stages(result: Served) -> Table:
@@ -102,11 +96,14 @@ def stages(result: Served) -> Table:
     )
 
 
+def figures(serving: ServingEstimate | None) -> dict[str, Any]:
+    return {name: getattr(serving, name, None) for name in SERVING_FIGURES}
+
+
 def plan_row(plan: Plan) -> dict[str, Any]:
-    figures = ("output_tokens_per_s", "ttft_s", "ttft_p99_s", "tpot_s", "tpot_p99_s", "preemptions")
     return {
-        **{name: getattr(plan.serving, name) for name in figures},
-        "speedup": plan.speedup,
+        **figures(plan.serving),
+        "speedup": plan.speedup and f"{plan.speedup:.3f}x",
         "pipeline": plan.pipeline,
         "tensor": plan.tensor,
         "expert": plan.expert if plan.expert > 1 else None,

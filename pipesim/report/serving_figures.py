@@ -17,7 +17,10 @@ from pipesim.serving.results import Served
 def kinds_of(result: Served) -> dict[str, Callable[..., Picture]]:
     if result.history is None:
         raise ScenarioError("this scenario does not fit, so nothing ran that could be drawn.")
-    return {"timeline": partial(_timeline, result), "memory": partial(_memory, result, result.history)}
+    return {
+        "timeline": partial(_timeline, result),
+        "memory": partial(_memory, result, result.history),
+    }
 
 
 def _timeline(result: Served, *, batches: int = 100) -> Picture:

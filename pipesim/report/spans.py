@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from pipesim.report.palette import Activity
 from pipesim.results import Result
 from pipesim.schedule.actions import Kind
 from pipesim.simulation.estimate import Estimate
+
+if TYPE_CHECKING:
+    from pipesim.serving.results import Served
 
 _BY_KIND = {
     Kind.F: Activity.FORWARD,
@@ -175,6 +178,12 @@ def estimate_in(result: Result) -> Estimate | None:
     """The result itself, or the estimate of a run."""
     estimate = getattr(result, "estimate", result)
     return estimate if isinstance(estimate, Estimate) else None
+
+
+def served_in(result: Result) -> "Served | None":
+    """The same, if it is of serving. What shows one is imported only then."""
+    estimate = estimate_in(result)
+    return cast("Served", estimate) if estimate and estimate.serving else None
 
 
 def rows(*columns: Array) -> "zip[tuple[Any, ...]]":

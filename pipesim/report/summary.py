@@ -7,7 +7,7 @@ from pipesim.outcome import Expectation, Run
 from pipesim.parallel.mesh import AXES
 from pipesim.parity.result import Parity
 from pipesim.report.bottleneck import bottleneck
-from pipesim.report.spans import Spans
+from pipesim.report.spans import Spans, served_in
 from pipesim.report.text import abbreviated, count, listing, one_line, quantity, value_of
 from pipesim.results import Result
 from pipesim.scenario.units import format_bytes, format_seconds
@@ -113,26 +113,37 @@ def diagnosis(parity: Parity) -> Iterator[Fact]:
 
 def layout(estimate: Estimate) -> str:
     """Such as `8 x h100-sxm (pipeline 4 x data 2), 1f1b, training on 8 micro-batches of 2`."""
+    if served := served_in(estimate):
+        from pipesim.report import serving
+
+        return serving.layout(served)
     job = estimate.job
-    degrees = {axis.key: getattr(job.parallel, axis.key) for axis in AXES if axis.name != "pp"}
-    devices = job.world_size
-    hardware = count(devices, "device")
     batches = count(job.micro_batches, "micro-batch", "micro-batches")
-    if kinds := estimate.setup.layout.device_names():
-        hardware = f"{devices:,} x {kinds[0]}" if not kinds[1:] else f"{hardware}, {listing(kinds)}"
+    if estimate.setup.layout.device_names():
         batches += f" of {job.batch.micro_batch_size:,}"
         batches += f" x {job.batch.seq:,} tokens" if job.batch.seq else ""
     batches = f"{job.batch.rounds:,} rounds of " * (job.batch.rounds > 1) + batches
     batches += f" (the last of {job.last_micro_batch_size:,})" * job.has_short_micro_batch
+    work = f"{'training' if job.trains else 'inference'} on {batches}"
+    stages = count(len(estimate.stages), "stage")
+    return one_line(f"{hardware(estimate)}, {stages}, {schedule_name(estimate)}, {work}")
+
+
+def hardware(estimate: Estimate) -> str:
+    job = estimate.job
+    degrees = {axis.key: getattr(job.parallel, axis.key) for axis in AXES if axis.name != "pp"}
+    devices = count(job.world_size, "device")
+    if kinds := estimate.setup.layout.device_names():
+        devices = (
+            f"{devices}, {listing(kinds)}" if kinds[1:] else f"{job.world_size:,} x {kinds[0]}"
+        )
     if others := [f" x {name} {degree:,}" for name, degree in degrees.items() if degree > 1]:
         groups = {key: getattr(job.parallel, key) for key in ("expert", "expert_tensor")}
         others += [f", {name} {degree:,}" for name, degree in groups.items() if degree > 1]
         if job.parallel.zero and (shard := job.parallel.shard):
             others.append(f", shard {shard:,}")
-        hardware += f" (pipeline {job.pipeline_ranks}{''.join(others)})"
-    work = "training" if job.trains else "inference"
-    stages = count(len(estimate.stages), "stage")
-    return one_line(f"{hardware}, {stages}, {schedule_name(estimate)}, {work} on {batches}")
+        devices += f" (pipeline {job.pipeline_ranks}{''.join(others)})"
+    return devices
 
 
 def schedule_name(estimate: Estimate) -> str:
@@ -141,6 +152,11 @@ def schedule_name(estimate: Estimate) -> str:
 
 
 def headline(estimate: Estimate) -> Iterator[Fact]:
+    if served := served_in(estimate):
+        from pipesim.report import serving
+
+        yield from serving.headline(served)
+        return
     yield _step_time(estimate)
     if estimate.samples_per_s:
         rates = [f"{quantity(estimate.samples_per_s)} samples/s"]
@@ -150,17 +166,20 @@ def headline(estimate: Estimate) -> Iterator[Fact]:
             rates.append(f"MFU {estimate.mfu:.1%}")
         yield Fact("Throughput", rates[0], ", ".join(rates[1:]))
     if estimate.fits is not None:
-        fullest = fullest_device(estimate)
-        peak, capacity = fullest.peak_memory_bytes or 0, fullest.capacity_bytes or 0
-        detail = f"{format_bytes(peak)} of {format_bytes(capacity)} on device {fullest.rank}"
-        if estimate.fit_is_close:
-            detail += "; that is close, within the estimate's own error"
-        if estimate.fits:
-            yield Fact("Memory", "fits", detail, "doubtful" if estimate.fit_is_close else "good")
-        else:
-            yield Fact("Memory", "DOES NOT FIT", detail, "bad")
+        yield memory(estimate)
     yield from _measured(estimate)
     yield from _budget(estimate)
+
+
+def memory(estimate: Estimate) -> Fact:
+    fullest = fullest_device(estimate)
+    peak, capacity = fullest.peak_memory_bytes or 0, fullest.capacity_bytes or 0
+    detail = f"{format_bytes(peak)} of {format_bytes(capacity)} on device {fullest.rank}"
+    if estimate.fit_is_close:
+        detail += "; that is close, within the estimate's own error"
+    if estimate.fits:
+        return Fact("Memory", "fits", detail, "doubtful" if estimate.fit_is_close else "good")
+    return Fact("Memory", "DOES NOT FIT", detail, "bad")
 
 
 def _measured(estimate: Estimate) -> Iterator[Fact]:
@@ -185,6 +204,11 @@ def _step_time(estimate: Estimate) -> Fact:
 
 
 def advice(estimate: Estimate) -> Iterator[Fact]:
+    if served := served_in(estimate):
+        from pipesim.report import serving
+
+        yield from serving.advice(served)
+        return
     if estimate.overflow:
         yield Fact("Overflow", estimate.overflow.message)
     yield Fact("Bottleneck", bottleneck(Spans.of(estimate)))

@@ -12,7 +12,7 @@ ABSENT = "-"
 # Control characters, marks that reorder a line, and halves of characters, which no file can hold.
 _UNPRINTABLE = re.compile("[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _HEADINGS = {"mfu": "MFU", "flops": "FLOPs", "bubble_fraction": "bubble", "zero": "ZeRO"}
-_SHARES = ("mfu", "share", "fraction", "gain")
+_SHARES = ("mfu", "share", "fraction", "gain", "utilisation")
 
 
 def printable(text: str) -> str:
@@ -50,6 +50,7 @@ def heading(key: str) -> str:
     """A result's key as words, without its unit."""
     if key in _HEADINGS or "." in key:  # a dotted key is the scenario's own
         return _HEADINGS.get(key, key)
+    key = re.sub(r"^(ttft|tpot|kv)(?=_)", lambda match: match[0].upper(), key)
     return re.sub(r"(?<!_per)_s$|_bytes$", "", key).replace("_per_s", "/s").replace("_", " ")
 
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,14 +18,19 @@ from pipesim.errors import ScenarioError
 from pipesim.files import replacing
 from pipesim.ops.tensors import Array
 from pipesim.report.palette import Activity
-from pipesim.report.spans import NONE, Spans, estimate_in, memory_steps, rows
+from pipesim.report.spans import NONE, Spans, estimate_in, memory_steps, rows, served_in
 from pipesim.report.text import one_line
 from pipesim.results import Result
 from pipesim.simulation.estimate import Estimate
 
+if TYPE_CHECKING:
+    from pipesim.serving.results import Served
+
 Event = dict[str, Any]
 
 _PROCESS = {"pid": 1, "tid": 1}  # Perfetto takes 0 for the idle task
+_MOST_SPANS = 50_000
+"""Of a serving run, whose batches may be millions."""
 
 
 def save_trace(results: Sequence[Result], path: str | Path) -> None:
@@ -56,13 +61,35 @@ def _merged(estimates: Sequence[Estimate]) -> Iterator[Event]:
 
 
 def _events(estimate: Estimate) -> Iterator[Event]:
-    spans = Spans.of(estimate)
     yield _about("process_name", _PROCESS, name=one_line(estimate.scenario.name))
-    for device in range(spans.devices):
+    for device in range(len(estimate.devices)):
         yield _about("thread_name", _track(device), name=f"device {device} compute")
+    if served := served_in(estimate):
+        yield from _serving(served)
+        return
+    spans = Spans.of(estimate)
     yield from _work(spans)
     yield from _transfers(spans)
     yield from _memory(estimate)
+
+
+def _serving(served: "Served") -> Iterator[Event]:
+    """Counters over the whole run, and its batches or, of a long run, those in the middle."""
+    from pipesim.serving import timeline
+
+    if served.history is None:
+        raise ScenarioError("this scenario does not fit, so nothing ran that could be traced.")
+    spans = timeline.spans(served.deployment, served.history, _MOST_SPANS // len(served.stages))
+    times = _slices(*np.array([(each.start_s, each.end_s) for each in spans]).T)
+    for span, (start_us, duration_us) in zip(spans, rows(*times), strict=True):
+        args = {name: getattr(span, name) for name in ("batch", "slot", "prompt_tokens", "decodes")}
+        name = {"name": f"{span.kind}, slot {span.slot}", "cat": span.kind, "args": args}
+        yield {"ph": "X", **name, "ts": start_us, "dur": duration_us, **_track(span.stage)}
+    load = timeline.load(served.history, _MOST_SPANS // 10)
+    for time_us, running, waiting, share in rows(_microseconds(load.time_s), *load[1:]):
+        counter = {"ph": "C", "ts": time_us, **_PROCESS}
+        yield counter | {"name": "requests", "args": {"running": running, "waiting": waiting}}
+        yield counter | {"name": "KV cache", "args": {"share in use": share}}
 
 
 def _track(number: int) -> Event:

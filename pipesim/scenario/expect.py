@@ -76,3 +76,22 @@ class Expect(Section):
     parameters: Bounds = Field(None, description="A bound, or the exact count.")
     peak_memory_bytes: Bounds = Field(None, description="A bound on the fullest device.")
     peak_in_flight: Bounds = Field(None, description="A bound on the fullest device.")
+    output_tokens_per_s: Bounds = Field(None, description="With `serving`: a bound.")
+    requests_per_s: Bounds = Field(None, description="With `serving`: a bound.")
+    ttft_s: Bounds = Field(None, description="With `serving`: a bound on the mean.")
+    ttft_p50_s: Bounds = Field(None, description="The same on that percentile.")
+    ttft_p90_s: Bounds = Field(None, description="The same on that percentile.")
+    ttft_p99_s: Bounds = Field(None, description="The same on that percentile.")
+    tpot_s: Bounds = Field(None, description="With `serving`: a bound on the mean.")
+    tpot_p50_s: Bounds = Field(None, description="The same on that percentile.")
+    tpot_p90_s: Bounds = Field(None, description="The same on that percentile.")
+    tpot_p99_s: Bounds = Field(None, description="The same on that percentile.")
+    preemptions: Bounds = Field(None, description="With `serving`: a bound, or the exact count.")
+
+
+SERVING_BOUNDS = tuple(
+    key
+    for key in Expect.model_fields
+    if key.startswith(("output_tokens", "requests", "ttft", "tpot", "preemptions"))
+)
+"""Those that are read from `estimate.serving`."""

@@ -38,7 +38,12 @@ def plan(
     scenario = load(source)
     with scenario.locating_errors():
         where = Workers(workers, scheduler)
-        result = planning.plan(scenario, top, improve, memory_margin, where, progress)
+        if scenario.serving:
+            from pipesim.search import serving
+
+            result = serving.plan(scenario, top, improve, memory_margin, where, progress)
+        else:
+            result = planning.plan(scenario, top, improve, memory_margin, where, progress)
         if verify and result.plans and not scenario.model.costs:
             result.parity = planning.verified(result.plans[0], progress)
     return result

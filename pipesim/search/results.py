@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from io import StringIO
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ruamel.yaml import YAML
 
@@ -15,6 +15,19 @@ from pipesim.results import PYTHON_ONLY, Result
 from pipesim.scenario import Scenario
 from pipesim.scenario.runtime import Traffic
 from pipesim.simulation.estimate import Estimate
+
+if TYPE_CHECKING:
+    from pipesim.serving.results import ServingEstimate
+
+SERVING_FIGURES = (
+    "output_tokens_per_s",
+    "ttft_s",
+    "ttft_p99_s",
+    "tpot_s",
+    "tpot_p99_s",
+    "preemptions",
+)
+"""Those that a row of a sweep has."""
 
 _PATH_KEYS = {"onnx", "huggingface", "weights", "file", "data", "schedule", "device", "preset"}
 
@@ -29,6 +42,7 @@ class Gain:
 
 @dataclass(kw_only=True)
 class Plan:
+    serving: "ServingEstimate | None" = None
     step_time_s: float
     mfu: float | None
     fits: bool | None
@@ -174,6 +188,12 @@ class Row:
     bubble_fraction: float | None = None
     peak_memory_bytes: int | None = None
     fits: bool | None = None
+    output_tokens_per_s: float | None = None
+    ttft_s: float | None = None
+    ttft_p99_s: float | None = None
+    tpot_s: float | None = None
+    tpot_p99_s: float | None = None
+    preemptions: int | None = None
     parity: str | None = None
     cause: str | None = None
     ok: bool = False

@@ -77,7 +77,7 @@ def _merit(result: Served) -> Merit:
 
 
 def _best_split(layout: Layout, keeps_split: bool = False) -> _Best:
-    """From the engine's own split, and those with a lighter last stage, move one block at a time."""
+    """From the best of the engine's split and those with a lighter end, move single blocks."""
     deployment, own = Deployment.of(layout), counts_of(layout.partition)
     blocks, stages = sum(own), len(own)
     tried: dict[Split, tuple[Merit, Served]] = {}
@@ -125,8 +125,18 @@ def _moves(split: Split, result: Served) -> Iterator[Split]:
             yield tuple(n - (stage == giver) + (stage == taker) for stage, n in enumerate(split))
 
 
-def plan(scenario: Scenario, top: int, improve: bool, workers: Workers, progress: Progress) -> Plans:
+def plan(
+    scenario: Scenario,
+    top: int,
+    improve: bool,
+    memory_margin: float | None,
+    workers: Workers,
+    progress: Progress,
+) -> Plans:
     """One plan for each choice of degrees, with its best split."""
+    if memory_margin:
+        message = "sets the margin in serving, since the cache takes all that is left. Use it."
+        raise ScenarioError(message, "serving.memory_share")
     baseline = estimate(prepared(scenario)) if improve else None
     open_scenario = _opened(baseline) if baseline else scenario
     candidates = _candidates(open_scenario)
@@ -144,7 +154,7 @@ def plan(scenario: Scenario, top: int, improve: bool, workers: Workers, progress
         plans.append(_plan(estimate(prepared(chosen)), baseline))
     result = Plans(
         plans=plans,
-        baseline=baseline and _plan(baseline, None),
+        baseline=_plan(baseline, None) if baseline else None,
         improves=improve,
         optimal=all(each.is_exhaustive for each in found.values()),
         lower_bound_s=None,
@@ -153,7 +163,9 @@ def plan(scenario: Scenario, top: int, improve: bool, workers: Workers, progress
         warnings=list(plans[0].estimate.warnings),
     )
     if overflow := plans[0].estimate.overflow:
-        result.shortfall = Shortfall(overflow.peak_bytes - overflow.capacity_bytes, plans.pop(), None)
+        result.shortfall = Shortfall(
+            overflow.peak_bytes - overflow.capacity_bytes, plans.pop(), None
+        )
     elif not meeting:
         result.warnings.append("No layout meets the rate and the bounds. This one comes nearest.")
     return result

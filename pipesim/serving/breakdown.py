@@ -35,7 +35,9 @@ def _rows(deployment: Deployment, requests: int, keys: int, local_keys: int) -> 
         head = {times.head: times.heads} if stage is times.stages[-1] else {}
         for layer, count in {**stage.layers, **head}.items():
             owner = "block" if layer.layer.is_block else layer.layer.name
-            named = [(f"{owner}.{n}", op.name, kernel) for n, op, kernel in layer.for_tokens(requests)]
+            named = [
+                (f"{owner}.{n}", op.name, kernel) for n, op, kernel in layer.for_tokens(requests)
+            ]
             if layer is times.head:
                 named += [("sampling", "sampling", each) for each in layer.for_sampling(requests)]
             kernels_s = stage.timer.each_s([kernel for *_, kernel in named])
@@ -45,6 +47,10 @@ def _rows(deployment: Deployment, requests: int, keys: int, local_keys: int) -> 
             if layer.attention:
                 seen = count * (local_keys if layer.window else keys)
                 one = layer.for_keys(1)
-                figures = (seen * stage.timer.key_s(layer), seen * one.flops, seen * one.moved_bytes)
+                figures = (
+                    seen * stage.timer.key_s(layer),
+                    seen * one.flops,
+                    seen * one.moved_bytes,
+                )
                 yield "block.attention.cache", "attention", (count, *figures)
     yield "host", "host", (1, times.host_s(requests), 0, 0)

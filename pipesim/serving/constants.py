@@ -22,9 +22,8 @@ class Constants(NamedTuple):
     matmul_speed: float = 1.0
     """Of an engine's large matmuls, to training's."""
     quantized_speed: float = 1.0
-    """A further factor for those in fp8 and fp4, whose weights have fixed scales."""
-    unhidden_share: float = 0.1
-    """Near the roofline's ridge: what the shorter of computing and streaming adds all the same."""
+    quantized_streaming: float = 1.0
+    """Further factors on that speed and on `weight_efficiency`, in fp8 and fp4."""
     reduce_start_share: float = 0.5
     """What is left of NCCL's start-up in the engines' own all-reduce, within a node."""
     step_s: float = 1e-3

@@ -38,7 +38,7 @@ def estimate(setup: Setup, deployment: Deployment | None = None) -> Served:
     return Served(
         serving=serving,
         step_time_s=history.trips_s / history.batches if history else deployment.times.lone_trip_s,
-        latency_s=history and float(history.latency_s.mean()),
+        latency_s=float(history.latency_s.mean()) if history else None,
         samples_per_s=serving.requests_per_s,
         tokens_per_s=serving.output_tokens_per_s,
         mfu=None,
@@ -80,7 +80,7 @@ def _serving(deployment: Deployment, history: History | None) -> ServingEstimate
                 deployment.memory[rank].weights_bytes,
                 round(pool_bytes),
                 round(pool_bytes * history.peak_cache_share) if history else 0,
-                history and history.busy_s[rank] / history.duration_s,
+                history.busy_s[rank] / history.duration_s if history else None,
             )
         )
     return ServingEstimate(
@@ -149,8 +149,8 @@ def _overload(deployment: Deployment, serving: ServingEstimate) -> Iterator[str]
     if serving.sustained is False:
         yield (
             f"A rate of {deployment.serving.rate:g} requests a second cannot be sustained: this "
-            f"system answers at most about {serving.max_requests_per_s:.3g}. The queue grows for as "
-            "long as requests come, so the latencies hold only for this many of them."
+            f"system answers at most about {serving.max_requests_per_s:.3g}. The queue grows for "
+            "as long as requests come, so the latencies hold only for this many of them."
         )
 
 

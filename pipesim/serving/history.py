@@ -116,7 +116,9 @@ class History:
     @property
     def peak_cache_share(self) -> float:
         flights = self.flights
-        return float(1 - min(flights.free_blocks.min(), flights.last_free_blocks.min()) / self.blocks)
+        return float(
+            1 - min(flights.free_blocks.min(), flights.last_free_blocks.min()) / self.blocks
+        )
 
     def mean_decode(self) -> tuple[float, float, float]:
         """Over the batches that decode: their requests, keys, and keys in the window."""

@@ -48,6 +48,7 @@ _UNUSED: dict[str, dict[str, Any]] = {
         "variation.stall": 0,
         "measured": None,
         "expect.step_time_s": None,
+        "expect.mfu": None,
     },
 }
 """By reason, the keys that serving cannot follow, each with the one value that does no harm."""

@@ -47,11 +47,11 @@ class KernelTimer:
         start_s = device.tuning.kernel_s * constants.start_share
         self._device = device.tuned({"kernel_s": start_s})
         efficiency = device.tuning.matmul_efficiency * constants.matmul_speed
-        self._of_weights, self._of_quantized = (
-            self._streaming(constants.weight_efficiency, efficiency * speed)
-            for speed in (1, constants.quantized_speed)
+        self._of_weights = self._streaming(constants.weight_efficiency, efficiency)
+        self._of_quantized = self._streaming(
+            constants.weight_efficiency * constants.quantized_streaming,
+            efficiency * constants.quantized_speed,
         )
-        self._unhidden_share = constants.unhidden_share
         self._of_cache = self._streaming(
             constants.cache_efficiency, device.tuning.matmul_efficiency
         )
@@ -77,8 +77,7 @@ class KernelTimer:
                 device = self._of_quantized if kernel.dtype in QUANTIZED_BYTES else self._of_weights
                 rate = device.peak_flops(kernel.dtype) * device.tuning.matmul_efficiency
                 hot_s.append(kernel.flops / rate)
-                shorter_s = min(hot_s[-1], kernel.moved_bytes / device.memory_bandwidth)
-                times_s.append(kernel_s(kernel, device) + self._unhidden_share * shorter_s)
+                times_s.append(kernel_s(kernel, device))
             else:
                 times_s.append(kernel_s(kernel, self._device))
                 hot_s.append(0.0)

@@ -31,7 +31,7 @@ from pipesim.schedule.csv_format import WrittenSchedule
 from pipesim.simulation.resolve import resolve
 from pipesim.simulation.validation import Validation, validation
 
-INFERENCE_NOTE = "Inference is one forward pass, with no generation and no KV cache."
+INFERENCE_NOTE = "This is one forward pass. For generation with a KV cache, add `serving`."
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from pipesim.formats import FORMATS
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.scenario import Scenario
+from pipesim.scenario.expect import SERVING_BOUNDS
 from pipesim.schedule.catalogue import entry_for
 
 _Unused = tuple[str, str]
@@ -62,6 +63,8 @@ def refuse_unused_expert_keys(job: Job, graph: Graph) -> None:
 
 
 def _of_a_step(scenario: Scenario) -> Iterator[_Unused]:
+    for name in () if scenario.serving else filter(scenario.expect.states, SERVING_BOUNDS):
+        yield f"expect.{name}", "is about requests, and there is no `serving` section."
     if not scenario.trains:
         yield "batch.rounds", "counts calls before an update, and inference has no update."
     elif not entry_for(scenario.pipeline.schedule).flushes:

@@ -39,7 +39,7 @@ _SHARED = {
     "cache_efficiency": Prior(_USUAL.cache_efficiency, 0.08, 0.97),
     "matmul_speed": Prior(1.0, 0.1),
     "quantized_speed": Prior(1.0, 0.1),
-    "unhidden_share": Prior(_USUAL.unhidden_share, 0.8, 1.0),
+    "quantized_streaming": Prior(1.0, 0.1, 1.0),
     "reduce_start_share": Prior(_USUAL.reduce_start_share, 0.4),
     "exposed_share": Prior(_USUAL.exposed_share, 0.5, 1.0),
     **{name: Prior(getattr(_USUAL, name), spread) for name, spread in _HOST.items()},
@@ -124,9 +124,12 @@ class Outcome:
 def _typical(history: History, figure: str) -> Iterator[Slot]:
     """Batches that stand for equal parts of the time that makes up the figure."""
     flights, prompt = history.flights, int(history.prompt_tokens.mean())
-    shares = {THROUGHPUT: 1, TPOT: flights.decodes, TTFT: flights.samples - flights.decodes}[figure]
-    if figure == TPOT:  # a prompt holds up those that decode, whether or not it shares their batch
-        shares = np.where(flights.decodes, shares, flights.running - flights.samples)
+    shares = {
+        THROUGHPUT: np.ones_like(flights.steps),
+        # A prompt holds up those that decode, whether or not it shares their batch.
+        TPOT: np.where(flights.decodes, flights.decodes, flights.running - flights.samples),
+        TTFT: flights.samples - flights.decodes,
+    }[figure]
     order = np.lexsort((flights.keys, flights.tokens))
     weights = ((flights.end_s - flights.start_s) * shares)[order].cumsum()
     cuts = np.linspace(0, weights[-1], 2 * _TYPICAL_BATCHES + 1)[1::2]

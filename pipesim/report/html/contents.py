@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pipesim.outcome import Run
 from pipesim.parity.result import Parity
-from pipesim.report import palette, summary, tables
+from pipesim.report import palette, serving, summary, tables
 from pipesim.report.html import charts
 from pipesim.report.html.search_views import plans_view, sweep_view
 from pipesim.report.html.view import PageSection, ResultView
@@ -21,10 +21,12 @@ from pipesim.report.spans import Spans, estimate_in
 from pipesim.report.text import count
 from pipesim.results import Result
 from pipesim.search.results import Plans, Sweep
+from pipesim.serving.results import Served
 from pipesim.simulation.estimate import Estimate
 
 _VIEWS: dict[type[Result], Callable[[Any], ResultView]] = {
     Estimate: estimate_view,
+    Served: estimate_view,
     Parity: parity_view,
     Run: run_view,
     Plans: plans_view,
@@ -56,6 +58,10 @@ def side_by_side(results: Sequence[Result]) -> list[ResultView]:
     ]
     if len(entries) < 2:
         return views
+    if any(entry.estimate.serving for entry in entries):  # their runs share no time axis
+        rows = ({"scenario": e.view.title} | serving.figures(e.estimate.serving) for e in entries)
+        section = PageSection("Serving", tables=[tables.tabulate(rows)])
+        return [ResultView(title="Side by side", sections=[section]), *views]
     until_s = max(entry.estimate.step_time_s for entry in entries)
     sections = [_step_times(entries)]
     for _, estimate, view in entries:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pipesim.report import summary, tables
+from pipesim.report import serving, summary, tables
 from pipesim.report.html import charts
 from pipesim.report.html.view import PageSection, ResultView
 from pipesim.report.html.views import estimate_view, remarks, scenario_section
@@ -49,14 +49,15 @@ def plans_view(result: Plans) -> ResultView:
     named = named_plans(result)
     rows = (
         {"plan": name}
-        | {key: getattr(plan, key) for key in (*_PLAN_FIGURES, *_PLAN_CHOICES)}
+        | (serving.plan_row(plan) if plan.serving else _step_row(plan))
         | {"blocks_in_stages": plan.split and str(plan.split)}
         for name, plan in named.items()
     )
     table = tables.tabulate(rows)
+    axes = "Throughput against latency" if result.scenario.serving else "Step time against memory"
     overview = PageSection(
         "Plans",
-        f"Step time against memory. {_OPEN_MARKS}",
+        f"{axes}. {_OPEN_MARKS}",
         charts=lambda: [charts.points(plans_plot(result))],
         tables=[table if len(named) > _MOST_COLUMNS else tables.transposed(table)],
         in_notebook=True,
@@ -79,12 +80,18 @@ def plans_view(result: Plans) -> ResultView:
     )
 
 
+def _step_row(plan: Plan) -> dict[str, object]:
+    return {key: getattr(plan, key) for key in (*_PLAN_FIGURES, *_PLAN_CHOICES)}
+
+
 def _plan_verdict(result: Plans) -> Fact:
     if result.shortfall:
         return summary.shortfall(result.shortfall)._replace(label="Best plan")
     if speedup := result.plans[0].speedup:
         against = "your layout" if result.improves else "the best even 1F1B"
         return Fact("Best plan", f"{speedup:.2f}x", f"the speed of {against}", "good")
+    if result.scenario.serving:
+        return Fact("Best plan", "found", f"split {result.plans[0].split}", "good")
     return Fact("Best plan", "found", "with no even 1F1B layout to set against it", "good")
 
 
@@ -112,7 +119,7 @@ def sweep_view(sweep: Sweep) -> ResultView:
         tiles=list(_sweep_tiles(sweep)),
         facts=remarks(sweep),
         sections=sections,
-        picture=sweep.figure if "step_time_s" in metrics else None,
+        picture=sweep.figure if metrics else None,
     )
 
 
@@ -120,7 +127,11 @@ def _sweep_tiles(sweep: Sweep) -> Iterator[Fact]:
     met = [row for row in sweep.rows if row.ok]
     detail = f"{len(met):,} as expected, {sweep.failed:,} with an error"
     yield Fact("Sweep", count(len(sweep.rows), "point"), detail, "plain" if met else "bad")
-    if timed := [row for row in met if row.step_time_s is not None]:
+    if served := [row for row in met if row.output_tokens_per_s]:
+        best = max(served, key=lambda row: row.output_tokens_per_s or 0)
+        rate = f"{quantity(best.output_tokens_per_s or 0)} output tokens/s"
+        yield Fact("Highest throughput", rate, settings(best))
+    elif timed := [row for row in met if row.step_time_s is not None]:
         best = min(timed, key=lambda row: row.step_time_s or 0)
         yield Fact("Shortest step", format_seconds(best.step_time_s or 0), settings(best))
         best = max(timed, key=lambda row: row.samples_per_s or 0)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipesim.report import palette, serving, tables
+from pipesim.report import palette, serving, summary, tables
 from pipesim.report.html import charts
 from pipesim.report.html.charts import Chart, axis, device_axis
 from pipesim.report.html.view import PageSection, ResultView
@@ -32,7 +32,7 @@ def served_view(result: Served) -> ResultView:
         title=scenario.name,
         subtitle=scenario.description or "",
         tiles=list(serving.headline(result)),
-        facts=[*serving.advice(result), *serving.particulars(result), *remarks(result)],
+        facts=[*serving.advice(result), *summary.particulars(result), *remarks(result)],
         sections=[*timed[:1], stages, *timed[1:], scenario_section(scenario)],
         picture=result.figure if result.history else None,
     )

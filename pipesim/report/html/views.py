@@ -12,7 +12,7 @@ from pipesim.report import records, summary, tables
 from pipesim.report.diagram import stages_and_ties
 from pipesim.report.html import charts
 from pipesim.report.html.view import PageSection, ResultView
-from pipesim.report.spans import Spans
+from pipesim.report.spans import Spans, served_in
 from pipesim.report.summary import Fact
 from pipesim.report.text import heading, value_of
 from pipesim.results import Result, plain
@@ -56,6 +56,10 @@ def scenario_section(scenario: Scenario) -> PageSection:
 
 
 def estimate_view(estimate: Estimate) -> ResultView:
+    if served := served_in(estimate):
+        from pipesim.report.html.serving_view import served_view
+
+        return served_view(served)
     spans, scenario = Spans.of(estimate), estimate.scenario
     return ResultView(
         title=scenario.name,

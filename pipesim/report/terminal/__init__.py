@@ -15,7 +15,7 @@ from rich.text import Text
 from pipesim.outcome import Expectation, Run
 from pipesim.parity.result import Parity
 from pipesim.report import summary, tables
-from pipesim.report.spans import Spans
+from pipesim.report.spans import Spans, served_in
 from pipesim.report.summary import Fact
 from pipesim.report.terminal.strip import strip
 from pipesim.report.text import one_line, printable
@@ -97,6 +97,11 @@ def show_parity(console: Console, parity: Parity) -> None:
 
 
 def show_estimate(console: Console, estimate: Estimate) -> None:
+    if served := served_in(estimate):
+        from pipesim.report.terminal.serving import show_served
+
+        show_served(console, served)
+        return
     show_facts(console, summary.headline(estimate))
     console.print()
     for line in strip(Spans.of(estimate), console.width):

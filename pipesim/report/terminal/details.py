@@ -14,10 +14,12 @@ from pipesim.simulation.estimate import Estimate
 
 def show_by_op(console: Console, estimate: Estimate) -> None:
     if not estimate.by_op:
-        console.print("`model.costs` has no operators to list.")
+        reason = "No request decodes, so there are" if estimate.serving else "`model.costs` has"
+        console.print(f"{reason} no operators to list.")
         return
     total = format_seconds(sum(each.time_s for each in estimate.by_op))
-    console.print(f"\nOne micro-batch through all stages takes {total}. On each tensor rank:")
+    batch = "The mean batch of decodes" if estimate.serving else "One micro-batch"
+    console.print(f"\n{batch} through all stages takes {total}. On each tensor rank:")
     console.print(laid_out(tables.operators(estimate)))
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 
-from pipesim.report import summary
+from pipesim.report import summary, tables
 from pipesim.report.summary import Fact
-from pipesim.report.terminal import show_facts, show_remarks, table
-from pipesim.report.text import count, value_of
+from pipesim.report.terminal import laid_out, show_facts, show_remarks, table
+from pipesim.report.text import count, heading, value_of
 from pipesim.scenario.units import format_bytes, format_seconds
-from pipesim.search.results import Plan, Plans, Row, Sweep
+from pipesim.search.results import SERVING_FIGURES, Plan, Plans, Row, Sweep
 
 _MOST_ROWS = 20
 """Shown of a sweep whose rows are in a file."""
@@ -28,7 +29,7 @@ _SWEEP_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bubble_fraction": ("bubble", "{:.1%}".format),
     "peak_memory_bytes": ("memory", format_bytes),
 }
-
+_SERVING_COLUMNS = {key: (heading(key), partial(value_of, key)) for key in SERVING_FIGURES}
 
 _PLAN_ROWS: dict[str, Callable[[Plan], object]] = {
     "step time": lambda plan: format_seconds(plan.step_time_s),
@@ -58,13 +59,7 @@ def show_plans(console: Console, result: Plans) -> None:
         columns[result.baseline_name] = result.baseline
     if result.shortfall:
         columns["leanest"] = result.shortfall.closest
-    cells = {name: [show(plan) for plan in columns.values()] for name, show in _PLAN_ROWS.items()}
-    rows = (
-        [name, *("" if cell is None else cell for cell in row)]
-        for name, row in cells.items()
-        if any(cell is not None for cell in row)
-    )
-    console.print(table(["", *columns], rows), "")
+    console.print(_plans_table(columns), "")
     for name, plan in columns.items():
         if plan is not result.baseline or result.improves:
             show_facts(console, _plan_facts(_LABELS.get(name, name.capitalize()), plan))
@@ -72,11 +67,28 @@ def show_plans(console: Console, result: Plans) -> None:
     show_facts(console, _search_facts(result))
 
 
+def _plans_table(columns: dict[str, Plan]) -> Table:
+    if any(plan.serving for plan in columns.values()):
+        from pipesim.report.serving import plan_row
+
+        records = ({"": name} | plan_row(plan) for name, plan in columns.items())
+        return laid_out(tables.transposed(tables.tabulate(records)))
+    cells = {name: [show(plan) for plan in columns.values()] for name, show in _PLAN_ROWS.items()}
+    rows = (
+        [name, *("" if cell is None else cell for cell in row)]
+        for name, row in cells.items()
+        if any(cell is not None for cell in row)
+    )
+    return table(["", *columns], rows)
+
+
 def _plan_facts(name: str, plan: Plan) -> Iterator[Fact]:
     layout = f"split {plan.split}" if plan.split else count(len(plan.placement), "stage")
     if plan.placement != [*range(plan.pipeline)] * (len(plan.placement) // plan.pipeline):
         layout += f", on devices {plan.placement}"
     yield Fact(name, layout)
+    if plan.serving and plan.estimate.overflow:
+        yield Fact("", plan.estimate.overflow.message)
     if plan.recompute_modules:
         yield Fact("", f"recompute_modules [{', '.join(plan.recompute_modules)}]")
     if plan.overlap:
@@ -105,7 +117,7 @@ def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> No
     rows = sweep.rows[:_MOST_ROWS] if output else sweep.rows
     columns = {
         name: column
-        for name, column in _SWEEP_COLUMNS.items()
+        for name, column in (_SERVING_COLUMNS if sweep.scenario.serving else _SWEEP_COLUMNS).items()
         if any(getattr(row, name) is not None for row in rows)
     }
 

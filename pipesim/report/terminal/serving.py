@@ -13,7 +13,12 @@ from pipesim.serving.history import History
 from pipesim.serving.results import Served
 from pipesim.serving.timeline import busy_shares
 
-_MEANINGS = {"P": "mostly prompts", "D": "mostly decoding", MOSTLY_IDLE: "mostly idle", IDLE: "idle"}
+_MEANINGS = {
+    "P": "mostly prompts",
+    "D": "mostly decoding",
+    MOSTLY_IDLE: "mostly idle",
+    IDLE: "idle",
+}
 _COLOURS = {"P": "yellow", "D": "cyan", IDLE: "dim"}
 _MARGINS = len(" stage   100%")
 _MOST_STAGES = 16
@@ -26,7 +31,7 @@ def show_served(console: Console, result: Served) -> None:
         for line in _strip(result, result.history, console.width):
             console.print(line)
         console.print()
-    show_facts(console, [*serving.advice(result), *serving.particulars(result)])
+    show_facts(console, [*serving.advice(result), *summary.particulars(result)])
     if len(result.stages) <= _MOST_STAGES:
         console.print("", laid_out(serving.stages(result)), "")
     show_facts(console, summary.notes(result))

@@ -15,20 +15,23 @@ from pipesim.scenario.units import format_seconds
 IDLE, MOSTLY_IDLE, MIXED = ".", ":", "#"
 _LETTERS = np.array([look.letter for look in LOOKS.values()])
 _SAMPLES_PER_COLUMN = 15
-_NARROWEST, _WIDEST = 20, 160
+NARROWEST, WIDEST = 20, 160
 
 
 def strip(spans: Spans, width: int) -> Iterator[Text]:
     estimate = spans.estimate
     labels, figures = _margins(spans)
-    columns = min(max(width - len(labels[0]) - len(figures[0]), _NARROWEST), _WIDEST)
-    ruler = "|" + f" {format_seconds(estimate.step_time_s)} ".center(columns - 2, "-") + "|"
-    yield Text(labels[0] + ruler + figures[0], style="dim")
+    columns = min(max(width - len(labels[0]) - len(figures[0]), NARROWEST), WIDEST)
+    yield Text(labels[0] + ruler(estimate.step_time_s, columns) + figures[0], style="dim")
     cells = _cells(spans, columns)
     colours = {look.letter: look.terminal_colour for look in LOOKS.values()} | {IDLE: "dim"}
     for label, letters, figure in zip(labels[1:], cells, figures[1:], strict=True):
         yield Text.assemble(label, *((c, colours.get(c.upper(), "")) for c in letters), figure)
     yield from (Text(line, style="dim") for line in _legend("".join(cells), width))
+
+
+def ruler(time_s: float, columns: int) -> str:
+    return "|" + f" {format_seconds(time_s)} ".center(columns - 2, "-") + "|"
 
 
 def _margins(spans: Spans) -> tuple[list[str], list[str]]:

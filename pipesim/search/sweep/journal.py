@@ -20,7 +20,7 @@ from typing import Any, Protocol
 from pipesim.errors import ScenarioError
 from pipesim.files import replacing, split_rows
 from pipesim.results import plain
-from pipesim.search.results import Row
+from pipesim.search.results import SERVING_FIGURES, Row
 from pipesim.search.sweep.grid import Grid
 from pipesim.search.sweep.row_ids import ID_PATTERN
 
@@ -59,12 +59,13 @@ class _JsonLines:
 class _Csv:
     start = r"\d+(,|$)"
 
-    def __init__(self, keys: Iterable[str]):
-        self._columns = ["index", *keys, *_FINDINGS, "id"]
+    def __init__(self, keys: Iterable[str], serves: bool):
+        self._findings = [name for name in _FINDINGS if serves or name not in SERVING_FIGURES]
+        self._columns = ["index", *keys, *self._findings, "id"]
         self.header = self._line(self._columns)
 
     def write(self, row: Row, row_id: str) -> str:
-        findings = (getattr(row, name) for name in _FINDINGS)
+        findings = (getattr(row, name) for name in self._findings)
         return self._line([row.index, *row.point.values(), *findings, row_id])
 
     def read(self, text: str) -> Iterator[dict[str, Any] | None]:
@@ -84,6 +85,7 @@ class _Csv:
 
     @staticmethod
     def _record(cells: dict[str, str]) -> dict[str, Any]:
+        cells = dict.fromkeys(SERVING_FIGURES, "") | cells
         texts = {name: cells[name].removeprefix("'") or None for name in (*_TEXT_FINDINGS, "id")}
         return texts | {n: json.loads(cells[n] or "null") for n in _FINDINGS if n not in texts}
 
@@ -102,7 +104,8 @@ class _Csv:
 
 class Journal:
     def __init__(self, path: Path, grid: Grid, ids: Sequence[str]):
-        formats: dict[str, _Format] = {".csv": _Csv(grid.axes), ".jsonl": _JsonLines()}
+        serves = any(key.startswith("serving") for key in (*grid.base, *grid.axes))
+        formats: dict[str, _Format] = {".csv": _Csv(grid.axes, serves), ".jsonl": _JsonLines()}
         if path.suffix.lower() not in formats:
             raise ScenarioError(f"cannot tell the format of {path}. End it in .csv or .jsonl.")
         self._path, self._grid, self._ids = path, grid, ids

@@ -12,13 +12,12 @@ from pipesim.parity.result import Parity
 from pipesim.progress import Progress
 from pipesim.scenario import Scenario
 from pipesim.scenario.training import Training
-from pipesim.search.prepare import prepare
-from pipesim.search.results import Row, Sweep
+from pipesim.search.prepare import estimated, prepare
+from pipesim.search.results import SERVING_FIGURES, Row, Sweep
 from pipesim.search.sweep.grid import Axes, Grid, scenario_at
 from pipesim.search.sweep.journal import Journal
 from pipesim.search.sweep.row_ids import row_ids
 from pipesim.search.workers import Workers
-from pipesim.simulation import estimate as estimating
 from pipesim.simulation.setup import Setup
 
 _FIGURES = (
@@ -77,7 +76,7 @@ def _run_point(
         if dtype and scenario.training and not FORMATS[dtype].needs_loss_scale:
             scenario = scenario.model_copy(update={"training": _unscaled(scenario.training)})
         setup = prepare(scenario)
-        estimate = estimating.estimate(setup)
+        estimate = estimated(setup)
         parity = _verified(setup) if verifies and setup.graph else None
     except Exception as error:  # whatever one point does, the others still get their rows
         is_foreseen = isinstance(error, ScenarioError | DeadlockError)
@@ -90,6 +89,7 @@ def _run_point(
         step_time_low_s=low_s,
         step_time_high_s=high_s,
         **{name: getattr(estimate, name) for name in _FIGURES},
+        **{name: getattr(estimate.serving, name, None) for name in SERVING_FIGURES},
         parity=None if parity is None else parity.verdict,
         cause=None if parity is None else parity.cause,
         ok=all(each.holds for each in judge(scenario.expect, estimate, parity)),
