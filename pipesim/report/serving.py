@@ -122,12 +122,12 @@ def batch_records(result: Served) -> list[dict[str, Any]]:
     return [each._asdict() for each in spans_of(result, MOST_LISTED_BATCHES)]
 
 
-def spans_of(result: Served, most_batches: int) -> list[timeline.Span]:
+def spans_of(result: Served, most_batches: int) -> list[timeline.BatchSpan]:
     history = result.history
     return timeline.spans(result.deployment, history, most_batches) if history else []
 
 
-def shown_part(result: Served, spans: list[timeline.Span]) -> str:
+def shown_part(result: Served, spans: list[timeline.BatchSpan]) -> str:
     shown, batches = spans[-1].batch + 1, result.serving.batches
     if shown >= batches:
         return f"all {count(batches, 'batch', 'batches')}"

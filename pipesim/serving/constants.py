@@ -10,7 +10,7 @@ from pipesim.hardware.device import Device
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 
 
-class Constants(NamedTuple):
+class ServingConstants(NamedTuple):
     """The defaults are what the fit starts from, and is drawn back to."""
 
     start_share: float = 0.7

@@ -11,7 +11,7 @@ from pipesim.job import Job
 from pipesim.model.graph import Body, Layer
 from pipesim.partition.stages import Partition
 from pipesim.scenario.serving import Serving
-from pipesim.serving.constants import Constants
+from pipesim.serving.constants import ServingConstants
 from pipesim.serving.kernels import LayerKernels
 from pipesim.serving.scheduler import Pool, Scheduler
 from pipesim.serving.server import Server
@@ -134,7 +134,9 @@ class Deployment:
                 factor = costs.factors.get(layer.name, (1.0, 1.0))[0]
                 stages[-1][self.kernels[layer.name]] += factor * slow.get(rank, 1.0)
         head = self.kernels[costs.graph.outputs[0]]
-        constants = [Constants.of(self.job.engine.name, d, table) for d in costs.cluster.devices]
+        constants = [
+            ServingConstants.of(self.job.engine.name, d, table) for d in costs.cluster.devices
+        ]
         return BatchTimes(costs, stages, (head, stages[-1].pop(head)), constants)
 
     def server(

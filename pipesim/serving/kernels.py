@@ -145,7 +145,9 @@ class LayerKernels:
 
     def _specs(self, tokens: int) -> Mapping[str, Spec]:
         body = self.layer.body
-        inputs = tuple([each.reshaped(1, tokens, *each.shape[2:]) for each in self._inputs])
+        # Outside the blocks each token is a sample, since a model may have learned few positions.
+        batch = (1, tokens) if self.layer.is_block else (tokens, 1)
+        inputs = tuple([each.reshaped(*batch, *each.shape[2:]) for each in self._inputs])
         if not (router := router_of(body)):
             return body.specs(inputs)
         specs = dict(zip(body.inputs, inputs, strict=True))

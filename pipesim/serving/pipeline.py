@@ -30,7 +30,7 @@ class Flight:
         """The step after which its requests change, and the last that it may take for now."""
 
 
-class Pipeline:
+class StageQueues:
     def __init__(self, stages: int):
         self.free_s = [0.0] * stages
         """When each stage is done with all that it has been given."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pipesim.serving.deployment import Deployment
 from pipesim.serving.pipeline import Flight
-from pipesim.serving.scheduler import Pool, Slot
+from pipesim.serving.scheduler import BatchSlot, Pool
 from pipesim.serving.workload import Workload
 from pipesim.simulation.setup import Setup
 
@@ -40,7 +40,7 @@ def batches(
     unanswered: set[int] = set()
     preemptions = 0
 
-    def write_out(slot: Slot, flight: Flight) -> None:
+    def write_out(slot: BatchSlot, flight: Flight) -> None:
         nonlocal preemptions
         decodes = [(each, slot.cached(each) - 1, 1) for *_, each in slot.due if slot.decodes]
         pieces = [

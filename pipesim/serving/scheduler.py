@@ -69,7 +69,7 @@ Chunk = tuple[Request, int, int]
 """A part of a prompt: its request, how many tokens precede it, and how many it has."""
 
 
-class Slot:
+class BatchSlot:
     """The requests that decode together, and the batch that they are in."""
 
     def __init__(self, block_tokens: int):
@@ -102,7 +102,7 @@ class Scheduler:
     def __init__(self, rules: Rules, pool: Pool, stages: int, tokens: int, requests: int):
         """`tokens` and `requests` are the engine's limits. Each request must fit the pool alone."""
         self.rules, self.pool, self.budget = rules, pool, tokens
-        self.slots = [Slot(pool.block_tokens) for _ in range(stages)]
+        self.slots = [BatchSlot(pool.block_tokens) for _ in range(stages)]
         self.slot_limit = (
             max(1, requests // stages) if rules.request_limit == "divided" else requests
         )
@@ -129,7 +129,7 @@ class Scheduler:
             self._refusals = 0
         self.waiting.extend(requests)
 
-    def fill(self, slot: Slot) -> None:
+    def fill(self, slot: BatchSlot) -> None:
         """Make the slot's next batch, which may be empty. Its last one must be back."""
         slot.chunks = []
         slot.decodes = slot.tokens = slot.samples = 0
@@ -142,7 +142,7 @@ class Scheduler:
             if slot.size and not slot.chunks:
                 self._decode(slot)
 
-    def collect(self, slot: Slot, now_s: float) -> int:
+    def collect(self, slot: BatchSlot, now_s: float) -> int:
         """Take in the tokens of the slot's batch. Returns how many requests that ended."""
         running, due = self.running, slot.due
         while due and due[0][0] <= slot.steps:
@@ -161,7 +161,7 @@ class Scheduler:
         each_page = sum([sum(slot.growth) for slot in self.slots]) if self.grows else 0
         return self.free_blocks // each_page * self.pool.block_tokens if each_page else 2**62
 
-    def advance(self, slot: Slot, steps: int) -> None:
+    def advance(self, slot: BatchSlot, steps: int) -> None:
         """Book so many decode steps of all the slot's requests."""
         if self.grows:
             self.free_blocks -= slot.blocks_over(steps)
@@ -169,7 +169,7 @@ class Scheduler:
         slot.keys += steps * slot.size
         slot.local_keys += steps * slot.widening
 
-    def _decode(self, slot: Slot) -> bool:
+    def _decode(self, slot: BatchSlot) -> bool:
         """Returns whether it had to preempt."""
         preemptions = len(self.preempted)
         while slot.growth[slot.steps % self.pool.block_tokens] > self.free_blocks:
@@ -178,7 +178,7 @@ class Scheduler:
         slot.decodes = slot.tokens = slot.samples = slot.size
         return len(self.preempted) > preemptions
 
-    def _prefill(self, slot: Slot) -> None:
+    def _prefill(self, slot: BatchSlot) -> None:
         """Fill what is left of the budget with prompts, first come first served."""
         holder = self if self.rules.chunks_follow else slot
         self._refusals += 1
@@ -212,7 +212,7 @@ class Scheduler:
         request.admission, request.reserved = self.admissions, reserved
         return self.waiting.popleft()
 
-    def _preempt(self, slot: Slot) -> None:
+    def _preempt(self, slot: BatchSlot) -> None:
         """One of the slot's requests loses its blocks, and will recompute all that it had."""
         if self.rules.victim == "least output":
             entry = min(slot.due, key=lambda e: (slot.cached(e[2]) - e[2].prompt, -e[2].prompt))
@@ -231,7 +231,7 @@ class Scheduler:
         self.running -= 1
         self._refusals = 0
 
-    def _go_on(self, slot: Slot, request: Request, now_s: float) -> None:
+    def _go_on(self, slot: BatchSlot, request: Request, now_s: float) -> None:
         """A request that has just got a token ends, or joins the slot's sums."""
         cached, pool, until = request.cached, self.pool, request.final
         if cached == until:
@@ -250,7 +250,7 @@ class Scheduler:
         slot.growth[(slot.steps - cached) % pool.block_tokens] += request.growth
         heappush(slot.due, (slot.steps + until - cached, request.index, request))
 
-    def _join_window(self, slot: Slot, request: Request) -> int:
+    def _join_window(self, slot: BatchSlot, request: Request) -> int:
         """Returns the length at which the request's part in the window's sums next changes."""
         cached, pool = request.cached, self.pool
         inside = cached % pool.window if pool.is_chunked else cached
@@ -264,7 +264,7 @@ class Scheduler:
             return min(until, filled)
         return until
 
-    def _leave(self, slot: Slot, request: Request) -> None:
+    def _leave(self, slot: BatchSlot, request: Request) -> None:
         steps = slot.steps - request.joined
         request.cached += steps
         slot.size -= 1

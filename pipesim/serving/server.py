@@ -11,8 +11,8 @@ from typing import Protocol
 
 import simpy
 
-from pipesim.serving.pipeline import Flight, Leg, Pipeline
-from pipesim.serving.scheduler import Request, Scheduler, Slot
+from pipesim.serving.pipeline import Flight, Leg, StageQueues
+from pipesim.serving.scheduler import BatchSlot, Request, Scheduler
 from pipesim.serving.workload import Workload
 
 Process = Generator[simpy.Event, None, None]
@@ -22,17 +22,17 @@ class Times(Protocol):
     frontend_s: float
     """From a client to the scheduler."""
 
-    def legs(self, slot: Slot) -> tuple[list[Leg], int]:
+    def legs(self, slot: BatchSlot) -> tuple[list[Leg], int]:
         """Of the slot's batch, and for how many further steps they hold."""
 
 
 class Server:
     def __init__(self, scheduler: Scheduler, times: Times, workload: Workload):
         self.scheduler, self.times, self.workload = scheduler, times, workload
-        self.env, self.pipeline = simpy.Environment(), Pipeline(len(scheduler.slots))
+        self.env, self.pipeline = simpy.Environment(), StageQueues(len(scheduler.slots))
         self.requests: list[Request] = []
         """Those that have been sent."""
-        self.watcher: Callable[[Slot, Flight], None] | None = None
+        self.watcher: Callable[[BatchSlot, Flight], None] | None = None
         """Sees each batch as it sets out. While there is one, every step goes by the scheduler."""
         self.unanswered = len(workload.prompt_tokens)
         self.landings = 0

@@ -8,13 +8,13 @@ from pipesim.ops.tensors import Array
 from pipesim.serving.deployment import Deployment
 from pipesim.serving.history import History
 from pipesim.serving.pipeline import Flight
-from pipesim.serving.scheduler import Slot
+from pipesim.serving.scheduler import BatchSlot
 
 KINDS = ("prefill", "mixed", "decode")
 _FEW_BATCHES = 500
 
 
-class Span(NamedTuple):
+class BatchSpan(NamedTuple):
     """One batch on one stage."""
 
     batch: int
@@ -31,9 +31,9 @@ class Span(NamedTuple):
         return KINDS[bool(self.decodes) + (not self.prompt_tokens)]
 
 
-def spans(deployment: Deployment, history: History, most_batches: int) -> list[Span]:
+def spans(deployment: Deployment, history: History, most_batches: int) -> list[BatchSpan]:
     """Of every batch or, if there are more, of so many from the middle. Simulates the run again."""
-    server, found = deployment.server(), list[Span]()
+    server, found = deployment.server(), list[BatchSpan]()
     stages, flights = deployment.partition.devices, history.flights
     if (skipped := (history.batches - most_batches) // 2) > 0:
         index = flights.steps.cumsum().searchsorted(skipped)
@@ -41,11 +41,11 @@ def spans(deployment: Deployment, history: History, most_batches: int) -> list[S
         start_s, end_s = flights.start_s[index], flights.end_s[index]
         server.env.run(until=float(end_s - after * (end_s - start_s)))
 
-    def record(slot: Slot, flight: Flight) -> None:
+    def record(slot: BatchSlot, flight: Flight) -> None:
         batch = len(found) // stages, server.scheduler.slots.index(slot)
         for (stage, time_s, *_), end_s in zip(flight.legs, server.pipeline.free_s, strict=True):
             sizes = slot.tokens - slot.decodes, slot.decodes
-            found.append(Span(*batch, stage, end_s - time_s, end_s, *sizes))
+            found.append(BatchSpan(*batch, stage, end_s - time_s, end_s, *sizes))
 
     server.watcher = record
     while server.unanswered and len(found) < most_batches * stages:
@@ -81,7 +81,7 @@ def _spread(starts_s: Array, ends_s: Array, amounts: Array, edges_s: Array) -> A
     return means
 
 
-class Load(NamedTuple):
+class Occupancy(NamedTuple):
     """The scheduler's state over the run."""
 
     time_s: Array
@@ -90,7 +90,7 @@ class Load(NamedTuple):
     cache_share: Array
 
 
-def load(history: History, most_points: int) -> Load:
+def load(history: History, most_points: int) -> Occupancy:
     """At the start and the end of each flight. Past so many, each stretch keeps its highest."""
     flights = history.flights
     times_s = np.concatenate([flights.start_s, flights.end_s])
@@ -102,4 +102,6 @@ def load(history: History, most_points: int) -> Load:
     if len(order) > most_points:
         stretch = (times_s[order] * most_points / history.duration_s).astype(int)
         firsts = np.unique(stretch, return_index=True)[1]
-    return Load(times_s[order][firsts], *(np.maximum.reduceat(each, firsts) for each in columns))
+    return Occupancy(
+        times_s[order][firsts], *(np.maximum.reduceat(each, firsts) for each in columns)
+    )

@@ -13,10 +13,10 @@ from pipesim.formats import QUANTIZED_BYTES
 from pipesim.hardware.device import Device
 from pipesim.hardware.kernels import TENSOR_KINDS, kernel_s, throttled
 from pipesim.ops.base import Kernel
-from pipesim.serving.constants import Constants
+from pipesim.serving.constants import ServingConstants
 from pipesim.serving.kernels import LayerKernels
 from pipesim.serving.pipeline import Leg
-from pipesim.serving.scheduler import Slot
+from pipesim.serving.scheduler import BatchSlot
 
 _SIZES = (1, 4, 8, 16, 32, 64, 128, 192, 256, 384, *(2**n for n in range(9, 33)))
 _MANY_KEYS = 2**30
@@ -42,7 +42,7 @@ def interpolated(function: Callable[[int], float]) -> Callable[[int], float]:
 class KernelTimer:
     """The kernel model of one kind of rank, as an engine's kernels meet it."""
 
-    def __init__(self, costs: LayerCosts, rank: int, constants: Constants):
+    def __init__(self, costs: LayerCosts, rank: int, constants: ServingConstants):
         device, ring = costs.ranks[rank].device, costs.ranks[rank].rings["tp"]
         start_s = device.tuning.kernel_s * constants.start_share
         self._device = device.tuned({"kernel_s": start_s})
@@ -98,10 +98,10 @@ class KernelTimer:
         return self.each_s([layer.for_prompts(count, length)])[0] / scores
 
 
-class StageTimes:
+class StageParts:
     """The parts of one stage's time."""
 
-    def __init__(self, layers: Layers, timer: KernelTimer, constants: Constants):
+    def __init__(self, layers: Layers, timer: KernelTimer, constants: ServingConstants):
         self.layers, self.timer = layers, timer
         self._attending = {layer: count for layer, count in layers.items() if layer.attention}
         self.key_s, self.local_key_s = (
@@ -134,7 +134,7 @@ class BatchTimes:
         costs: LayerCosts,
         layers: Iterable[Layers],
         head: tuple[LayerKernels, float],
-        constants: Sequence[Constants],
+        constants: Sequence[ServingConstants],
     ):
         """`layers` and `constants` are by stage. `head` is the layer and how many it counts as."""
         job, timers = costs.job, dict[object, KernelTimer]()
@@ -142,7 +142,7 @@ class BatchTimes:
         for rank, own in enumerate(layers):
             if costs.ranks[rank] not in timers:
                 timers[costs.ranks[rank]] = KernelTimer(costs, rank, constants[rank])
-            self.stages.append(StageTimes(own, timers[costs.ranks[rank]], constants[rank]))
+            self.stages.append(StageParts(own, timers[costs.ranks[rank]], constants[rank]))
         self._costs, (self.head, self.heads), host = costs, head, constants[-1]
         self.frontend_s = host.frontend_s
         exposed = 1.0 if self.stages[1:] else min(host.exposed_share, 1.0)
@@ -169,7 +169,7 @@ class BatchTimes:
     def host_s(self, requests: float, steps: float = 1) -> float:
         return steps * self._step_s + requests * self._request_s
 
-    def legs(self, slot: Slot) -> tuple[list[Leg], int]:
+    def legs(self, slot: BatchSlot) -> tuple[list[Leg], int]:
         """Of the slot's batch, and for how many further steps they hold."""
         decodes, widening = slot.decodes, slot.widening
         # The slot's sums are already those of its next step.
@@ -191,7 +191,7 @@ class BatchTimes:
         legs[-1] = stage, own_s + (slot.samples and self.head_s(slot.samples)), slope_s, hop_s
         return legs, repeats
 
-    def _launch_by_hand(self, legs: list[Leg], slot: Slot) -> int:
+    def _launch_by_hand(self, legs: list[Leg], slot: BatchSlot) -> int:
         """Add the prompts. Without a CUDA graph, a stage is no faster than its host's launches."""
         chunks_s = [self._by_chunk(start, count) for _, start, count in slot.chunks]
         repeats = _FOR_EVER

@@ -11,7 +11,7 @@ import pipesim
 from pipesim.search.prepare import prepare
 from pipesim.serving.deployment import Deployment
 from pipesim.serving.history import History
-from pipesim.serving.pipeline import Flight, Pipeline
+from pipesim.serving.pipeline import Flight, StageQueues
 from pipesim.serving.replay import batches
 from pipesim.serving.scheduler import Pool
 from pipesim.serving.workload import Workload
@@ -140,7 +140,7 @@ def test_a_leap_ends_where_single_steps_do(seed):
     ]
     ends = []
     for leaps in (True, False):
-        pipeline, flights = Pipeline(stages), [Flight(each, 0.0, 400) for each in legs]
+        pipeline, flights = StageQueues(stages), [Flight(each, 0.0, 400) for each in legs]
         pipeline.send(flights)
         pipeline.circulate(flights, until_s) if leaps else pipeline.send(flights * 401, until_s)
         ends.append([*pipeline.free_s, *(x for each in flights for x in (each.back_s, each.step))])
@@ -148,12 +148,12 @@ def test_a_leap_ends_where_single_steps_do(seed):
 
 
 def test_a_long_run_of_steps_is_not_taken_one_by_one(monkeypatch):
-    taken, send = [], Pipeline.send
+    taken, send = [], StageQueues.send
 
     def counting(self, flights, *until_s):
         return send(self, (taken.append(1) or each for each in flights), *until_s)
 
-    monkeypatch.setattr(Pipeline, "send", counting)
+    monkeypatch.setattr(StageQueues, "send", counting)
     lengths = {"serving__output_tokens": 50_000, "serving__prompt_tokens": 8000}
     result = pipesim.estimate(served_8b(parallel__pipeline=2, serving__requests=4, **lengths))
     assert result.serving.batches > 99_000

@@ -20,18 +20,18 @@ from pipesim.calibration.fitting import Prior, Problem, Response, rounded
 from pipesim.ops.tensors import Array
 from pipesim.scenario.loading import load
 from pipesim.serving.accuracy import traits
-from pipesim.serving.constants import FITTED_FILE, Constants, fitted
+from pipesim.serving.constants import FITTED_FILE, ServingConstants, fitted
 from pipesim.serving.deployment import Deployment
 from pipesim.serving.history import History
 from pipesim.serving.resolve import lay_out_serving
-from pipesim.serving.scheduler import Request, Slot
+from pipesim.serving.scheduler import BatchSlot, Request
 from pipesim.serving.timing import BatchTimes
 from tools.fitting.measured import FOLDER, _rows, grouped
 from tools.fitting.tables import Table, merged
 
 THROUGHPUT, TPOT, TTFT = FIGURES = ("output_tokens_per_s", "tpot_s", "ttft_s")
 
-_USUAL = Constants()
+_USUAL = ServingConstants()
 _HOST = {"step_s": 0.5, "request_s": 0.5, "launch_s": 0.4, "frontend_s": 0.5}
 _SHARED = {
     "start_share": Prior(_USUAL.start_share, 0.3),
@@ -59,7 +59,7 @@ _TYPICAL_BATCHES = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class ServingRun:
     source: str
     name: str
     stated: dict[str, Any]
@@ -77,7 +77,7 @@ class Run:
         return repr([(key, self.stated[key]) for key in keys])
 
 
-def read_runs() -> list[Run]:
+def read_runs() -> list[ServingRun]:
     """The first token's time depends on a request count that only InferenceMAX states."""
     configs = {row.pop("model"): row for row in _rows(FOLDER / "serving" / "models.csv")}
     runs = []
@@ -87,7 +87,7 @@ def read_runs() -> list[Run]:
         stated["model.huggingface"] = configs[row["model"]]
         knows_ttft = row["source"] == "inferencemax" or row.get("serving.concurrency") == 1
         measured = {key: row[key] for key in FIGURES[: 2 + knows_ttft] if key in row}
-        runs.append(Run(row["source"], name, stated, measured))
+        runs.append(ServingRun(row["source"], name, stated, measured))
     return runs
 
 
@@ -97,7 +97,7 @@ class Outcome:
     The guess keeps the batches as they were, and times a few typical ones again.
     """
 
-    def __init__(self, run: Run, times: BatchTimes):
+    def __init__(self, run: ServingRun, times: BatchTimes):
         self.run, self._times = run, times
         history = History.of(run.deployment.server(times=times))
         each_token_s = 1 / history.output_tokens_per_s
@@ -121,7 +121,7 @@ class Outcome:
         return np.array([max(leg[1] for leg in each) for each in legs])
 
 
-def _typical(history: History, figure: str) -> Iterator[Slot]:
+def _typical(history: History, figure: str) -> Iterator[BatchSlot]:
     """Batches that stand for equal parts of the time that makes up the figure."""
     flights, prompt = history.flights, int(history.prompt_tokens.mean())
     shares = {
@@ -134,7 +134,7 @@ def _typical(history: History, figure: str) -> Iterator[Slot]:
     weights = ((flights.end_s - flights.start_s) * shares)[order].cumsum()
     cuts = np.linspace(0, weights[-1], 2 * _TYPICAL_BATCHES + 1)[1::2]
     for index in order[weights.searchsorted(cuts)]:
-        slot = Slot(1)
+        slot = BatchSlot(1)
         slot.tokens, slot.decodes, slot.samples, slot.keys = (
             int(column[index]) for column in flights[1:5]
         )
@@ -145,13 +145,13 @@ def _typical(history: History, figure: str) -> Iterator[Slot]:
         yield slot
 
 
-def _timed(runs: Sequence[Run], table: Table) -> list[BatchTimes]:
+def _timed(runs: Sequence[ServingRun], table: Table) -> list[BatchTimes]:
     examples = {run.layout: run for run in runs}
     by_layout = {layout: run.deployment.timed(table) for layout, run in examples.items()}
     return [by_layout[run.layout] for run in runs]
 
 
-def simulated(runs: Sequence[Run], table: Table) -> list[Outcome]:
+def simulated(runs: Sequence[ServingRun], table: Table) -> list[Outcome]:
     return list(map(Outcome, runs, _timed(runs, table)))
 
 
@@ -160,7 +160,7 @@ def _table(values: Array) -> Table:
     return merged(*({owner: {name: rounded(value)}} for (owner, name), value in pairs))
 
 
-def fitter(runs: Sequence[Run], start: Table) -> Callable[[str | None], Table]:
+def fitter(runs: Sequence[ServingRun], start: Table) -> Callable[[str | None], Table]:
     """From a source to leave out, or None, to the constants that the others give."""
     outcomes, priors = simulated(runs, start), list(_PRIORS.values())
     values = np.array([start.get(o, {}).get(name, p.value) for (o, name), p in _PRIORS.items()])
@@ -180,7 +180,7 @@ def fitter(runs: Sequence[Run], start: Table) -> Callable[[str | None], Table]:
     return table
 
 
-TARGETS: dict[str, tuple[str, Callable[[Run], bool]]] = {
+TARGETS: dict[str, tuple[str, Callable[[ServingRun], bool]]] = {
     "tokens a second, one stage": (THROUGHPUT, lambda run: run.stated["parallel.pipeline"] == 1),
     "tokens a second, two stages": (THROUGHPUT, lambda run: run.stated["parallel.pipeline"] > 1),
     "time for each token": (TPOT, lambda run: True),
