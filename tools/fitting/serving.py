@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.calibration.fitting import Prior, Problem, Response, rounded
+from pipesim.calibration.fitting import Prior, FitProblem, Response, rounded
 from pipesim.ops.tensors import Array
 from pipesim.scenario.loading import load
 from pipesim.serving.accuracy import traits
@@ -175,7 +175,7 @@ def fitter(runs: Sequence[ServingRun], start: Table) -> Callable[[str | None], T
 
     def table(without: str | None) -> Table:
         weights = np.array([(run.source != without) / _SCATTER[name] for run, name, _ in rows])
-        return _table(Problem(priors, measured_s, weights).best(response))
+        return _table(FitProblem(priors, measured_s, weights).best(response))
 
     return table
 
