@@ -1,7 +1,5 @@
 """Architectures that have no family, from their default configs."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
@@ -67,22 +65,20 @@ def test_an_unknown_type_is_refused_with_the_nearest():
 
 
 @pytest.mark.hub
-def test_pretrained_t5_trains_as_in_transformers_and_its_tie_is_named(kit, tmp_path, request):
+def test_pretrained_t5_trains_as_in_transformers_and_its_tie_is_named(kit, tmp_path):
+    """In fp64, since one ReLU's input in the third step is zero within fp32's rounding."""
     import transformers
 
-    # Three fp32 steps magnify the order of sums, which follows the number of threads.
-    request.addfinalizer(partial(kit.torch.set_num_threads, kit.torch.get_num_threads()))
-    kit.torch.set_num_threads(1)
     name, data = "google-t5/t5-small", kit.token_rows("input_ids", "decoder_input_ids", "target")
     job = scenario(name, training={"optimizer": "sgd", "lr": 0.01, "steps": 3})
-    job["model"] = {"huggingface": name, "weights": "pretrained", "dropout": 0}
+    job["model"] = {"huggingface": name, "weights": "pretrained", "dropout": 0, "dtype": "fp64"}
     job["batch"] = kit.saved(tmp_path, data) | {"seq": 6, "micro_batch_size": 1}
     job["parallel"] = {"pipeline": 3}
     outcome = pipesim.run(job)
     (tie,) = outcome.estimate.ties
     assert (tie.weight, list(tie.devices)) == ("shared.weight", [0, 1, 2])
     assert outcome.parity.verdict == "pass", outcome.parity.message
-    own = transformers.T5ForConditionalGeneration.from_pretrained(name)
+    own = transformers.T5ForConditionalGeneration.from_pretrained(name).double()
     losses, weights = kit.train(own, data, 3, 4, 0.01, lambda result: result.logits)
     np.testing.assert_allclose(outcome.parity.losses, losses, rtol=1e-4)
     for each, wanted in weights.items():
