@@ -1,7 +1,7 @@
 """SGLang's server."""
 
 from bisect import bisect
-from typing import Any
+from typing import Any, ClassVar
 
 from pipesim.frameworks.serving_engine import GIB, Rules, ServingEngine, with_extra_blocks
 from pipesim.hardware.device import Device
@@ -16,6 +16,12 @@ _GRAPH_REQUESTS = ((8, 8), (24, 80), (32, 160), (256, 512), (512, 512))
 
 class Sglang(ServingEngine):
     title = "SGLang"
+    fixes: ClassVar = {
+        "tie-init-differs": "In `load_weights`, on `pp_group.is_last_rank`, load "
+        "`model.embed_tokens.weight` into `lm_head.weight` before skipping other ranks' layers.",
+        "transfer-corrupted": "Wait on `send_proxy_work`, with `_pp_commit_comm_work`, before "
+        "launching the stage's next batch.",
+    }
     rules = Rules(
         block_tokens=1,
         reserved_output=4096,  # in full, as when every request runs to its stated length

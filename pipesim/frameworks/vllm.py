@@ -1,6 +1,6 @@
 """vLLM 0.21, as `vllm serve` runs it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pipesim.frameworks.serving_engine import GIB, Rules, ServingEngine, with_extra_blocks
 from pipesim.hardware.device import Device
@@ -10,6 +10,12 @@ from pipesim.job import Job
 class Vllm(ServingEngine):
     title = "vLLM"
     graph_tokens = 512
+    fixes: ClassVar = {
+        "tie-init-differs": "Build and load `embed_tokens` on the last rank too, where "
+        "`config.tie_word_embeddings and get_pp_group().is_last_rank`, and tie `lm_head` to it.",
+        "transfer-corrupted": "In `Worker.execute_model`, wait on the handles that "
+        "`isend_tensor_dict` gave for the previous batch before the next forward pass.",
+    }
     rules = Rules(
         block_tokens=16,
         reserved_output=0,

@@ -89,6 +89,11 @@ FAULTS = (
 )
 HANGING_FAULTS = (Fault(Cause.UNKNOWN, "tie_order", "per-rank", _TWO_ORDERS),)
 """These end in a deadlock, not in a verdict, so `--strength` does not plant them."""
+_IN_SERVING = {
+    "tie_init": _ANY_COPIES,
+    "send_buffer": "two batches in flight at once, on several stages, and `overlap: true`",
+}
+"""The switches that can show in generation, and what each needs there."""
 _IN_INFERENCE_TOO = ("tie_init", "skip_tensors", "message_matching", "send_buffer")
 
 
@@ -193,9 +198,19 @@ def _shards_turn_uneven_later(setup: Setup) -> bool:
     )
 
 
+def _applies(job: Job, fault: Fault) -> bool:
+    return job.trains or fault.switch in (_IN_SERVING if job.serving else _IN_INFERENCE_TOO)
+
+
+def needed_in(job: Job, fault: Fault) -> str:
+    """What the job lacks, if the fault does not show in it."""
+    if not _applies(job, fault):
+        return f"`training`, and {fault.needs}"
+    return _IN_SERVING[fault.switch] if job.serving else fault.needs
+
+
 def _why_hidden(setup: Setup, fault: Fault) -> str:
-    can_show = setup.job.trains or fault.switch in _IN_INFERENCE_TOO
-    needs = fault.needs if can_show else f"`training`, and {fault.needs}"
+    needs = needed_in(setup.job, fault)
     return (
         f"`{fault.setting}` is wrong, but changed nothing in this run. To show, it takes {needs}."
     )
@@ -207,7 +222,7 @@ def applicable(setup: Setup) -> list[Fault]:
     return [
         fault
         for fault in FAULTS
-        if (setup.job.trains or fault.switch in _IN_INFERENCE_TOO)
+        if _applies(setup.job, fault)
         and (setup.partition.ties or not fault.cause.startswith("tie-"))
         and (
             bool(setup.graph and setup.graph.expert_weights)
@@ -221,9 +236,12 @@ def applicable(setup: Setup) -> list[Fault]:
     ]
 
 
-def planted(setup: Setup, fault: Fault) -> Setup:
-    """The same layout with this one fault, whichever others its runtime had."""
+def with_only(job: Job, fault: Fault) -> Job:
+    """The job with this one fault, whichever others its runtime had."""
     right = {each.switch: Runtime.model_fields[each.switch].default for each in FAULTS}
-    job = setup.job.changed(runtime=right | {fault.switch: fault.value})
-    layout = replace(setup.layout, job=job)
+    return job.changed(runtime=right | {fault.switch: fault.value})
+
+
+def planted(setup: Setup, fault: Fault) -> Setup:
+    layout = replace(setup.layout, job=with_only(setup.job, fault))
     return replace(setup, layout=layout, program=layout.program_for(setup.schedule))

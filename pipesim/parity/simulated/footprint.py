@@ -10,6 +10,8 @@ from pipesim.numerics.optimizers import updates_only_touched_rows
 from pipesim.parallel.mesh import Mesh
 from pipesim.simulation.setup import Setup
 
+SMALL_PARAMETERS = 2e6
+"""Up to so many, fp64 costs next to nothing."""
 _ALWAYS_THERE_BYTES = 128 * 2**20
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 

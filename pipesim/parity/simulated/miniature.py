@@ -29,6 +29,9 @@ from pipesim.simulation.setup import Setup
 LARGEST = Footprint(flops=2e12, operator_calls=10**6, memory_bytes=4 * 2**30)
 """Past any of these, a model is shrunk. GPT-2 on 512 tokens is just inside."""
 
+SERVED_TOKENS = 16
+"""The longest request that the miniature of a serving scenario can take."""
+
 _EXPERT_DEGREES = ("expert", "expert_tensor")
 _MANY_PASSES = 1000
 _VOCAB = 61
@@ -42,7 +45,7 @@ def runnable(setup: Setup, shrink: bool = False) -> Setup:
     """The setup itself if it can be run, else its miniature. `shrink` prefers the miniature."""
     need = footprint(setup)
     fits = has_room(need.memory_bytes)
-    if (shrink or _is_large(need) or not fits) and (small := _shrunk(setup)):
+    if (shrink or is_large(need) or not fits) and (small := shrunk(setup)):
         small_need = footprint(small)
         if not fits or any(2 * less <= more for less, more in zip(small_need, need, strict=True)):
             setup, need, fits = small, small_need, has_room(small_need.memory_bytes)
@@ -65,6 +68,16 @@ def runnable(setup: Setup, shrink: bool = False) -> Setup:
 
 
 def describe(original: Setup, small: Setup) -> str:
+    data = "random data"
+    if padding := small.job.batch.padding:
+        data += f" with {padding:.0%} padding"
+    return (
+        f"Verified on a miniature ({sizes_of(original, small)}, {data}) with the same stages, "
+        "placement, schedule and ties."
+    )
+
+
+def sizes_of(original: Setup, small: Setup) -> str:
     assert original.graph
     assert small.graph
     sizes = f"{small.graph.parameters:,} parameters for {original.graph.parameters:,}"
@@ -76,30 +89,25 @@ def describe(original: Setup, small: Setup) -> str:
         sizes += f", {small.job.parallel.expert} expert ranks for {expert}"
     if (context := original.job.parallel.context) > small.job.parallel.context:
         sizes += f", {small.job.parallel.context} context ranks for {context}"
-    data = "random data"
-    if padding := small.job.batch.padding:
-        data += f" with {padding:.0%} padding"
-    return (
-        f"Verified on a miniature ({sizes}, {data}) with the same stages, placement, "
-        "schedule and ties."
-    )
+    return sizes
 
 
-def _is_large(need: Footprint) -> bool:
+def is_large(need: Footprint) -> bool:
     return any(each > largest for each, largest in zip(need, LARGEST, strict=True))
 
 
-def _shrunk(setup: Setup) -> Setup | None:
+def shrunk(setup: Setup) -> Setup | None:
     graph, partition = setup.graph, setup.partition
     assert graph
     if graph.stored or setup.job.model.module is not None:
         return None
     job = small_steps.shortened_like(setup.job, _small_job(setup, graph))
     try:
-        small = build_graph(job.scenario)
+        small = build_graph(job.stated if job.serving else job.scenario)
     except ScenarioError:  # explicit sizes that depend on each other, as in a concatenation
         return None
-    job, small = small_steps.masked_like(Feed(setup.job, graph, _FP32), job, small)
+    if not job.serving:
+        job, small = small_steps.masked_like(Feed(setup.job, graph, _FP32), job, small)
     if graph.traced:  # it keeps its depth
         job = small_steps.with_small_resume(job, small)
         small_partition = cut(small, traced.same_stages(partition, small), partition.placement)
@@ -134,6 +142,8 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
         if degrees["context"] > 1 or (job.training and job.training.resume):
             step = 4  # two runs for each of two context ranks
         batch["seq"] = seq = min(seq, -(-(job.batch.seq or 1) // step) * step)
+        if job.serving:
+            batch["seq"] = seq = SERVED_TOKENS
         changes = _small_sizes(sizes, setup, head_width) | {"positions": seq}
         model = {"transformer": sizes.model_copy(update=changes), "huggingface": None}
     elif graph.traced:
@@ -153,6 +163,8 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
 def _with_expert_degrees(degrees: dict[str, int], job: Job, is_long: bool) -> dict[str, int]:
     """With enough replicas to hold the experts: twice if the original does, in a short step."""
     small = degrees | {key: min(getattr(job.parallel, key), 2) for key in _EXPERT_DEGREES}
+    if job.serving:  # it has one replica, so its tensor ranks hold them
+        return small | {"tensor": max(small["tensor"], small["expert"] * small["expert_tensor"])}
     copies = 1 if is_long else min(Mesh.of(job.parallel).size("edp_shard"), 2)
     needed = copies * small["expert"] * small["expert_tensor"]
     zero_group = small["tensor"] * small["context"] * small.get("shard", small["data"])

@@ -11,13 +11,13 @@ from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.result import Parity, Planted
 from pipesim.parity.simulated import drift, faults, miniature, overflow, small_steps, traced
 from pipesim.parity.simulated.batch_norm import inherent_difference
-from pipesim.parity.simulated.footprint import footprint, has_room
+from pipesim.parity.simulated.footprint import SMALL_PARAMETERS, footprint, has_room
 from pipesim.parity.simulated.side_by_side import SideBySide
 from pipesim.progress import Progress, silent
 from pipesim.simulation.setup import Setup
 
 _FP32, _FP64 = np.dtype(np.float32), np.dtype(np.float64)
-_SMALL_FLOPS, _SMALL_PARAMETERS = 1e9, 2e6
+_SMALL_FLOPS = 1e9
 """Up to these, fp64 costs next to nothing."""
 _LONG_CALLS, _ONE_IN = 200_000, 32
 """Past that many calls, a miniature runs only one in so many micro-batches in 16 bits."""
@@ -31,19 +31,36 @@ def verify(
     if graph is None:
         message = "Profiled costs have no tensors to compare."
         return Parity(verdict=None, message=message, scenario=job.scenario)
-    subject = miniature.runnable(setup, shrink)
     # A run that goes wrong may well overflow. That is a finding, and NumPy need not warn of it.
     with np.errstate(all="ignore"):
-        result = _verify(subject, progress)
-        if result.verdict == "pass" and graph.dtype in NARROW_FORMATS:
-            _add_drift(result, subject, subject is not setup, progress)
-        result.strength = _strength(subject, progress) if strength else None
+        if job.serving:
+            from pipesim.parity.generation.verification import verify_generation
+
+            result = verify_generation(setup, progress, shrink, strength)
+        else:
+            result = _verify_steps(setup, progress, shrink, strength)
     if result.verdict == "pass":
         faults.doubt_pass(result, setup)
-    result.scenario, result.miniature = job.scenario, subject is not setup
+    result.scenario = job.scenario
+    result.warnings[:0] = setup.layout.warnings
+    if job.model.quantized:
+        result.notes.append(
+            f"`model.matmul_dtype: {job.model.quantized}` changes only time and memory. This check "
+            "runs every matmul unquantized, so it says nothing of that format's rounding or scales."
+        )
+    return result
+
+
+def _verify_steps(setup: Setup, progress: Progress, shrink: bool, strength: bool) -> Parity:
+    job, subject = setup.job, miniature.runnable(setup, shrink)
+    assert setup.graph
+    result = _verify(subject, progress)
+    result.miniature = subject is not setup
+    if result.verdict == "pass" and setup.graph.dtype in NARROW_FORMATS:
+        _add_drift(result, subject, result.miniature, progress)
+    result.strength = _strength(subject, progress) if strength else None
     if subject.graph and subject.graph.traced:
         traced.in_own_names(result, subject.graph)
-    result.warnings[:0] = setup.layout.warnings
     if job.model.recsys and result.outputs and not result.miniature:
         _add_error_against_fp32(result, job)
     if result.miniature:
@@ -101,7 +118,7 @@ def _add_drift(result: Parity, setup: Setup, is_miniature: bool, progress: Progr
 def _precision(setup: Setup) -> np.dtype[Any]:
     graph = setup.graph
     assert graph
-    is_small = graph.parameters <= _SMALL_PARAMETERS and footprint(setup).flops <= _SMALL_FLOPS
+    is_small = graph.parameters <= SMALL_PARAMETERS and footprint(setup).flops <= _SMALL_FLOPS
     can_widen = not (
         setup.job.model.onnx or graph.traced
     )  # an imported graph runs as its runtime would

@@ -1,0 +1,1 @@
+"""Generation with real tensors: the scheduler's batches, on devices that each keep a KV cache."""
