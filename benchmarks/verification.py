@@ -6,6 +6,7 @@ process    `pipesim verify pytorch_tie_trap` against a parity check through real
 pass       one GPT-2 training pass on 4 x 128 tokens in fp32, against transformers on the CPU
 memory     the peak of a whole GPT-2 verification with SGD, as a multiple of the weights
 miniature  the time and peak of `pipesim verify gpt3_175b`
+tokens     pretrained GPT-2's greedy tokens, verified over three stages, against `generate`
 """
 
 import argparse
@@ -13,6 +14,7 @@ import json
 import os
 import subprocess
 import sys
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from timeit import repeat
 
@@ -107,8 +109,36 @@ def miniature(arguments):
     print(f"verify gpt3_175b: {time_s:.1f} s, {peak_bytes / 1e9:.2f} GB (goal: 10 s, 2 GB)")
 
 
-# A child's peak counts what its parent held, so the part that loads models here comes last.
-PARTS = {"process": whole_process, "memory": memory, "miniature": miniature, "pass": training_pass}
+def greedy_tokens(arguments):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    import pipesim
+
+    name, prompts = "openai-community/gpt2", np.random.default_rng(0).integers(50_000, size=(8, 32))
+
+    def in_torch():
+        model, ids = AutoModelForCausalLM.from_pretrained(name), torch.from_numpy(prompts)
+        model.generation_config.eos_token_id = None
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=32)
+
+    with TemporaryDirectory() as folder:
+        np.save(path := f"{folder}/prompts.npy", prompts)
+        scenario = {
+            "model": {"huggingface": name, "weights": "pretrained"},
+            "batch": {"data": path},
+            "serving": {"output_tokens": 32},
+            "hardware": {"device": "h100-sxm"},
+            "parallel": {"pipeline": 3},
+        }
+        pair = (lambda: pipesim.verify(scenario), in_torch)
+        ours_s, theirs_s = (min(repeat(each, number=1, repeat=arguments.repeats)) for each in pair)
+    print(f"GPT-2, 8 x 32 tokens: verified in {ours_s:.2f} s, only generated in {theirs_s:.2f} s")
+
+
+# A child's peak counts what its parent held, so the parts that load models here come last.
+PARTS = {"process": whole_process, "memory": memory, "miniature": miniature}
+PARTS |= {"pass": training_pass, "tokens": greedy_tokens}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
