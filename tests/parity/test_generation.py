@@ -106,6 +106,11 @@ def test_a_large_model_is_verified_on_a_miniature():
     assert "every matmul unquantized" in result.notes[-1]
 
 
+def test_a_request_that_can_never_fit_is_said_so():
+    result = pipesim.verify(served(serving__memory_share=0.001))
+    assert "can never fit" in result.warnings[-1]
+
+
 def test_training_says_that_it_ran_unquantized_too():
     result = pipesim.verify(tiny_lm(model__dtype="bf16", model__matmul_dtype="fp8"))
     assert "every matmul unquantized" in result.notes[-1]

@@ -14,6 +14,7 @@ from pipesim.parity.result import Parity, Planted
 from pipesim.parity.simulated import faults
 from pipesim.parity.simulated.footprint import SMALL_PARAMETERS, footprint, has_room
 from pipesim.progress import Progress, silent
+from pipesim.serving.deployment import Deployment
 from pipesim.simulation.setup import Setup
 
 _FP32, _FP64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -27,6 +28,11 @@ def verify_generation(setup: Setup, progress: Progress, shrink: bool, strength: 
     if trial.shrinking:
         result.miniature = True
         result.notes.insert(0, trial.shrinking)
+    if not Deployment.of(setup.layout).fits:
+        result.warnings.append(
+            "The longest request can never fit in the KV cache, so the check was run with a larger "
+            "one. `pipesim estimate` says what is missing."
+        )
     if job.serving.kv_dtype in ("fp8", *NARROW_FORMATS) or job.dtype in NARROW_FORMATS:
         result.notes.append(
             f"The model is in {job.dtype} and its cache in {job.serving.kv_dtype}, but this check "
