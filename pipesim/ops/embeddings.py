@@ -52,7 +52,10 @@ class Embedding(Op):
 
 @dataclass(frozen=True)
 class Positions(Op):
-    """Adds a learned vector to each position. Operands: the input and the table."""
+    """Adds a learned vector to each position. Operands: the input and the table.
+
+    The input may be longer than the table, as a serving batch of several requests is.
+    """
 
     cache_position: int = 0
     """Of the first token in its sequence."""
@@ -63,8 +66,6 @@ class Positions(Op):
             x.is_float and len(x.shape) == 3 and x.shape[2] == table.shape[1],
             f"it needs [seq, {table.shape[1]}] values for each sample, but its input is {x}",
         )
-        end = self.cache_position + x.shape[1]
-        require(end <= table.shape[0], f"{x} is longer than its {table.shape[0]} positions")
         return x
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:

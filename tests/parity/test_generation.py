@@ -111,6 +111,11 @@ def test_a_request_that_can_never_fit_is_said_so():
     assert "can never fit" in result.warnings[-1]
 
 
+def test_a_batch_may_have_more_tokens_than_the_model_has_positions():
+    result = pipesim.run(served("gpt2", {"n_positions": 13}, serving__max_batch_tokens=64))
+    assert result.parity.verdict == "pass"
+
+
 def test_training_says_that_it_ran_unquantized_too():
     result = pipesim.verify(tiny_lm(model__dtype="bf16", model__matmul_dtype="fp8"))
     assert "every matmul unquantized" in result.notes[-1]
