@@ -46,7 +46,7 @@ class Transfers:
             is_later = other > address == other._replace(micro_batch=address.micro_batch)
             if is_later and other_name == name and not self._has_mixed_up:
                 evidence = (
-                    f"{altered} They are those of {self._unit} {other.micro_batch}, which the "
+                    f"{altered} It starts with {self._unit} {other.micro_batch}'s, which the "
                     "sender computed while this one was still on its way."
                 )
                 return Diagnosis(Cause.TRANSFER_CORRUPTED, evidence)
