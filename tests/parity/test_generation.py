@@ -131,7 +131,9 @@ def test_what_could_not_have_shown_is_listed():
 
 def test_latent_attention_caches_only_the_latent_and_the_rotated_key():
     own = trial.trial_for(prepare(pipesim.load(served("deepseek_v3"))))
-    runs = side_by_side.SideBySide(own.setup, own.prompts, own.batches, np.dtype(np.float64))
+    runs = side_by_side.GenerationSideBySide(
+        own.setup, own.prompts, own.batches, np.dtype(np.float64)
+    )
     runs.go(lambda *_: None)
     for stage, (cache,) in enumerate(runs.run.caches):
         widths = [(layer, pool.shape[1]) for (layer, _), pool in cache.pools.items()]

@@ -4,10 +4,10 @@ from collections import Counter
 
 from pipesim.ops.attention import Attention
 from pipesim.parity.diagnosis.causes import Cause
-from pipesim.parity.generation.trial import Trial
+from pipesim.parity.generation.trial import GenerationTrial
 
 
-def unexercised(trial: Trial) -> list[str]:
+def unexercised(trial: GenerationTrial) -> list[str]:
     setup, batches = trial.setup, trial.batches
     assert setup.graph
     segments = [each for batch in batches for each in batch.segments]

@@ -20,7 +20,7 @@ PASS_TOKENS = 1024
 """Short texts share a pass, up to this many tokens, so that the weights are read less often."""
 
 
-class Reference:
+class CachelessReference:
     def __init__(self, graph: Graph, weights: Mapping[str, Array], context: Context):
         self._head, self._weights, self._context = (
             graph.producers[graph.outputs[0]],

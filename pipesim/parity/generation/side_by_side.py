@@ -21,9 +21,9 @@ from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.measures import relative_error
 from pipesim.parity.diagnosis.precision import Precision
-from pipesim.parity.generation.reference import Reference
+from pipesim.parity.generation.reference import CachelessReference
 from pipesim.parity.simulated.holdings import missing_tensor, wrong_weights
-from pipesim.parity.simulated.transfers import Transfers
+from pipesim.parity.simulated.transfers import TransferChecks
 from pipesim.progress import Progress
 from pipesim.simulation.setup import Setup
 
@@ -43,7 +43,7 @@ class _Recorder(Hooks):
     """Keeps each stage's results, until a transfer goes wrong."""
 
     def __init__(self, table: ErrorTable, batches: int):
-        self._table, self._transfers = table, Transfers(table, "batch", batches)
+        self._table, self._transfers = table, TransferChecks(table, "batch", batches)
         self.results: list[_Result] = []
         self.finding: Finding | None = None
 
@@ -61,7 +61,7 @@ class _Recorder(Hooks):
         self.finding = self.finding or self._transfers.received(place, address, payload)
 
 
-class SideBySide:
+class GenerationSideBySide:
     def __init__(
         self,
         setup: Setup,
@@ -74,7 +74,7 @@ class SideBySide:
         self.table = ErrorTable(Precision(f"fp{8 * precision.itemsize}"))
         self._weights = initial_weights(setup.graph, setup.job.seed, precision)
         self._context = Context(close_calls=[])
-        self._reference = Reference(setup.graph, self._weights, self._context)
+        self._reference = CachelessReference(setup.graph, self._weights, self._context)
         blueprint = Blueprint(setup, Arithmetic(precision))
         self.run = GenerationRun(blueprint, self._weights, prompts, batches)
         self.finding: Finding | None = None

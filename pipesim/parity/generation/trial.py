@@ -27,7 +27,7 @@ _ROWS_TO_READ_WEIGHTS = 16
 _OPERATORS_IN_A_BLOCK = 10
 
 
-class Trial(NamedTuple):
+class GenerationTrial(NamedTuple):
     setup: Setup
     prompts: list[Array]
     batches: list[PagedBatch]
@@ -35,7 +35,7 @@ class Trial(NamedTuple):
     """A note on what was made smaller, if anything was."""
 
 
-def trial_for(setup: Setup, shrink: bool = False) -> Trial:
+def trial_for(setup: Setup, shrink: bool = False) -> GenerationTrial:
     """A user's own prompts on stored weights are all run, however long that takes."""
     job, graph = setup.job, setup.graph
     assert graph and job.serving
@@ -46,7 +46,7 @@ def trial_for(setup: Setup, shrink: bool = False) -> Trial:
         _require_room(need)
         pool = _own_pool(setup)
         batches = [*paged(replay.batches(setup, workload, pool), pool)]
-        return Trial(setup, prompts_for(setup, workload.prompt_tokens), batches)
+        return GenerationTrial(setup, prompts_for(setup, workload.prompt_tokens), batches)
     small = miniature.shrunk(setup) or setup
     workload = _small_workload(small)
     _require_room(trial_footprint(small, workload))
@@ -55,7 +55,9 @@ def trial_for(setup: Setup, shrink: bool = False) -> Trial:
     if small is not setup:
         note = f"Verified on a miniature ({miniature.sizes_of(setup, small)}, {requests})"
     note += ", with the same stages, ties and scheduler, and a small token budget and cache."
-    return Trial(small, prompts_for(small, workload.prompt_tokens), _crowded(setup, workload), note)
+    return GenerationTrial(
+        small, prompts_for(small, workload.prompt_tokens), _crowded(setup, workload), note
+    )
 
 
 def trial_footprint(setup: Setup, workload: Workload) -> Footprint:

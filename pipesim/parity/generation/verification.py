@@ -8,8 +8,8 @@ import numpy as np
 from pipesim.formats import NARROW_FORMATS
 from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.generation.coverage import unexercised
-from pipesim.parity.generation.side_by_side import SideBySide
-from pipesim.parity.generation.trial import Trial, trial_for
+from pipesim.parity.generation.side_by_side import GenerationSideBySide
+from pipesim.parity.generation.trial import GenerationTrial, trial_for
 from pipesim.parity.result import Parity, Planted
 from pipesim.parity.simulated import faults
 from pipesim.parity.simulated.footprint import SMALL_PARAMETERS, footprint, has_room
@@ -41,12 +41,12 @@ def verify_generation(setup: Setup, progress: Progress, shrink: bool, strength: 
     return result
 
 
-def _verify(trial: Trial, progress: Progress) -> Parity:
+def _verify(trial: GenerationTrial, progress: Progress) -> Parity:
     job, graph = trial.setup.job, trial.setup.graph
     assert graph
 
-    def compared_in(precision: np.dtype[Any]) -> SideBySide:
-        runs = SideBySide(trial.setup, trial.prompts, trial.batches, precision)
+    def compared_in(precision: np.dtype[Any]) -> GenerationSideBySide:
+        runs = GenerationSideBySide(trial.setup, trial.prompts, trial.batches, precision)
         runs.go(progress)
         return runs
 
@@ -70,7 +70,7 @@ def _verify(trial: Trial, progress: Progress) -> Parity:
     return result
 
 
-def _describe(trial: Trial, runs: SideBySide) -> str:
+def _describe(trial: GenerationTrial, runs: GenerationSideBySide) -> str:
     table, tokens = runs.table, sum(map(len, runs.continuations))
     text = (
         f"Generated {tokens:,} tokens for {len(trial.prompts):,} requests in "
@@ -82,7 +82,7 @@ def _describe(trial: Trial, runs: SideBySide) -> str:
     return text
 
 
-def _strength(trial: Trial, progress: Progress) -> list[Planted]:
+def _strength(trial: GenerationTrial, progress: Progress) -> list[Planted]:
     """Each fault is really planted and run."""
     outcomes, applicable = [], faults.applicable(trial.setup)
     for index, fault in enumerate(applicable):

@@ -16,7 +16,7 @@ from pipesim.parity.diagnosis.causes import Cause, Diagnosis
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.measures import ratio, relative_error, stored_error
 from pipesim.parity.simulated.loss_weights import RoundGradients, TargetWeights
-from pipesim.parity.simulated.transfers import Transfers
+from pipesim.parity.simulated.transfers import TransferChecks
 from pipesim.partition.stages import Partition
 
 _FLOOR_SHARE = 0.1
@@ -47,7 +47,7 @@ class Observer(Hooks):
         self._run, self._job, self._partition = run, run.setup.job, run.setup.partition
         self._outputs, self._wanted, self._table = run.setup.graph.outputs, wanted, table
         self._at_start = [[dict(device.weights) for device in each] for each in run.devices]
-        self._transfers = Transfers(table, "micro-batch", self._job.step_micro_batches)
+        self._transfers = TransferChecks(table, "micro-batch", self._job.step_micro_batches)
         self._targets: defaultdict[str, TargetWeights] = defaultdict(TargetWeights)
         # A micro-batch that is nearly all zero is judged against the size of a typical one.
         parts = len(self._job.sample_slices)

@@ -12,7 +12,7 @@ from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.measures import fit, stored_error
 
 
-class Transfers:
+class TransferChecks:
     def __init__(self, table: ErrorTable, unit: str, count: int):
         """`unit` is what an address numbers, such as "micro-batch". There are `count` of them."""
         self._table, self._unit, self._count = table, unit, count
