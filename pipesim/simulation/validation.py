@@ -17,8 +17,10 @@ from pipesim.simulation.traits import INFERENCE, NO_TRANSFORMER, JobTraits
 
 # What was never measured has no errors to go by. So these are judgements, of what each unknown
 # adds to a range's reach. They add in squares, as independent errors do.
-_NEW_TO_DEVICE = 0.04
-_NEW_FEATURE = 0.08
+_NEW_SOURCE = 0.07
+"""The model's form was chosen with every measured source in view, so their errors flatter it."""
+_NEW_TO_DEVICE = 0.03
+_NEW_FEATURE = 0.06
 _NEW_KINDS_OF_JOB = {INFERENCE: 0.2, NO_TRANSFORMER: 0.3}
 _NEW_DEVICE = {"gpu": 0.12, "tpu": 0.12, "ipu": 0.4, "cpu": 0.7}
 
@@ -64,8 +66,8 @@ def validation(
     )
     sources = evidence.sources_on(preset) if preset else 0
     # With few sources on a chip, its constants may hold what belongs to their sites.
-    chip = _NEW_DEVICE[device.kind] / (1 + sources)
-    unlike = hypot(max(like.reach, evidence.usual.reach), chip)
+    unseen = hypot(_NEW_SOURCE, _NEW_DEVICE[device.kind] / (1 + sources))
+    unlike = hypot(max(like.reach, evidence.usual.reach), unseen)
     if not sources:
         basis = checked.against if checked and not preset else "its datasheet only"
         reach = hypot(unlike, *_reaches(unknown, unknown))
@@ -76,7 +78,7 @@ def validation(
     memory_errors = evidence.memory_errors(traits.features)
     memory_error = fmean(memory_errors) if memory_errors else None
     statement = f"{name}: {like.mean:.1%} mean error on like runs that were left out of the fit."
-    return Validation(name, True, like.mean, memory_error, exp(hypot(like.reach, chip)), statement)
+    return Validation(name, True, like.mean, memory_error, exp(hypot(like.reach, unseen)), statement)
 
 
 def memory_margin(job: Job, graph: Graph) -> float:

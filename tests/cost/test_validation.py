@@ -1,7 +1,7 @@
 """An estimate's range and its claimed error come from like runs that were left out of the fit."""
 
 import json
-from math import exp, log1p
+from math import exp, hypot, log1p
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ def test_the_range_and_the_error_are_those_of_the_left_out_runs():
     assert (own.validated, own.time_error) == (True, approx(0.06))
     many = evidence(*(runs._replace(source=str(number)) for number in range(99)))
     settled = validating.validation(costs, costs.cluster.devices[0], many)
-    assert own.time_factor > settled.time_factor == approx(1.09, abs=1e-4)
+    assert own.time_factor > settled.time_factor == approx(exp(hypot(log1p(0.09), validating._NEW_SOURCE)), abs=1e-4)
     factor = found.validation[0].time_factor
     assert found.step_time_range_s == [found.step_time_s / factor, found.step_time_s * factor]
     assert f"{found.validation[0].time_error:.1%}" in found.validation[0].statement
@@ -86,14 +86,26 @@ def test_half_as_long_is_as_far_as_twice_as_long():
         ({"hardware__link": "1 GB/s"}, "this link"),
         ({"batch__seq": 2**19}, "sequence length"),
         ({"model__transformer__hidden": 512}, "work in a block"),
-        ({"hardware__device": "v100"}, "datasheet"),
-        ({"hardware__device": {"preset": "b200", "flops": {"bf16": "500 TFLOP/s"}}}, "datasheet"),
     ],
 )
 def test_an_unlike_scenario_gets_a_wider_range_and_the_reason(keys, reason):
-    found = validation(**keys)
+    costs = estimate(**keys).setup.layout.costs.layers
+    device, (features, sizes) = costs.cluster.devices[0], validating.JobTraits.of(costs)
+    found = validating.validation(costs, device)
     assert (found.validated, found.time_error, found.memory_error) == (False, None, None)
     assert reason in found.statement
+    bundled = bundled_evidence()
+    run = cohort("simumax", [bundled.usual.mean], features)
+    run = run._replace(sizes={name: [size, size] for name, size in sizes.items()})
+    once_measured = validating.validation(costs, device, evidence(*bundled.cohorts, run))
+    assert once_measured.validated
+    assert found.time_factor > once_measured.time_factor
+
+
+@pytest.mark.parametrize("device", ["v100", {"preset": "b200", "flops": {"bf16": "500 TFLOP/s"}}])
+def test_a_device_that_was_never_measured_gets_a_wider_range(device):
+    found = validation(hardware__device=device)
+    assert (found.validated, "datasheet" in found.statement) == (False, True)
     assert found.time_factor > validation().time_factor
 
 
