@@ -78,7 +78,9 @@ def validation(
     memory_errors = evidence.memory_errors(traits.features)
     memory_error = fmean(memory_errors) if memory_errors else None
     statement = f"{name}: {like.mean:.1%} mean error on like runs that were left out of the fit."
-    return Validation(name, True, like.mean, memory_error, exp(hypot(like.reach, unseen)), statement)
+    return Validation(
+        name, True, like.mean, memory_error, exp(hypot(like.reach, unseen)), statement
+    )
 
 
 def memory_margin(job: Job, graph: Graph) -> float:

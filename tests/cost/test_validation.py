@@ -54,7 +54,11 @@ def test_the_range_and_the_error_are_those_of_the_left_out_runs():
     assert (own.validated, own.time_error) == (True, approx(0.06))
     many = evidence(*(runs._replace(source=str(number)) for number in range(99)))
     settled = validating.validation(costs, costs.cluster.devices[0], many)
-    assert own.time_factor > settled.time_factor == approx(exp(hypot(log1p(0.09), validating._NEW_SOURCE)), abs=1e-4)
+    assert (
+        own.time_factor
+        > settled.time_factor
+        == approx(exp(hypot(log1p(0.09), validating._NEW_SOURCE)), abs=1e-4)
+    )
     factor = found.validation[0].time_factor
     assert found.step_time_range_s == [found.step_time_s / factor, found.step_time_s * factor]
     assert f"{found.validation[0].time_error:.1%}" in found.validation[0].statement
