@@ -103,7 +103,8 @@ class Explorer:
     ) -> FloorTable:
         passes, job = self.passes(config), self.space.jobs.of(config, interleaves)
         assert passes is not None
-        return FloorTable(self.digest, passes, state, job.step_micro_batches, job.hides_dispatch)
+        buffers = self.floors.buffers[config.degrees.sharding, config.micro_batch_size]
+        return FloorTable(self.digest, passes, state, buffers, job)
 
     def lines(self, candidate: Candidate, floors: FloorTable | None = None) -> AllSplits:
         """Its bounds: from those floors alone, or else with the exact table."""

@@ -76,13 +76,14 @@ class AllSplits:
 
     @cached_property
     def free_bytes(self) -> Array:
-        """[peak]: its rank's capacity, less how far that backward pass rises in any split."""
+        """[peak]: its rank's capacity, less the buffers and what that pass rises in any split."""
         slots, starts = self.slots, self._digest.outline.starts
         rises = self.floors.rise_bytes.min(axis=0)
         rise_bytes = np.full(slots.stages, rises[starts[1:] - 1].min(), float)
         rise_bytes[0], rise_bytes[-1] = rise_bytes[0] * self.bounds.least_counts[0], rises[-1]
         rise_bytes = rise_bytes[slots.stage] * (self.bounds.analysis.peaks.in_flight.diagonal() > 0)
         free_bytes: Array = self.bounds.machine.capacity_bytes[slots.rank] - rise_bytes
+        free_bytes -= self.bounds.buffer_bytes[0]
         return free_bytes
 
     @cached_property
@@ -95,12 +96,12 @@ class AllSplits:
         room = np.full(slots.devices, float(self._spare))
         np.minimum.at(room, slots.rank, units_in(free_bytes, each_bytes))
 
+        _, in_last_pass, in_update = self.bounds.buffer_bytes
         at_end = [LASTING, GRADIENTS] + [UPDATE_RISE] * self.bounds.ends_in_update
-        used_bytes = least[:, at_end].sum(axis=1) @ slots.on_device
-        each_bytes = self.unit[:, at_end].sum(axis=1).min()
-        room = np.minimum(
-            room, units_in(self.bounds.machine.capacity_bytes - used_bytes, each_bytes)
-        )
+        for held, buffer_bytes in (([LASTING], in_last_pass), (at_end, in_update)):
+            used_bytes = least[:, held].sum(axis=1) @ slots.on_device + buffer_bytes
+            free_bytes = self.bounds.machine.capacity_bytes - used_bytes
+            room = np.minimum(room, units_in(free_bytes, self.unit[:, held].sum(axis=1).min()))
         own: Array = np.where(slots.owned > 0, room, room.clip(max=0))
         return own
 

@@ -18,6 +18,7 @@ from pipesim.ops.tensors import Array
 from pipesim.program.costs import Route
 from pipesim.schedule.actions import Kind
 from pipesim.search.plan.bounds import pairing
+from pipesim.search.plan.bounds.buffers import Buffers
 from pipesim.search.plan.bounds.outline import Outline
 from pipesim.search.plan.bounds.paths import Slots
 from pipesim.search.plan.bounds.tables import Figures
@@ -32,6 +33,7 @@ class CostTable:
     def __init__(self, costs: LayerCosts, outline: Outline):
         self.costs, self.outline = costs, outline
         self.keeps_gradients = not costs.profile.frees_gradients
+        self.buffers = Buffers.of(costs, outline)
         self.hides_dispatch = costs.job.hides_dispatch
         self.mirror_s_per_byte = _mirror_s_per_byte(costs)
         first_alike = np.array([costs.ranks.index(rank) for rank in costs.ranks], np.uint64)

@@ -19,6 +19,7 @@ from pipesim.errors import ScenarioError
 from pipesim.model.graph import Graph
 from pipesim.ops.tensors import Array
 from pipesim.search.plan.bounds import pairing
+from pipesim.search.plan.bounds.buffers import Buffers
 from pipesim.search.plan.bounds.digest import Digest
 from pipesim.search.plan.candidates import Degrees, ParallelConfig, Recompute, Sharding, Zero
 from pipesim.search.plan.space import Space
@@ -118,6 +119,8 @@ class Floors:
         self._kinds: dict[object, Array] = {}
         self._states: dict[object, StateFloors] = {}
         self._straggles: dict[Degrees, float] = {}
+        self.buffers: dict[tuple[Sharding, int], Buffers] = {}
+        """By sharding and micro-batch size, of those whose passes are known."""
         self.errors: list[ScenarioError] = []
         self.costed = 0
         """How many layers have been costed, as a measure of the work done."""
@@ -165,6 +168,7 @@ class Floors:
         degrees = Degrees(sharding, self._listed or 1, replicas)
         job = self._jobs.of(ParallelConfig(degrees, size, batches, recompute))
         costs = cost_layers(job, self._short(size, batches))
+        self.buffers[sharding, size] = Buffers.of(costs, self._digest.outline)
         dense, kinds = sharding._replace(expert=1, expert_tensor=1), []
         for name, has_experts in zip(self._digest.names, self._has_experts, strict=True):
             key = (name, sharding if has_experts else dense, recompute, size, batches)

@@ -30,15 +30,15 @@ class Outline:
 
         skips = _skipped_cuts(graph)
         cuts = [cut for cut in self.starts.tolist() if 0 < cut < len(layers)]
-        crossing = {graph.specs[layers[cut - 1].name]: layers[cut - 1].name for cut in cuts}
+        crossing = {graph.specs[layers[cut - 1].name]: layers[cut - 1].name for cut in cuts[::-1]}
         is_even = self.is_chain and len(crossing) == 1 and not skips[cuts].any()
         self.crossing = (
             next(iter(crossing.values())) if is_even and not graph.uneven_inputs else None
         )
-        """If every cut is crossed by one tensor, always of the same size: one such tensor."""
+        """If every cut is crossed by one tensor, always of the same size: the first such tensor."""
 
         trained = [index for index, each in enumerate(layers) if each.name in graph.needs_gradient]
-        self._frozen_layers = trained[0] if trained and self.is_chain else 0
+        self.frozen_layers = trained[0] if trained and self.is_chain else 0
 
         shared = [tuple(w for w in each.weights if len(graph.users[w]) > 1) for each in layers]
         self.shared = shared
@@ -82,7 +82,7 @@ class Outline:
 
     def frozen_stages(self, cuts: Array) -> Array:
         """For each split, how many stages at its front get no gradient, as nothing there trains."""
-        counts: Array = (cuts[:, 1:-1] <= self._frozen_layers).sum(axis=1)
+        counts: Array = (cuts[:, 1:-1] <= self.frozen_layers).sum(axis=1)
         return counts
 
     def run_hashes(self, cuts: Array) -> Array:

@@ -66,6 +66,7 @@ class SplitBounds:
         self.ends_in_update = analysis.trains and analysis.entry.flushes
         self.has_gradients = analysis.peaks.has_gradients | table.keeps_gradients
         """[peak]."""
+        self.buffer_bytes = table.buffers.held_bytes(analysis)
         self.least_counts = self._outline.least_counts(self.slots.stages)
         self.spare_units = self._outline.units - int(self.least_counts.sum())
         self._terms_by_frozen: dict[int, PathTerms] = {}
@@ -88,10 +89,12 @@ class SplitBounds:
             if self.table.hides_dispatch:
                 paths_s[rows, : len(counts)] += pairing_s.reshape(len(splits), -1)[rows] @ roles.T
 
-        held_bytes = figures.saved_bytes @ in_flight.T
+        at_peaks, in_last_pass, in_update = self.buffer_bytes
+        held_bytes = figures.saved_bytes @ in_flight.T + at_peaks
         held_bytes += figures.backward_rise_bytes * in_flight.diagonal().astype(bool)
         held_bytes += figures.gradient_bytes[:, slots.rank] * self.has_gradients
         peaks_bytes = figures.gradient_bytes + figures.update_rise_bytes * self.ends_in_update
+        peaks_bytes = np.maximum(peaks_bytes + in_update, in_last_pass)
         peaks_bytes = np.maximum(peaks_bytes, slots.most_by_rank(held_bytes))
         return LowerBounds(
             paths_s, peaks_bytes + figures.lasting_bytes - self.machine.capacity_bytes

@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from pipesim.job import Job
 from pipesim.ops.tensors import Array
+from pipesim.search.plan.bounds.buffers import Buffers
 from pipesim.search.plan.bounds.digest import UNIT, Digest
 from pipesim.search.plan.bounds.floors import RISE, StateFloors, prices
 from pipesim.search.plan.bounds.outline import Outline
@@ -41,6 +43,7 @@ class Table(Protocol):
     outline: Outline
     keeps_gradients: bool
     """Whether they take memory before the first backward pass too."""
+    buffers: Buffers
     hides_dispatch: bool
     mirror_s_per_byte: float
     """For summing a gradient with its copy, under a schedule that holds each stage twice."""
@@ -55,9 +58,10 @@ class FloorTable:
     """Takes a stage to cost the sum of its layers' floors, and a transfer nothing."""
 
     def __init__(
-        self, digest: Digest, passes: Array, state: StateFloors, batches: int, hides_dispatch: bool
+        self, digest: Digest, passes: Array, state: StateFloors, buffers: Buffers, job: Job
     ):
-        self.digest, self.outline = digest, digest.outline
+        self.digest, self.outline, self.buffers = digest, digest.outline, buffers
+        batches, hides_dispatch = job.step_micro_batches, job.hides_dispatch
         self.keeps_gradients, self.hides_dispatch = state.keeps_gradients, hides_dispatch
         self.mirror_s_per_byte = 0.0
         layers = np.bincount(digest.kind)[:, None]
