@@ -15,7 +15,7 @@ from pipesim.search.plan.trials import Trial
 from pipesim.search.results import Plan
 from pipesim.search.workers import Workers
 
-_BUDGET = Budget(proving=1000, hoping=1500, most=1500)
+_BUDGET = Budget(proving=500, most=1500)
 
 
 def opened(scenario: Scenario, job: Job) -> Scenario:

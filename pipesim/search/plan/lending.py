@@ -33,7 +33,10 @@ class Lender:
         self._tensors = sorted({each.tensor for each in self._options.shardings})
         self._contexts = sorted({each.context for each in self._options.shardings})
         self._sample_s: dict[Sharding, Array] = {}
-        self._borrowed: dict[Sharding, list[Array]] = {}
+        self._borrowed: dict[tuple[Sharding, int], Array] = {}
+        self._costed: set[tuple[Sharding, int]] = set()
+        self._added: dict[Sharding, Array] = {}
+        """For one sample on one rank: the time that each policy adds, and the bytes it keeps."""
 
     def simpler(self, sharding: Sharding) -> list[Sharding]:
         """The shardings whose time bounds this one's, simplest first, and last itself."""
@@ -51,31 +54,40 @@ class Lender:
         """[part]: the least time of one sample's passes. 0 where nothing is known."""
         if sharding not in self._sample_s:
             passes = self._per_sample(sharding, self._explorer.recomputes[0])
-            self._sample_s[sharding] = _BORROWED_SHARE * self._passes_s(passes, sharding)
+            self._sample_s[sharding] = self._passes_s(passes, sharding)
         return self._sample_s[sharding]
 
-    def borrowed(self, sharding: Sharding, size: int, is_costed: bool = False) -> Array:
-        """[row, recompute, part]: the floors of `Floors.passes` for that micro-batch size. If it
-        `is_costed` under the quickest policy, only what the others add to that is borrowed."""
-        digest, quickest = self._explorer.digest, self._explorer.recomputes[0]
-        if sharding not in self._borrowed:
-            base = self._on_one_rank(sharding)
-            on_one_rank = [self._per_sample(base, each) for each in self._explorer.recomputes]
-            added = np.stack(on_one_rank, axis=1)
+    def borrowed(self, sharding: Sharding, size: int) -> Array:
+        """[row, recompute, part]: the floors of `Floors.passes` for that micro-batch size."""
+        if (sharding, size) not in self._borrowed:
+            plain = self._parts_of(self._per_sample(sharding, self._explorer.recomputes[0]))
+            self._borrowed[sharding, size] = self._with_recomputes(sharding, size, size * plain)
+        return self._borrowed[sharding, size]
+
+    def cost(self, sharding: Sharding, size: int) -> None:
+        """Cost that size under the quickest policy, so that only what others add is borrowed."""
+        if self.lends and (sharding, size) not in self._costed:
+            self._costed.add((sharding, size))
+            own = self._explorer.floors.passes(sharding, self._explorer.recomputes[0], size)
+            if own is not None:
+                plain = self._explorer.digest.parts(own.min(axis=1))
+                self._borrowed[sharding, size] = self._with_recomputes(sharding, size, plain)
+
+    def has_costed(self, sharding: Sharding, size: int) -> bool:
+        return (sharding, size) in self._costed
+
+    def _with_recomputes(self, sharding: Sharding, size: int, plain: Array) -> Array:
+        if (base := self._on_one_rank(sharding)) not in self._added:
+            added = np.stack([self._per_sample(base, r) for r in self._explorer.recomputes], axis=1)
             added[:SAVED] = (added - added[:, :1])[:SAVED].clip(min=0)
-            added[:, 0] = 0
-            shares = (self._per_sample(sharding, quickest), added / sharding.ranks)
-            self._borrowed[sharding] = [_BORROWED_SHARE * digest.parts(each) for each in shares]
-        plain, added = (size * each for each in self._borrowed[sharding])
-        if (
-            is_costed
-            and (own := self._explorer.floors.passes(sharding, quickest, size)) is not None
-        ):
-            plain = digest.parts(own.min(axis=1))
-        added[:SAVED] += plain[:SAVED, None]
-        added[SAVED:, 0] = plain[SAVED:]
-        floors: Array = added
+            self._added[base] = self._parts_of(added)
+        floors: Array = self._added[base] * (size / sharding.ranks)
+        floors[:SAVED] += plain[:SAVED, None]
+        floors[SAVED:, 0] = plain[SAVED:]
         return floors
+
+    def _parts_of(self, by_kind: Array) -> Array:
+        return _BORROWED_SHARE * self._explorer.digest.parts(by_kind)
 
     def may_hide_dispatch(self, sharding: Sharding) -> bool:
         runtime = self._explorer.space.scenario.runtime
@@ -95,7 +107,7 @@ class Lender:
 
     def _passes_s(self, passes: Array, sharding: Sharding) -> Array:
         share = self._overlap_cost if self.may_hide_dispatch(sharding) else 1.0
-        return self._explorer.digest.parts(np.array([1, 1, 1, share, share]) @ passes[:SAVED])
+        return self._parts_of(np.array([1, 1, 1, share, share]) @ passes[:SAVED])
 
     @cached_property
     def _overlap_cost(self) -> float:

@@ -1,20 +1,20 @@
 """Best-first branch and bound over the tree, within a budget.
 
-    1. by guess   finds good plans early, so that their times rule most nodes out
-    2. by bound   raises the lower bound until it is near the best plan
-    3. by guess   tries what is left for as long as some guess beats the plans
+    phase     order                    until
+    dive      guess, deep nodes first  some layout fits, so that its time rules most nodes out
+    improve   guess                    no guess beats the best plan
+    prove     bound                    the lower bound is near the best plan
+    list      guess, deep nodes first  no guess beats the last of the plans that are shown
 
-A small tree is used up in the first phase, and the plan is then optimal. Work is counted, never
-timed, and cutoffs depend only on earlier rounds, so the result is the same on any machine and on
-any number of workers.
+A small tree is used up on the way, and the plan is then optimal. Work is counted, never timed, and
+cutoffs depend only on earlier rounds, so the result is the same on any number of workers.
 """
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from heapq import heapify, heappop, heappush
+from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from math import inf
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from pipesim.errors import ScenarioError
@@ -28,6 +28,7 @@ from pipesim.search.plan.trials import Expansion, Trial
 from pipesim.search.results import Effort
 from pipesim.search.workers import Workers
 
+_DIVE = _BEATEN = 1.1
 _WIDEST_ROUND = 8
 _LEAVES_PER_WIDTH = 24
 """Rounds widen as cutoffs settle, since the leaves of one round cannot rule each other out."""
@@ -37,13 +38,15 @@ class Budget(NamedTuple):
     """In units of about a millisecond of one core."""
 
     proving: float = 2000
-    """For the first phase, which goes on past this until some layout fits."""
+    """Until this is spent, every node that might win is taken up."""
     hoping: float = 2000
-    """For the third."""
+    """For searching splits and simulating, while some guess beats the best plan."""
+    listing: float = 1000
+    """For the last phase."""
     most: float = 30_000
     """For all."""
     gap: float = 0.09
-    """The second phase ends when no layout can beat the best by more than this share."""
+    """Proving ends when no layout can beat the best by more than this share."""
 
 
 class Planner:
@@ -57,12 +60,14 @@ class Planner:
         self._tree, self._group = Tree(explorer), _grouping(explorer.space)
         self._best: dict[Hashable, Trial] = {}
         self._queue: list[tuple[float, int, Node]] = []
-        self._priority: Callable[[Node], float] = attrgetter("guess_s")
+        self._order: Callable[[Node], float] = self._deepest_first
         self._arrivals = count()
+        self._families: dict[Hashable, tuple[float, Trial]] = {}
+        """The last trial of each that fitted, and its candidate's bound."""
         self._open: dict[Candidate, float] = {}
         self._simulated: set[Candidate] = set()
         self._simulations = self._leaves = self._pruned = 0
-        self._work = 0.0
+        self._leaf_work = 0.0
         self.best: list[Trial] = []
         self.errors: list[ScenarioError] = []
 
@@ -91,42 +96,47 @@ class Planner:
             self._push(node)
         budget = self._budget
 
-        def is_early(node: Node) -> bool:
-            if not self.best and self._to_beat_s == inf:
-                return True
-            return not until_one_fits and self._spent < budget.proving
+        def is_ahead(node: Node) -> bool:
+            may_lead = self._priority(node) < self._best_s and self._leaf_work < budget.hoping
+            return may_lead or self._spent < budget.proving
 
         def is_far_below(node: Node) -> bool:
-            best_s = self.best[0].step_s if self.best else self._to_beat_s
-            return node.bound_s * (1 + budget.gap) < best_s
+            return node.bound_s * (1 + budget.gap) < self._best_s
 
-        def is_hopeful(node: Node) -> bool:
-            return self._spent < last and node.guess_s < self._bar_s
+        def may_be_listed(node: Node) -> bool:
+            patience = budget.listing * (1 if len(self.best) == self._top else 3)
+            return self._priority(node) < self._bar_s and self._spent < proved + patience
 
-        self._work_through("guess_s", is_early, workers, progress)
+        work_through = partial(self._work_through, workers, progress)
+        work_through(self._deepest_first, lambda _: self._best_s == inf)
         if not until_one_fits:
-            self._work_through("bound_s", is_far_below, workers, progress)
-            last = self._spent + budget.hoping
-            self._work_through("guess_s", is_hopeful, workers, progress)
+            work_through(self._by_guess, is_ahead)
+            work_through(lambda node: node.bound_s, is_far_below)
+            proved = self._spent
+            work_through(self._deepest_first, may_be_listed)
 
     def _work_through(
-        self, order: str, is_wanted: Callable[[Node], bool], workers: Workers, progress: Progress
+        self,
+        workers: Workers,
+        progress: Progress,
+        order: Callable[[Node], float],
+        is_wanted: Callable[[Node], bool],
     ) -> None:
-        self._priority = attrgetter(order)
-        self._queue = [(_rounded(self._priority(node)), n, node) for _, n, node in self._queue]
+        self._order = order
+        self._queue = [(self._priority(node), n, node) for _, n, node in self._queue]
         heapify(self._queue)
         while self._spent < self._budget.most and (node := self._pop(is_wanted)):
             if not isinstance(node.below, Leaf):
                 for child in node.below(node.bound_s, self._cutoff_s(node.candidate)):
                     self._push(child)
                 continue
-            leaves = [node.below]
+            leaves = [node.below._replace(heuristic_s=self._guess_s(node))]
             width = min(_WIDEST_ROUND, 1 + self._leaves // _LEAVES_PER_WIDTH)
             while len(leaves) < width and (
                 node := self._pop(lambda each: isinstance(each.below, Leaf) and is_wanted(each))
             ):
                 assert isinstance(node.below, Leaf)
-                leaves.append(node.below)
+                leaves.append(node.below._replace(heuristic_s=self._guess_s(node)))
             tasks = [
                 partial(Explorer.expand, self._explorer, each, self._cutoff_s(each.candidate))
                 for each in leaves
@@ -136,29 +146,56 @@ class Planner:
             total = int(self._budget.proving + self._budget.hoping)
             progress("planning", min(int(self._spent), total - 1), total)
 
+    def _priority(self, node: Node) -> float:
+        return _rounded(self._order(node))
+
+    def _by_guess(self, node: Node) -> float:
+        """A node whose group has a plan as good as its guess waits behind the other groups."""
+        own, guess_s = (
+            node.candidate and self._best.get(self._group(node.candidate)),
+            self._guess_s(node),
+        )
+        return guess_s * (_BEATEN if own and own.step_s <= guess_s else 1)
+
+    def _guess_s(self, node: Node) -> float:
+        """No better than a candidate that differs only in ZeRO or recompute, and has been run."""
+        if node.candidate and (known := self._families.get(_family(node.candidate))):
+            bound_s, trial = known
+            if trial.candidate != node.candidate:
+                return max(node.guess_s, trial.step_s * min(1.0, node.bound_s / bound_s))
+        return node.guess_s
+
+    def _deepest_first(self, node: Node) -> float:
+        return self._by_guess(node) * _DIVE**node.borrows
+
     def _push(self, node: Node) -> None:
         if self._may_win(node.bound_s, node.candidate):
-            heappush(self._queue, (_rounded(self._priority(node)), next(self._arrivals), node))
+            heappush(self._queue, (self._priority(node), next(self._arrivals), node))
         else:
             self._pruned += node.candidate not in self._simulated
 
     def _pop(self, is_wanted: Callable[[Node], bool]) -> Node | None:
         """The first that may still win, unless it is not wanted."""
         while self._queue:
-            node = self._queue[0][-1]
-            if self._may_win(node.bound_s, node.candidate):
+            priority, arrival, node = self._queue[0]
+            if not self._may_win(node.bound_s, node.candidate):
+                heappop(self._queue)
+                self._pruned += node.candidate not in self._simulated
+            elif priority < (now := self._priority(node)):
+                heapreplace(self._queue, (now, arrival, node))
+            else:
                 return heappop(self._queue)[-1] if is_wanted(node) else None
-            heappop(self._queue)
-            self._pruned += node.candidate not in self._simulated
         return None
 
     def _record(self, leaf: Leaf, found: Expansion) -> None:
-        self._leaves, self._work = self._leaves + 1, self._work + found.work
+        self._leaves, self._leaf_work = self._leaves + 1, self._leaf_work + found.work
         self._simulations += found.simulations
         self.errors += found.errors
         if found.simulations:
             self._simulated.add(leaf.candidate)
-        if (trial := found.best) and trial.fits and trial.step_s < self._to_beat_s * (1 - ROUNDING):
+        if (trial := found.best) and trial.fits and leaf.bound_s:
+            self._families[_family(trial.candidate)] = leaf.bound_s, trial
+        if trial and trial.fits and trial.step_s < self._to_beat_s * (1 - ROUNDING):
             group = self._group(trial.candidate)
             self._best[group] = min(self._best.get(group, trial), trial, key=_rank)
             self.best = sorted(self._best.values(), key=_rank)[: self._top]
@@ -171,7 +208,11 @@ class Planner:
 
     @property
     def _spent(self) -> float:
-        return self._work + self._tree.work
+        return self._leaf_work + self._tree.work
+
+    @property
+    def _best_s(self) -> float:
+        return self.best[0].step_s if self.best else self._to_beat_s
 
     @property
     def _bar_s(self) -> float:
@@ -199,6 +240,10 @@ def _grouping(space: Space) -> Callable[[Candidate], Hashable]:
     groups = map(by_degrees_and_schedule, every)
     first = next(groups, None)
     return by_degrees_and_schedule if any(each != first for each in groups) else lambda each: each
+
+
+def _family(candidate: Candidate) -> Hashable:
+    return candidate.config.degrees, candidate.config.micro_batch_size, candidate.choice
 
 
 def _rank(trial: Trial) -> tuple[float, tuple[int, int, bool]]:

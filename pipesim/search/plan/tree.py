@@ -31,8 +31,8 @@ from pipesim.search.plan.candidates import Candidate, Degrees, ParallelConfig, S
 from pipesim.search.plan.explorer import Explorer, Leaf
 from pipesim.search.plan.lending import Lender
 
-# A guess orders the queue. It is the bound times what such a bound usually leaves out.
-_SHARDING_GUESS, _DEGREES_GUESS, _BORROWED_GUESS, _CONFIG_GUESS = 1.35, 1.3, 1.2, 1.05
+# A guess orders the queue. It is the bound times the least that such a bound usually leaves out.
+_BORROWED_GUESS, _CONFIG_GUESS = 1.09, 1.04
 _SIBLING_GUESS = 1.02
 
 
@@ -43,6 +43,8 @@ class Node(NamedTuple):
     """From its bound and a cutoff, its children. Those past the cutoff may be left out."""
     candidate: Candidate | None = None
     """Once the degrees and the schedule are settled."""
+    borrows: int = 0
+    """How many of the levels below it still rest on borrowed floors."""
 
     @classmethod
     def of(cls, leaf: Leaf) -> "Node":
@@ -69,7 +71,8 @@ class Tree:
         if space.graph is None:
             every = (each for degrees in space.all_degrees() for each in space.candidates(degrees))
             return (Node.of(Leaf(each, 0.0, 0.0)) for each in every)
-        return (Node(0.0, 0.0, partial(self._sharding, each)) for each in space.degrees.shardings)
+        shardings = filter(space.jobs.has_sharding, space.degrees.shardings)
+        return (Node(0.0, 0.0, partial(self._sharding, each)) for each in shardings)
 
     def _sharding(self, sharding: Sharding, bound_s: float, cutoff_s: float) -> Iterator[Node]:
         """Simpler shardings are costed first, one at a time, for as long as it stays in front."""
@@ -79,7 +82,9 @@ class Tree:
                 return
             work_s = lender.sample_s(each)[WHOLE] * each.ranks * options.samples_per_device
             if (work_s := work_s * self._speed) > bound_s:
-                yield Node(work_s, _SHARDING_GUESS * work_s, partial(self._sharding, sharding))
+                yield Node(
+                    work_s, _BORROWED_GUESS * work_s, partial(self._sharding, sharding), borrows=3
+                )
                 return
         if not (options.can_shard(sharding) and (every := options.around(sharding))):
             return
@@ -87,12 +92,27 @@ class Tree:
         deepest = max(each.pipeline for each in every)
         digest, sample_s = self._explorer.digest, lender.sample_s(sharding) * self._speed
         busiest_s = busiest_rank_s(digest, self._traits, sample_s, deepest).tolist()
+        shortest = self._shortest_pipeline(every)
+        batches = {
+            data: options.batches(Degrees(sharding, 1, data)) for data in {d[2] for d in every}
+        }
         for degrees in every:
-            if batches := options.batches(degrees):
-                samples = batches[0][0] * batches[0][1] * self._rounds
-                own_s = max(bound_s, samples * busiest_s[degrees.pipeline])
-                bubble = 1 + (degrees.pipeline - 1) / (8 * batches[0][1] * self._rounds)
-                yield Node(own_s, _DEGREES_GUESS * bubble * own_s, partial(self._degrees, degrees))
+            if batches[degrees.data] and not 1 < degrees.pipeline < shortest:
+                size, count = batches[degrees.data][0]
+                own_s = max(bound_s, size * count * self._rounds * busiest_s[degrees.pipeline])
+                bubble = 1 + (degrees.pipeline - 1) / (8 * count * self._rounds)
+                if own_s < cutoff_s:
+                    guess_s = _BORROWED_GUESS * bubble * own_s
+                    yield Node(own_s, guess_s, partial(self._degrees, degrees), borrows=2)
+
+    def _shortest_pipeline(self, every: Sequence[Degrees]) -> float:
+        """Of two ranks or more, that holds the weights with the most replicas to share them."""
+        if not (deep := [each for each in every if each.pipeline > 1]):
+            return 0.0
+        widest = max(deep, key=lambda each: each.data)
+        stages = self._space.degrees.zeros_by_stage(widest).values()
+        least_bytes = min(self._state_bytes(widest, options[0]) for options in stages)
+        return float(least_bytes / self._explorer.machine(widest.pipeline).capacity_bytes.max())
 
     def _degrees(self, degrees: Degrees, bound_s: float, cutoff_s: float) -> Iterator[Node]:
         if not self._space.schedules.possible(degrees.pipeline):
@@ -104,14 +124,19 @@ class Tree:
             bounds_s = self._any_schedule_s(degrees, zeros, passes, counts).reshape(-1, policies)
             for batch, least_s in zip(batches, bounds_s.min(axis=1).tolist(), strict=True):
                 own_s, below = max(bound_s, least_s), ParallelConfig(degrees, *batch)
-                yield Node(own_s, _BORROWED_GUESS * own_s, partial(self._size, below, zeros))
+                if self._lender.has_costed(degrees.sharding, below.micro_batch_size):
+                    yield Node(own_s, _CONFIG_GUESS * own_s, partial(self._size, below, zeros))
+                else:
+                    children = partial(self._size, below, zeros)
+                    yield Node(own_s, _BORROWED_GUESS * own_s, children, borrows=1)
 
     def _size(
         self, config: ParallelConfig, zeros: Sequence[Zero], bound_s: float, cutoff_s: float
     ) -> Iterator[Node]:
         degrees, size, batches = config[:3]
         recomputes, lender = self._explorer.recomputes, self._lender
-        passes = lender.borrowed(degrees.sharding, size, is_costed=lender.lends)
+        lender.cost(degrees.sharding, size)
+        passes = lender.borrowed(degrees.sharding, size)
         bounds_s = self._any_schedule_s(degrees, zeros, passes, np.full(len(recomputes), batches))
         for recompute, own_s in zip(recomputes, bounds_s.clip(min=bound_s).tolist(), strict=True):
             below = partial(self._cost, config._replace(recompute=recompute), zeros)
@@ -207,18 +232,20 @@ class Tree:
         capacity_bytes = explorer.machine(degrees.pipeline).capacity_bytes.sum()
 
         def may_fit(zero: Zero) -> bool:
-            least_bytes = (
-                explorer.floors.state(degrees, zero).sizes_bytes[:2].sum(axis=0).min(axis=0)
-            )
-            return bool(least_bytes[explorer.digest.kind].sum() <= capacity_bytes)
+            return bool(self._state_bytes(degrees, zero) <= capacity_bytes)
 
         for stage, options in self._space.degrees.zeros_by_stage(degrees).items():
-            if self._space.jobs.is_worthwhile(degrees, stage) and may_fit(options[0]):
+            if self._space.jobs.has_zero(degrees, stage) and may_fit(options[0]):
                 if explorer.floors.state(degrees, options[0]).traffic_s.any():
                     apart += takewhile(may_fit, options)
                 else:
                     together += options
         return [together] * bool(together) + [[each] for each in apart]
+
+    def _state_bytes(self, degrees: Degrees, zero: Zero) -> float:
+        """What lasts and the gradients, over all pipeline ranks."""
+        by_kind = self._explorer.floors.state(degrees, zero).sizes_bytes[:2].sum(axis=0).min(axis=0)
+        return float(by_kind[self._explorer.digest.kind].sum())
 
     def _runnable(self, config: ParallelConfig, zeros: Sequence[Zero]) -> list[Zero]:
         self._work += 0.1 * len(zeros)

@@ -74,7 +74,11 @@ def any_schedule_s(
         room = np.min([_room(each, capacity_bytes, is_last) for each in needs], axis=0)
         # The first stage may hold no unit, and so is not waited for.
         base_s = load_s[:, TAIL, None] * is_last + wait_s * np.arange(ranks - 2, -2, -1).clip(min=0)
-        filled_s = water_level_s(base_s, load_s[:, UNIT, None], room, digest.usual_units)
+        filled_s, units = np.full(len(room), inf), digest.usual_units
+        if (fits := fits & (room.sum(axis=1) >= units)).any():
+            filled_s[fits] = water_level_s(
+                base_s[fits], load_s[fits, UNIT, None], room[fits], units
+            )
         result: Array = np.maximum(fluid_s, filled_s)
         return result
 

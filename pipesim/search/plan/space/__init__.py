@@ -36,7 +36,8 @@ class Space:
         self.degrees = DegreeOptions(self.scenario, graph, framework, self.schedules, self._object)
 
     def all_degrees(self) -> Iterator[Degrees]:
-        for sharding in filter(self.degrees.can_shard, self.degrees.shardings):
+        shardings = filter(self.jobs.has_sharding, self.degrees.shardings)
+        for sharding in filter(self.degrees.can_shard, shardings):
             each = self.degrees.around(sharding)
             yield from (degrees for degrees in each if self.schedules.possible(degrees.pipeline))
 

@@ -32,6 +32,7 @@ class Jobs:
     ):
         self._scenario, self._graph, self._object = scenario, graph, objection
         self._shard = scenario.parallel.shard
+        self._zeros: dict[object, bool] = {}
         self._runnable: dict[ParallelConfig, bool] = {}
 
     @cached_property
@@ -84,14 +85,29 @@ class Jobs:
             self._runnable[sizeless] = not is_shunned and self.keeps_to(self._limits(job))
         return self._runnable[sizeless]
 
-    def is_worthwhile(self, degrees: Degrees, stage: int) -> bool:
-        """Whether the framework runs that ZeRO stage, and otherwise than the stage below."""
-        config = ParallelConfig(degrees, recompute=self.policies[0])
-        own, below = (config._replace(zero=Zero(n, self._shard)) for n in (stage, stage - 1))
-        if stage == 3 and not self._scenario.parallel.states("zero") and degrees.pipeline > 1:
-            is_same = self._plain(own, True).zero_stage == self._plain(below, True).zero_stage
-            return self.runs(own) and not (is_same and self._scenario.trains and self.runs(below))
-        return self.runs(own)
+    def has_sharding(self, sharding: Sharding) -> bool:
+        """Whether its tensor ranks are as the framework needs them, whatever the other degrees."""
+        if sharding.tensor == 1 or self.framework.is_ideal:
+            return True
+        job = self._plain(
+            ParallelConfig(Degrees(sharding, 1, 1), recompute=self.policies[0]), False
+        )
+        keys = ("parallel.tensor", "parallel.sequence")
+        return self.keeps_to(each for each in self._limits(job) if each.key in keys)
+
+    def has_zero(self, degrees: Degrees, stage: int) -> bool:
+        """Whether the framework has that ZeRO stage for such degrees, and under a pipeline runs
+        it otherwise than the stage below."""
+        key = (degrees.sharding, degrees.pipeline > 1, degrees.data > 1, stage)
+        if key not in self._zeros:
+            config = ParallelConfig(degrees, recompute=self.policies[0])
+            job = self._plain(config._replace(zero=Zero(stage, self._shard)), True)
+            has = self.keeps_to(each for each in self._limits(job) if each.key == "parallel.zero")
+            is_open = job.trains and not self._scenario.parallel.states("zero")
+            if has and is_open and stage == 3 and job.zero_stage < stage:
+                has = not self.has_zero(degrees, stage - 1)
+            self._zeros[key] = has
+        return self._zeros[key]
 
     def keeps_to(self, broken: Iterable[Refusal]) -> bool:
         if limit := next(iter(broken), None):
@@ -99,7 +115,7 @@ class Jobs:
         return limit is None
 
     def _limits(self, job: Job) -> Iterable[Refusal]:
-        return job.framework.parallelism_limits(job, self._graph)
+        return () if self.framework.is_ideal else job.framework.parallelism_limits(job, self._graph)
 
     def _most_overlap(self, job: Job) -> list[Traffic] | None:
         """Hidden traffic never lengthens a step, so an open `runtime.overlap` takes all that the
