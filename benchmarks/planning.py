@@ -1,9 +1,8 @@
-"""How long `pipesim.plan` takes, and how many candidates it settles each second.
+"""How long `pipesim.plan` takes, and how near its lower bound is to its plan.
 
     python benchmarks/planning.py [CASE...]
 
-Each case runs in a fresh process, whose time includes importing pipesim. Calculon evaluates about
-680 configurations a second, each with one even split. A candidate here stands for all its splits.
+Each case runs in a fresh process, whose time includes importing pipesim.
 """
 
 import json
@@ -12,7 +11,7 @@ import subprocess
 import sys
 from time import perf_counter
 
-CALCULON_PER_S = 680
+GOAL_GAP = 0.1
 
 GPT3 = {"family": "gpt2", "layers": 96, "hidden": 12288, "heads": 96, "vocab": 51200, "tied": True}
 LLAMA_405B = {"family": "llama", "layers": 126, "hidden": 16384, "heads": 128, "kv_heads": 8}
@@ -28,6 +27,16 @@ LLAMA_ON_16384 = TRAINING | {
     "batch": {"global_size": 2048, "seq": 8192},
     "hardware": {"device": "h100-sxm", "count": 16384, "network": "3200 Gb/s"},
 }
+DEEPSEEK_ON_1024 = TRAINING | {
+    "model": {"huggingface": {"model_type": "deepseek_v3"}, "dtype": "bf16"},
+    "batch": {"global_size": 8192, "seq": 4096},
+    "hardware": {"device": "h100-sxm", "count": 1024, "network": "3200 Gb/s"},
+}
+MIXTRAL_ON_64 = TRAINING | {
+    "model": {"huggingface": {"model_type": "mixtral"}, "dtype": "bf16"},
+    "batch": {"global_size": 256, "seq": 4096},
+    "hardware": {"device": "h100-sxm", "count": 64, "network": "3200 Gb/s"},
+}
 CASES = {  # each with its goal in seconds
     "llama-8b": ("plan_llama", 5),
     "gpt3": (GPT3_ON_64, 10),
@@ -35,6 +44,10 @@ CASES = {  # each with its goal in seconds
     "gpt3-pytorch": (GPT3_ON_64 | {"runtime": {"framework": "pytorch"}}, 10),
     "llama-405b": (LLAMA_ON_16384, 60),
     "llama-405b-any-schedule": (LLAMA_ON_16384 | {"runtime": {}}, 60),
+    "mixtral": (MIXTRAL_ON_64, 10),
+    "deepseek": (DEEPSEEK_ON_1024, 15),
+    "deepseek-any-schedule": (DEEPSEEK_ON_1024 | {"runtime": {}}, 15),
+    "deepseek-torchtitan": (DEEPSEEK_ON_1024 | {"runtime": {"framework": "torchtitan"}}, 15),
 }
 
 
@@ -55,10 +68,8 @@ def report(case: str) -> None:
     wall_s, (own_mb, worker_mb), effort, gap = json.loads(output)
     print(f"{case}: {wall_s:.1f} s (goal {CASES[case][1]} s), {own_mb:.0f} MB", end="")
     print(f", and {worker_mb:.0f} MB in the largest child process" if worker_mb else "")
-    for name, count in effort.items():
-        print(f"  {name:12}{count:9,}{count / wall_s:10,.1f} a second")
-    print(f"  {effort['candidates'] / wall_s / CALCULON_PER_S:.1f} times Calculon's rate")
-    print(f"  the plan is at most {gap:.1%} slower than the optimum")
+    print("  " + ", ".join(f"{name} {count:,}" for name, count in effort.items()))
+    print(f"  the plan is at most {gap:.1%} slower than the optimum (goal {GOAL_GAP:.0%})")
 
 
 if __name__ == "__main__":

@@ -130,7 +130,11 @@ def every_config(scenario, left_open):
         chosen = with_keys(chosen, hardware__count=parallel["pipeline"] * replica * data)
         yield chosen
         for shard in range(1, data) if parallel["zero"] else ():
-            if data % shard == 0 and shard * replica % node == 0:
+            if (
+                data % shard == 0
+                and shard * replica % node == 0
+                and shard * parallel["context"] > 1
+            ):
                 yield with_keys(chosen, parallel__shard=shard)
 
 
@@ -160,8 +164,13 @@ def every_layout(scenario, left_open):
                     yield with_keys(chosen, pipeline={"schedule": schedule, "split": split} | keys)
 
 
-def has_policy(framework, policy):
-    return framework.is_ideal or policy in framework.recompute_policies
+def has_settings_for(job):
+    framework, parallel = job.framework, job.parallel
+    axes = {"context": parallel.context > 1, "shard": parallel.shard}
+    axes["expert"] = parallel.expert * parallel.expert_tensor > 1
+    policy = job.training.recompute if job.training else "none"
+    has_policy = framework.is_ideal or policy in framework.recompute_policies
+    return has_policy and all(framework.has_axis(key) for key in axes if axes[key])
 
 
 def every_estimate(scenario, left_open):
@@ -173,8 +182,7 @@ def every_estimate(scenario, left_open):
         batch, replicas = estimate.scenario.batch, estimate.scenario.parallel.data
         if batch.global_size % (batch.micro_batch_size * replicas):
             continue  # plans have whole micro-batches
-        training = estimate.scenario.training
-        if training and not has_policy(estimate.job.framework, training.recompute):
+        if not has_settings_for(estimate.job):
             continue
         if not any("would refuse" in warning for warning in estimate.warnings):
             yield estimate.step_time_s, estimate.peak_memory_bytes

@@ -127,7 +127,9 @@ class AllSplits:
         anywhere_s = unit_s.min(axis=1)
         base_s = least_s + anywhere_s * self._spare
         slope_s = slots.least_by_owner(unit_s - anywhere_s[:, None])
-        best = (base_s[:, None] + slope_s * self._spare / np.count_nonzero(slots.owned)).argmax(axis=0)
+        best = (base_s[:, None] + slope_s * self._spare / np.count_nonzero(slots.owned)).argmax(
+            axis=0
+        )
 
         mean_s = least_s[best].mean() + unit_s[best].mean(axis=0).min() * self._spare
         mean = weights[best].mean(axis=0).reshape(slots.copies, slots.stages, -1).sum(axis=0)

@@ -141,8 +141,11 @@ class _PassRows:
         none = self.slots.count * ROLES
         column = np.where(role < 0, none, self.slot * ROLES + role)
         counts = _counts(column, none + 1, starts, ends)
-        for takes, places in zip(trips, (self.first.ravel(), self.last.ravel()), strict=True):
-            lone = np.flatnonzero(takes.any(axis=0))
+        first, last, backward = self.first.copy(), self.last.copy(), [Kind.B, Kind.I]
+        first[:, backward] = first[:, backward].min(axis=1, keepdims=True)
+        last[:, backward] = last[:, backward].max(axis=1, keepdims=True)
+        for takes, places in zip(trips, (first.ravel(), last.ravel()), strict=True):
+            lone = np.flatnonzero(takes.any(axis=0) & (last.ravel() >= 0))
             lone = lone[role[places[lone]] < ROLES // 2]
             counts[:, column[places[lone]]] += takes[:, lone]
         return counts[:, :none]
