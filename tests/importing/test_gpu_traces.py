@@ -93,3 +93,23 @@ def test_an_all_to_all_that_only_nccl_annotates_is_no_send(tmp_path):
     trace["traceEvents"] += recorder.events
     (tmp_path / "rank-0.json").write_text(json.dumps(trace))
     assert pipesim.import_job(tmp_path).scenario == expected
+
+
+@pytest.mark.parametrize(("schedule", "devices"), [("1f1b", 4), ("interleaved-1f1b", 2)])
+def test_long_work_before_the_pipeline_is_no_forward_pass(tmp_path, schedule, devices):
+    job = planted(schedule, FORWARD_S, devices)
+    step_s = write_traces(tmp_path, [job], stall_s=0.05)
+    for path in tmp_path.iterdir():
+        trace = json.loads(path.read_text())
+        recorder = Recorder(1e9)
+        recorder.ids = count(10_000)
+        for step in range(2):
+            recorder.host_us = start_us = step * step_s * 1e6 + 10
+            recorder.launch("aten::zero_", "fill", start_us, start_us + 40_000)
+            recorder.add("user_annotation", "enumerate(DataLoader)#next", recorder.host_us, 1)
+        others = [each for each in trace["traceEvents"] if "DataLoader" not in each["name"]]
+        path.write_text(json.dumps(trace | {"traceEvents": others + recorder.events}))
+    imported = pipesim.import_job(tmp_path)
+    assert imported.scenario["pipeline"] == job["pipeline"]
+    assert imported.scenario["model"]["costs"]["forward"] == pytest.approx(FORWARD_S, rel=1e-3)
+    assert imported.replayed_step_time_s == pytest.approx(step_s, rel=1e-3)

@@ -70,3 +70,13 @@ def test_another_job_is_refused(tmp_path):
     job = job_file(tmp_path, CASES[name], batch={"seq": 8, "batches_per_step": 4})
     with pytest.raises(pipesim.ScenarioError, match="micro-batches in a step: 4, but the traces 6"):
         pipesim.import_job([FOLDER / name, job])
+
+
+def test_the_wait_for_a_paired_pass_is_no_cost_of_sending():
+    """Under ScheduleZBVZeroBubble, a step of these stages took 2.44 s."""
+    result = pipesim.import_job(FOLDER / "dualpipe_v")
+    assert result.scenario["pipeline"]["schedule"] == "dualpipe-v"
+    assert result.scenario["model"]["costs"]["send"] < 0.002
+    assert result.replayed_step_time_s == pytest.approx(result.measured_step_time_s, rel=0.05)
+    other = pipesim.load(result.scenario, {"pipeline.schedule": "zb-v"})
+    assert pipesim.estimate(other).step_time_s == pytest.approx(2.44, rel=0.05)

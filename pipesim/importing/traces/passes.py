@@ -17,6 +17,8 @@ from pipesim.schedule.actions import Kind
 _CELL = re.compile(r"(?<!\d)(\d{1,4})([FBIW])(\d{1,9})")
 _LEAST_FORWARD_SHARE = 0.1
 """Of the longest run of operators. Without a backward to count, shorter ones are bookkeeping."""
+_ALIKE_SHARE = 0.5
+"""A run that takes this share of a forward pass's time could be another."""
 
 
 class Pass(NamedTuple):
@@ -225,9 +227,25 @@ def _unannotated(runs: list[_Run]) -> list[_Labelled]:
     ]
     others.sort(key=lambda index: -runs[index].duration_s)
     if backwards:
-        forwards = others[: len(backwards)]
+        forwards = _forwards(runs, others, len(backwards))
     else:
         least_s = _LEAST_FORWARD_SHARE * max((run.duration_s for run in runs), default=0)
         forwards = [index for index in others if runs[index].duration_s > least_s]
     chosen = (runs[index] for index in sorted(backwards + forwards))
     return [(run, Kind.B if run.is_backward else Kind.F, None, None) for run in chosen]
+
+
+def _forwards(runs: list[_Run], longest_first: list[int], count: int) -> list[int]:
+    """The longest runs, but for those that open the step, as zeroing the gradients does.
+
+    Before a rank's first post it can run one forward at most: it does if the later ones are one
+    short.
+    """
+    later = [index for index in longest_first if runs[index].posts]
+    if not 1 < count <= len(later) + 1:
+        return longest_first[:count]
+    least_s = _ALIKE_SHARE * runs[later[count - 2]].duration_s
+    alike = [index for index in longest_first if runs[index].duration_s >= least_s]
+    early = sorted(index for index in alike if not runs[index].posts)
+    is_short = len(alike) - len(early) < count
+    return (early[-1:] * is_short + later)[:count]

@@ -92,23 +92,34 @@ def _preamble_s(first: TracedStep, reading: TracedOrder) -> float:
     return max(0.0, own.duration_s - max(each.duration_s for each in later))
 
 
+def _sent_s(passes: list[Pass]) -> list[float]:
+    """When each pass's output could leave. Of a pair of passes, as DualPipeV has them, the first
+    sends only once the second is done."""
+    times_s = [each.end_s for each in passes]
+    for index in reversed(range(len(passes) - 1)):
+        if not passes[index + 1].posts:
+            times_s[index] = times_s[index + 1]
+    return times_s
+
+
 def _handovers(index: int, devices: list[TracedStep], reading: TracedOrder) -> Iterator[_Handover]:
     placement = reading.placement
     rows = [list(_labelled(*pair)) for pair in zip(devices, reading.rows, strict=True)]
     ends_s = {
-        (round_, action.stage, action.kind is Kind.F, action.micro_batch): each.end_s
-        for row in rows
-        for round_, action, each in row
+        (round_, action.stage, action.kind is Kind.F, action.micro_batch): (each.end_s, sent_s)
+        for step, row in zip(devices, rows, strict=True)
+        for (round_, action, each), sent_s in zip(row, _sent_s(step.passes), strict=True)
         if action.kind is not Kind.W
     }
     for device, row in enumerate(rows):
         free_s, has_sent = -np.inf, False
         for round_, (stage, kind, batch), each in row:
             onward = 1 if kind is Kind.F else -1
-            ready_s = ends_s.get((round_, stage - onward, kind is Kind.F, batch))
+            input_s = ends_s.get((round_, stage - onward, kind is Kind.F, batch))
             gap_s = each.start_s - free_s
-            if ready_s is not None and kind is not Kind.W and each.duration_s:
-                source, lag_s = placement[stage - onward], each.start_s - ready_s
+            if input_s and kind is not Kind.W and each.duration_s:
+                source, (computed_s, sent_s) = placement[stage - onward], input_s
+                lag_s = each.start_s - (computed_s if source == device else sent_s)
                 has_waited = gap_s > _IDLE_SHARE * each.duration_s
                 yield _Handover(index, source, device, lag_s, gap_s, has_waited, has_sent)
             has_next = kind is not Kind.W and 0 <= stage + onward < len(placement)
