@@ -43,7 +43,7 @@ def _launch(framework: Framework, source: Setup) -> Export:
     setup, notes = retargeting.retargeted(source, framework)
     retargeting.refuse_limits(framework, framework.limits(setup.job, setup.partition))
     retargeting.refuse_overflow(setup)
-    launch = framework.launch(setup.job, setup.partition)
+    launch = framework.launch(retargeting.as_asked(setup.job, source.job), setup.partition)
     # The file itself says where it is not what the user stated.
     changes = (note for note in notes if any(key in note for key in framework.unsettable_switches))
     return Export(

@@ -61,6 +61,16 @@ def under(source: Setup, framework: Framework, values: Mapping[str, Any]) -> Set
     return prepare(load(bare, changes))
 
 
+def as_asked(job: Job, source: Job) -> Job:
+    """With the stated switches that gave way, so that the nearest setting can be written."""
+    asked = {
+        key: exportable.value(source, key)
+        for key in job.framework.unsettable_switches
+        if exportable.is_chosen(source, key)
+    }
+    return replace(job, stated=load(job.stated, asked))
+
+
 def refuse_limits(framework: Framework, broken: Iterable[Refusal]) -> None:
     if found := list(broken):
         raise ScenarioError(" ".join(map(framework.sentence, found)), found[0].key)

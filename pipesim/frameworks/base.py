@@ -95,7 +95,8 @@ class Framework:
     exported_switches: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """By dotted key, what an export can run where that is not just the sound value."""
     unsettable_switches: ClassVar[Sequence[str]] = ()
-    """Keys that only other releases have a setting for. A stated value gives way too."""
+    """Keys that only other releases have a setting for. A stated value gives way too: the
+    export is estimated without it, and may write the nearest setting."""
 
     @property
     def name(self) -> str:

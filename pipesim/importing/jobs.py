@@ -10,14 +10,15 @@ from pipesim.errors import ScenarioError
 from pipesim.frameworks.reading import Reading, read_job
 from pipesim.hardware.device import find_device
 from pipesim.importing.logs import LoggedRun
-from pipesim.importing.settings import JobSettings, from_config, from_log, from_script
-from pipesim.importing.shell.state import Origin
+from pipesim.importing.settings import GatheredSettings, from_config, from_log, from_script
 from pipesim.importing.sources import Sources
 from pipesim.job import Job
 from pipesim.scenario.overrides import overridden
 from pipesim.simulation.resolve import resolve
 
 DEFAULT_DEVICE = "h100-sxm"
+_MXFP8_DEVICE = "b200"
+"""For a job in a format that the default lacks."""
 _ORDER = ("model", "batch", "hardware", "parallel", "pipeline", "training", "runtime", "measured")
 
 
@@ -41,7 +42,9 @@ def read(sources: Sources, options: Options) -> ReadJob:
     run = _chosen(sources.runs)
     settings = _settings(sources, run, options)
     reading = _reading(settings, options)
-    keys = _hardware(settings, options) | reading.keys
+    is_mxfp8 = reading.keys.get("runtime.fp8_recipe") == "mxfp8"
+    device = options.device or (_MXFP8_DEVICE if is_mxfp8 else DEFAULT_DEVICE)
+    keys = _hardware(device, settings, options) | reading.keys
     job = _resolved(keys, settings)
     files = [*(each.file for each in sources.runs), *sources.scripts, *sources.configs]
     notes = [f"Imported from {', '.join(dict.fromkeys(path.name for path in files))}."]
@@ -58,7 +61,7 @@ def read(sources: Sources, options: Options) -> ReadJob:
             f"The log {'gives the median' if is_timed else 'times no'} step after warm-up."
         )
     if not options.device:
-        notes.append(f"The device is taken to be {DEFAULT_DEVICE}; --device names another.")
+        notes.append(f"The device is taken to be {device}; --device names another.")
     for name in options.variables:
         if not any(name in text for text in sources.scripts.values()):
             settings.remarks.append(f"No script has the variable {name}, so --var does not set it.")
@@ -67,24 +70,20 @@ def read(sources: Sources, options: Options) -> ReadJob:
     return ReadJob(scenario, notes, reading.left_out, list(dict.fromkeys(settings.remarks)))
 
 
-def _settings(sources: Sources, run: LoggedRun | None, options: Options) -> JobSettings:
+def _settings(sources: Sources, run: LoggedRun | None, options: Options) -> GatheredSettings:
     if run and run.settings:
         return _with_script(from_log(run, sources), sources, options)
     if not (sources.scripts or sources.torchtitan):
         what = f"{run.file} has steps but no settings" if run else "DeepSpeed's JSON has no model"
         raise ScenarioError(f"{what}. Give the launch script or config too, or rank 0's whole log.")
     settings = from_script(sources, options.variables) if sources.scripts else from_config(sources)
-    names = (name.partition(".")[0] for name in settings.values)
-    if settings.framework == "torchtitan" and not {"model", "model_spec"} & {*names}:
-        raise ScenarioError("this config of torchtitan names no model.", file=settings.file)
     if run:
         settings.devices, settings.vocab = run.devices or settings.devices, run.vocab
     return settings
 
 
-def _hardware(settings: JobSettings, options: Options) -> dict[str, Any]:
+def _hardware(device: str, settings: GatheredSettings, options: Options) -> dict[str, Any]:
     """A job on part of one node says nothing about the node's size."""
-    device = options.device or DEFAULT_DEVICE
     keys: dict[str, Any] = {"hardware.device": device}
     usual = find_device(device, "hardware.device").devices_per_node
     per_node = settings.devices_per_node or usual
@@ -104,7 +103,7 @@ def _chosen(runs: list[LoggedRun]) -> LoggedRun | None:
     return next((run for run in reversed(runs) if run.is_timed), runs[-1] if runs else None)
 
 
-def _with_script(logged: JobSettings, sources: Sources, options: Options) -> JobSettings:
+def _with_script(logged: GatheredSettings, sources: Sources, options: Options) -> GatheredSettings:
     """The log has what really ran. A script adds what no log prints, and may have changed since."""
     if not sources.scripts:
         return logged
@@ -120,7 +119,7 @@ def _with_script(logged: JobSettings, sources: Sources, options: Options) -> Job
     return logged
 
 
-def _reading(settings: JobSettings, options: Options) -> Reading:
+def _reading(settings: GatheredSettings, options: Options) -> Reading:
     devices = options.devices or settings.devices
     try:
         return read_job(
@@ -145,29 +144,16 @@ def _reading(settings: JobSettings, options: Options) -> Reading:
                 return reading
         key, message = error.key, error.message
         if origin:
-            message = f"{_depends_on(origin)}. {_remedy(origin)}"
+            message = f"{origin.reason}. {origin.remedy}"
             if settings.takes_arguments and not origin.variable.isdecimal():
                 message += " The script also takes arguments: --var 1=VALUE gives the first."
         elif not devices and "--devices" in message and (origin := settings.devices_origin):
-            key, message = "", f"the count of devices {_depends_on(origin)}. Give --devices N."
+            key, message = "", f"the count of devices {origin.reason}. Give --devices N."
         message = " ".join([message, *settings.remarks])
         raise ScenarioError(message, key, settings.file, settings.line) from None
 
 
-def _depends_on(origin: Origin) -> str:
-    if origin.is_unset:
-        return f"depends on {origin.name}, which is not set"
-    source = f" ({origin.source})" if origin.source != origin.name else ""
-    return f"depends on {origin.name}{source}, which only running the script could tell"
-
-
-def _remedy(origin: Origin) -> str:
-    if origin.variable:
-        return f"Give --var {origin.variable}=VALUE, or import the job's log."
-    return "Put it in a variable and give --var NAME=VALUE, or import the job's log."
-
-
-def _resolved(keys: dict[str, Any], settings: JobSettings) -> Job:
+def _resolved(keys: dict[str, Any], settings: GatheredSettings) -> Job:
     try:
         return resolve(load({}, keys)).job
     except ScenarioError as error:

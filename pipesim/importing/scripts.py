@@ -8,9 +8,8 @@ from pathlib import Path
 from pipesim.errors import ScenarioError
 from pipesim.importing import launchers
 from pipesim.importing.launchers import Processes
-from pipesim.importing.logs import FrameworkName
 from pipesim.importing.shell.interpreter import Shell, file_name
-from pipesim.importing.shell.state import either, plain
+from pipesim.importing.shell.state import UNKNOWN, Origin, either, plain
 
 _JOB_FLAG = re.compile(
     r"--(num-layers|hidden-size|micro-batch-size|tensor-model-parallel-size|job\.config[-_]file)\b"
@@ -27,13 +26,14 @@ _RUN_TRAIN_DEVICES = "8"
 
 @dataclass(frozen=True)
 class JobCommand:
-    framework: FrameworkName
+    is_torchtitan: bool
     arguments: list[str]
     """With marks, which the shell's ledger explains."""
     processes: Processes
     file: str
     line: int
     doubts: tuple[str, ...] = ()
+    """The marks of the unknown conditions around it."""
 
 
 class Scripts:
@@ -53,6 +53,7 @@ class Scripts:
         self._wrappers: list[str] = []
         self._slurm: dict[str, str] = {}
         self._running: list[str] = []
+        self._unknown_command: Origin | None = None
 
     def launch(self) -> JobCommand:
         first = self._paths[0]
@@ -70,7 +71,9 @@ class Scripts:
             return self._chosen()
         arguments = self._loose_arguments or self._variable_of_arguments()
         if any(map(_JOB_FLAG.match, arguments)):
-            return JobCommand("megatron", arguments, Processes(), str(first), 1)
+            return JobCommand(False, arguments, Processes(), str(first), 1)
+        if origin := self._unknown_command:
+            raise ScenarioError(f"the command {origin.reason}. {origin.remedy}", file=str(first))
         raise ScenarioError(
             " ".join([
                 f"{first} is neither a torch.profiler trace nor a scenario, and as a script or log "
@@ -129,6 +132,8 @@ class Scripts:
         count = len(self._launches)
         if words[0].startswith("--"):
             self._loose_arguments += words
+        elif not words[1:] and UNKNOWN.fullmatch(words[0]):
+            self._unknown_command = self.shell.ledger.origins[words[0]]
         elif not self._runs_script(words):
             self._record(words)
         return len(self._launches) > count
@@ -184,10 +189,9 @@ class Scripts:
             arguments = ["--job.config_file", state.get("CONFIG_FILE") or "", *arguments]
             wrapped = ["torchrun", "--nproc-per-node", state.get("NGPU") or _RUN_TRAIN_DEVICES]
             processes = launchers.processes(wrapped, {})
-        framework: FrameworkName = "torchtitan" if is_torchtitan else "megatron"
         place = self.shell.file, self.shell.line
         self._launches.append(
-            JobCommand(framework, arguments, processes, *place, (*self.shell.doubts,))
+            JobCommand(is_torchtitan, arguments, processes, *place, (*self.shell.doubts,))
         )
         self.shell.has_started_job = True
 

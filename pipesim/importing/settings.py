@@ -18,7 +18,9 @@ from pipesim.importing.sources import Sources, deepspeed_config, torchtitan_conf
 
 
 @dataclass
-class JobSettings:
+class GatheredSettings:
+    """What `read_job` takes, and where it came from, for messages."""
+
     framework: FrameworkName
     values: Mapping[str, Any]
     file: str
@@ -41,22 +43,30 @@ class JobSettings:
         self.remarks.append(f"Any flags in {origin.name} are unknown, and left out.{remedy}")
 
 
-def from_log(run: LoggedRun, sources: Sources) -> JobSettings:
-    settings = JobSettings(run.framework, run.settings, str(run.file), vocab=run.vocab)
+def from_log(run: LoggedRun, sources: Sources) -> GatheredSettings:
+    settings = GatheredSettings(run.framework, run.settings, str(run.file), vocab=run.vocab)
     world_size = str(run.settings.get("world_size"))
     devices = int(world_size) if re.fullmatch("[0-9]{1,9}", world_size) else run.devices
     return replace(settings, devices=devices, deepspeed=run.deepspeed or _given_deepspeed(sources))
 
 
-def from_config(sources: Sources) -> JobSettings:
+def from_config(sources: Sources) -> GatheredSettings:
     path, text = _only(sources.torchtitan)
-    return JobSettings("torchtitan", torchtitan_config(text, str(path)), str(path))
+    config = _with_a_model(torchtitan_config(text, str(path)), str(path))
+    return GatheredSettings("torchtitan", config, str(path))
 
 
-def from_script(sources: Sources, variables: Mapping[str, str]) -> JobSettings:
+def _with_a_model(config: dict[str, Any], file: str) -> dict[str, Any]:
+    """torchtitan would train its debug model, which nobody means to import."""
+    if not {"model", "model_spec"} & {name.partition(".")[0] for name in config}:
+        raise ScenarioError("this config of torchtitan names no model.", file=file)
+    return config
+
+
+def from_script(sources: Sources, variables: Mapping[str, str]) -> GatheredSettings:
     scripts = Scripts(sources.scripts, sources.find_config, variables)
     launch, shell = scripts.launch(), scripts.shell
-    settings = JobSettings(launch.framework, {}, launch.file, launch.line, remarks=[*shell.remarks])
+    settings = GatheredSettings("megatron", {}, launch.file, launch.line, remarks=[*shell.remarks])
     count, per_node = launch.processes
     settings.devices, settings.devices_per_node = (
         int(each) if each.isdecimal() else None for each in (count, per_node)
@@ -67,7 +77,7 @@ def from_script(sources: Sources, variables: Mapping[str, str]) -> JobSettings:
     arguments = _separated(launch.arguments)
     settings.may_be_switches = {plain(word) for word in launch.arguments if "=" not in word}
     values = _values(arguments, shell.ledger, settings)
-    if launch.framework == "torchtitan":
+    if launch.is_torchtitan:
         name, text = _named_config(arguments, "--job.config-file", shell, sources.torchtitan)
         if text is None:
             raise ScenarioError(
@@ -77,7 +87,8 @@ def from_script(sources: Sources, variables: Mapping[str, str]) -> JobSettings:
                 line=launch.line,
             )
         config = torchtitan_config(shell.ledger.shown(text), name)
-        return replace(settings, values=config | _overrides(values))
+        config = _with_a_model(config | _overrides(values), name)
+        return replace(settings, framework="torchtitan", values=config)
     name, text = _named_config(arguments, "--deepspeed-config", shell, sources.deepspeed)
     if text is not None:
         config = deepspeed_config(re.sub(rf"(?<=\d){UNSET.pattern}+", "", text), name)
@@ -98,7 +109,7 @@ def _separated(words: list[str]) -> list[str]:
     return separated
 
 
-def _values(arguments: list[str], ledger: Ledger, settings: JobSettings) -> Mapping[str, Any]:
+def _values(arguments: list[str], ledger: Ledger, settings: GatheredSettings) -> Mapping[str, Any]:
     words, flag = list[str](), ""
     for word in arguments:
         origin = ledger.origin_in(word)
@@ -119,7 +130,7 @@ def _values(arguments: list[str], ledger: Ledger, settings: JobSettings) -> Mapp
     return parsed(words)
 
 
-def _with_unknowns(config: Any, ledger: Ledger, settings: JobSettings, key: str = "") -> Any:
+def _with_unknowns(config: Any, ledger: Ledger, settings: GatheredSettings, key: str = "") -> Any:
     if isinstance(config, dict):
         return {k: _with_unknowns(each, ledger, settings, str(k)) for k, each in config.items()}
     if isinstance(config, str) and (origin := ledger.origin_in(config)):

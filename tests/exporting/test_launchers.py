@@ -78,6 +78,7 @@ def test_megatrons_arguments(keys, words):
     ("keys", "message"),
     [
         ({"batch__rounds": 2}, "batch.rounds.*1 round of 8"),
+        ({"runtime__cross_entropy": "chunked"}, "runtime.cross_entropy.*no chunked loss"),
         ({"model__lora": {}}, "model.lora.*adapters"),
         ({"training__recompute": "selective-op"}, "training.recompute"),
         ({"model__transformer__family": "olmo2"}, "family olmo2, with its .*order of norms"),
@@ -93,3 +94,10 @@ def test_megatrons_arguments(keys, words):
 def test_what_megatron_lacks_is_refused_by_name(keys, message):
     with pytest.raises(pipesim.ScenarioError, match=message):
         pipesim.export(with_keys(JOB, **keys), "megatron")
+
+
+def test_a_note_gives_the_balancing_weight_that_pulls_alike_in_megatron():
+    """At even routing transformers' loss is top-k, and Megatron's is 1 for each layer."""
+    model = MIXTRAL | {"layers": 8, "experts_per_token": 2}
+    scenario = with_keys(JOB, model__transformer=model, training__aux_loss=0.02)
+    assert any("0.005 pulls alike" in note for note in pipesim.export(scenario, "megatron").notes)

@@ -69,7 +69,7 @@ def test_a_plan_says_what_the_export_cannot_write():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("runtime.cross_entropy", "fused"),
+        ("runtime.cross_entropy", "chunked"),
         ("runtime.sends", "blocking"),
         ("model.transformer.extra_heads", 1),
     ],

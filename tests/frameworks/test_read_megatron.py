@@ -146,6 +146,13 @@ def test_deepspeeds_json_wins_over_the_arguments():
     assert [*read.left_out] == ["zero_optimization.offload_optimizer.device"]
 
 
+def test_deepspeeds_json_decides_the_format_and_the_recompute_of_a_pipeline():
+    json = {"fp16": {"enabled": True}, "pipeline": {"activation_checkpoint_interval": 1}}
+    expected = {"model.dtype": "fp16", "training.recompute": "full"}
+    assert expected.items() <= reading(RANKS + "2", deepspeed=json).keys.items()
+    assert "training.recompute" not in reading("--no-pipeline-parallel", deepspeed=json).keys
+
+
 @pytest.mark.parametrize(
     ("words", "flag"),
     [
@@ -160,6 +167,8 @@ def test_deepspeeds_json_wins_over_the_arguments():
         ),
         ("--recompute-activations --recompute-modules mlp shared_experts", "--recompute-modules"),
         ("--lr fast", "--lr"),
+        ("--main-params-dtype fp16 --make-vocab-size-divisible-by 128", "--main-params-dtype"),
+        ("--fp8-wgrad False --main-params-dtype torch.float32", "--no-fp8-wgrad"),
     ],
 )
 def test_what_no_key_expresses_is_listed(words, flag):

@@ -81,6 +81,21 @@ def test_its_default_recompute_has_no_key_of_its_own():
     assert [*reading({}).left_out] == ["activation_checkpoint.selective_ac_option"]
 
 
+def test_a_toml_of_an_earlier_release_is_the_same_job():
+    older = {
+        "training": {"batch_size": 4, "tensor_parallel_degree": 2, "compile": True},
+        "experimental": {"pipeline_parallel_degree": 4},
+        "float8": {"enable_float8_linear": True},
+    }
+    today = {"training.local_batch_size": 4, "parallelism.tensor_parallel_degree": 2}
+    today |= {"compile.enable": True, "model.converters": ["quantize.linear.float8"]}
+    assert reading(older) == reading(RANKS | today)
+
+
+def test_a_key_that_torchtitan_lacks_is_listed():
+    assert "parallelism.tensor_degree" in reading({"parallelism": {"tensor_degree": 2}}).left_out
+
+
 def test_stated_degrees_give_the_devices():
     config = RANKS | {"parallelism.data_parallel_shard_degree": 2}
     assert reading(config, devices=None).keys["hardware.count"] == 8

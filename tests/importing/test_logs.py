@@ -164,3 +164,10 @@ def test_a_file_that_gives_no_job_is_refused(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     with pytest.raises(pipesim.ScenarioError, match=words):
         pipesim.import_job(tmp_path / name)
+
+
+def test_a_schedule_of_batch_sizes_replaces_the_one_that_megatron_fills_in(imported):
+    lines = start(global_batch_size=4, step_batch_size_schedule="0:8 1B:32")
+    scenario = imported([*lines, *steps(9, 9, 50, size=8), *steps(200)]).scenario
+    assert scenario["batch"]["batches_per_step"] == 8
+    assert scenario["measured"] == {"step_time_s": 0.2}

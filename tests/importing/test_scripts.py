@@ -245,3 +245,30 @@ def test_any_script_gives_a_scenario_or_a_clear_error(tmp_path_factory, edits):
         assert pipesim.load(pipesim.import_job(path).scenario).trains
     except pipesim.ScenarioError as error:
         assert "edited.sh" in str(error)
+
+
+def test_a_main_function_runs_unless_its_script_is_sourced(imported):
+    guarded = 'main() { %s; }\nif [[ "${BASH_SOURCE[0]}" == "$0" ]]; then main; fi\n'
+    library = {"library.sh": guarded % f"{RUN} --num-layers 2"}
+    result = imported("source ./library.sh\n" + guarded % RUN, library)
+    assert (result.scenario, result.warnings) == (imported(RUN).scenario, [])
+
+
+def test_a_command_that_only_running_could_tell_is_refused_by_its_variable(imported):
+    with pytest.raises(pipesim.ScenarioError, match=r"the command depends on \$CMD.*--var CMD="):
+        imported('CMD=$(python make_command.py)\nsrun bash -c "$CMD"')
+
+
+def test_a_job_in_mxfp8_gets_a_device_that_has_it(imported):
+    result = imported(f"{RUN} --fp8-format e4m3 --fp8-recipe mxfp8")
+    assert job(result).hardware.device == "b200"
+    assert "taken to be b200" in result.notes[-1]
+
+
+def test_a_job_with_the_in_place_loss_exports_with_the_native_fusion(imported):
+    result = imported(f"{RUN} --cross-entropy-loss-fusion --cross-entropy-fusion-impl te")
+    assert job(result).runtime.cross_entropy == "fused"
+    export = pipesim.export(result.scenario, "megatron")
+    assert "--cross-entropy-loss-fusion" in export.settings["arguments"]
+    assert "--cross-entropy-fusion-impl" not in export.settings["arguments"]
+    assert export.scenario.runtime.cross_entropy == "unfused"

@@ -95,6 +95,10 @@ B=$(cat <<-END
 IFS=, read -r -a P <<< "1,2,3"; read X Y <<< "a b c"; printf -v Z "%s-%d" a 3
 show $A $B ${P[1]} "$Y" $Z $'a\tb'
 --
+show --a `# why` --b \
+  `# --c 1` \
+  --d; if [[ "${BASH_SOURCE[0]}" == "$0" || -z $BASH_SOURCE ]]; then show e; fi
+--
 show a 2>&1 b >>/dev/stdout c; show d | cat; true && show e &>/dev/stdout
 """
 

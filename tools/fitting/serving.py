@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.calibration.fitting import Prior, FitProblem, Response, rounded
+from pipesim.calibration.fitting import FitProblem, Prior, Response, rounded
 from pipesim.ops.tensors import Array
 from pipesim.scenario.loading import load
 from pipesim.serving.accuracy import traits

@@ -80,6 +80,7 @@ class Megatron(Framework):
     optional_axes = ("context", "expert", "shard")
     recomputes_modules = True
     exported_switches: ClassVar = launch.SWITCHES
+    unsettable_switches = ("runtime.cross_entropy",)
     fixes: ClassVar = {
         "tie-gradient-not-reduced": "Set finalize_model_grads_func on the config that the model "
         "uses, and have get_embedding_ranks list every holder.",

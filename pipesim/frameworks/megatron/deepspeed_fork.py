@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipesim.frameworks import FRAMEWORKS, flags
+from pipesim.frameworks.megatron.left_out import BY_BLOCK
 from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings, flattened
 
 _ATTENTION = {
@@ -74,8 +75,15 @@ def engine_keys(
         keys["runtime.overlap"] = None
     elif "runtime.overlap" not in found and keys["parallel.zero"] == 3:
         keys["runtime.overlap"] = ["data"]
-    if not settings.get("fp16"):
+    if found["model.dtype"] != "fp32":
+        keys["model.dtype"] = found["model.dtype"]
+    if found["model.dtype"] != "fp16":
         keys["training.loss_scale"] = None
+    interval = config.count(name := "pipeline.activation_checkpoint_interval", 0, least=0)
+    if interval and not settings.get("no-pipeline-parallel"):
+        keys["training.recompute"] = "full"
+        if interval > 1:
+            config.leave_out(name, BY_BLOCK)
     keys["training.clip_grad_norm"] = config.number("gradient_clipping", 1.0) or None
     keys["runtime.gradient_dtype"] = config.get("data_types.grad_accum_dtype")
     if isinstance(shard := config.get("zero_optimization.mics_shard_size"), int) and shard > 0:

@@ -1,7 +1,8 @@
 """A job as the arguments of pretrain_gpt.py, and what those cannot say."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.frameworks import flags
@@ -37,7 +38,8 @@ SWITCHES = {
 
 def launch(job: Job, partition: Partition) -> Launch:
     shape = flags.SplitJob(job, partition).shape
-    groups = spelled(flags.written(MODEL, shape) | flags.write(ARGUMENTS, job, partition))
+    arguments = flags.written(MODEL, shape) | flags.write(ARGUMENTS, job, partition)
+    groups = spelled(arguments)
     environment = _environment(job)
     exports = [f"# Before launching: export {name}={to}\n" for name, to in environment.items()]
     words = [word for group in groups for word in group]
@@ -48,16 +50,25 @@ def launch(job: Job, partition: Partition) -> Launch:
         "environment": environment,
     }
     text = " \\\n".join(map(shlex.join, groups)) + "\n" + "".join(exports)
-    return Launch(text, settings, [*_notes(shape, words)])
+    return Launch(text, settings, [*_notes(shape, arguments)])
 
 
-def _notes(shape: Shape, words: list[str]) -> Iterator[str]:
+def _notes(shape: Shape, arguments: Mapping[str, Any]) -> Iterator[str]:
     if shape.sizes.padding_index is not None:
         yield "Megatron's embedding has no padding row: that token trains as the others do."
-    if "--moe-aux-loss-coeff" in words:
+    if "lr" in arguments:
+        yield "A scenario has a constant learning rate and Adam's default betas. Keep your own."
+    if "cross-entropy-loss-fusion" in arguments:
         yield (
-            "Megatron adds a balancing loss for each expert layer, where transformers has one for "
-            "all, so the same weight pulls by another amount."
+            "Megatron refuses Transformer Engine's in-place loss. Its native fusion stands in, "
+            "which keeps fp32 logits as the unfused loss does."
+        )
+    if shape.moe and (weight := arguments.get("moe-aux-loss-coeff")):
+        layers = shape.sizes.layers - len(shape.dense_layers)
+        alike = weight * shape.moe.routing.top_k / layers
+        yield (
+            "Megatron sums a balancing loss over the expert layers and divides it by top-k, where "
+            f"transformers takes one mean. For a weight from transformers, {alike:.3g} pulls alike."
         )
 
 
@@ -111,6 +122,11 @@ def _unsaid_switches(job: Job, shape: Shape) -> Iterator[Rule]:
         "runtime.context_loss",
         runtime.states("context_loss") and (runtime.context_loss == "global") != is_global,
         "counts the context ranks' targets together with `loss_scaling: per-token`, and only then",
+    )
+    yield (
+        "runtime.cross_entropy",
+        runtime.cross_entropy == "chunked",
+        "has no chunked loss. Use unfused or fused",
     )
     yield "model.matmul_dtype", job.model.quantized not in (None, "fp8"), "is exported only in fp8"
     has_yarn = shape.get("rope_scaling.kind") == "yarn" and not shape.attention.latent

@@ -100,6 +100,12 @@ def _read_attention(found: Any, settings: JobSettings) -> Keys:
     return {"runtime.attention": kernel}
 
 
+def _write_loss_fusion(source: SplitJob) -> bool | None:
+    """The parser refuses Transformer Engine's in-place loss. The native fusion is the nearest, but
+    it rounds the gradient to bf16 whatever the model's format."""
+    return (source.job.runtime.cross_entropy == "fused" and _is_bf16(source)) or None
+
+
 def _read_loss_kernel(is_fused: Any, settings: JobSettings) -> Keys:
     if is_fused and settings.get("cross-entropy-fusion-impl") == "te":
         return {"runtime.cross_entropy": "fused"}
@@ -121,7 +127,7 @@ KERNELS: list[Flag[SplitJob]] = [
         _read_attention,
     ),
     Flag("flash-attention-version", lambda s: 2 if s.job.runtime.attention == "flash-2" else None),
-    Flag("cross-entropy-loss-fusion", read=_read_loss_kernel),
+    Flag("cross-entropy-loss-fusion", _write_loss_fusion, _read_loss_kernel),
     *only(
         lambda s: s.job.runtime.cuda_graphs,
         "cuda-graph-impl",

@@ -6,7 +6,7 @@ from typing import Any
 from pipesim.frameworks import flags
 from pipesim.frameworks.megatron import deepspeed_fork
 from pipesim.frameworks.megatron.arguments import ARGUMENTS
-from pipesim.frameworks.megatron.left_out import leave_out_the_rest
+from pipesim.frameworks.megatron.left_out import BY_BLOCK, leave_out_the_rest
 from pipesim.frameworks.megatron.model import read_model
 from pipesim.frameworks.megatron.patterns import layer_count
 from pipesim.frameworks.megatron.spellings import canonical
@@ -75,7 +75,8 @@ def _shard(settings: JobSettings, keys: Mapping[str, Any]) -> int | None:
 
 def _batch(settings: JobSettings, replicas: int) -> dict[str, int]:
     name, size = "global-batch-size", settings.count("micro-batch-size")
-    if name not in settings and (steps := settings.listed("step-batch-size-schedule")):
+    # Beside a schedule, a log has a global size that is not in force.
+    if steps := settings.listed("step-batch-size-schedule"):
         settings.given[name] = str(steps[-1]).rpartition(":")[2]
     count, rest = divmod(total := settings.count(name, size * replicas), size * replicas)
     if not count or (rest and not settings.get("decrease-batch-size-if-needed")):
@@ -92,7 +93,7 @@ def _leave_out_partial_recompute(settings: JobSettings, keys: Mapping[str, Any])
     blocks = settings.count(name := "recompute-num-layers", 1)
     longest = max(keys.get("pipeline.split") or [layer_count(settings)])
     if settings.get("recompute-method") != "block" and blocks > 1:
-        settings.leave_out(name, "Each block is recomputed by itself here, and keeps its input.")
+        settings.leave_out(name, BY_BLOCK)
     elif settings.get("recompute-method") == "block" and blocks < longest:
         reason = f"All blocks are recomputed here, and not just {blocks} of each stage."
         settings.leave_out(name, reason)

@@ -13,6 +13,7 @@ _OTHER_NAMES = {
     "layernorm-zero-centered-gamma": "apply-layernorm-1p",
     "microbatch-group-size-per-vp-stage": "microbatch-group-size-per-virtual-pipeline-stage",
     "virtual-pipeline-model-parallel-size": "num-virtual-stages-per-pipeline-rank",
+    "overlap-p2p-comm-warmup-flush": "overlap-p2p-communication-warmup-flush",
     # Older releases
     "encoder-num-layers": "num-layers",
     "encoder-seq-length": "seq-length",
@@ -34,6 +35,7 @@ _OTHER_NAMES = {
 _OPPOSITES = {
     "add-bias-linear": "disable-bias-linear",
     "bias-gelu-fusion": "no-bias-gelu-fusion",
+    "fp8-wgrad": "no-fp8-wgrad",
     "overlap-p2p-comm": "no-overlap-p2p-communication",
     "torch-fsdp2-reshard-after-forward": "torch-fsdp2-no-reshard-after-forward",
     "yarn-correction-range-round-to-int": "no-yarn-correction-range-round-to-int",

@@ -86,6 +86,7 @@ def _notes(job: Job, shape: Shape, flavor: Flavor) -> Iterator[str]:
         yield f"The flavor {flavor.name} has the model's sizes, but its own {' and '.join(unlike)}."
     if shape.sizes.padding_index is not None:
         yield "torchtitan's embedding has no padding row: that token trains as the others do."
+    yield "A scenario has Adam's default betas, and no schedule for the rate. Keep your own."
     yield from job.framework.defects(job)
 
 

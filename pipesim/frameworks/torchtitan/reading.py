@@ -6,7 +6,7 @@ from typing import Any
 
 from pipesim.frameworks import flags
 from pipesim.frameworks.reading import Reading, replicas_on
-from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings, flattened
+from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings
 from pipesim.frameworks.torchtitan import printed
 from pipesim.frameworks.torchtitan.config import (
     CONFIG,
@@ -17,6 +17,7 @@ from pipesim.frameworks.torchtitan.config import (
     read_stages,
 )
 from pipesim.frameworks.torchtitan.models import sizes_of
+from pipesim.frameworks.torchtitan.spellings import canonical, leave_out_unknown
 
 _LEFT_OUT = {
     "training.enable_cpu_offload": NOT_OFFLOADED,
@@ -28,7 +29,7 @@ _LEFT_OUT = {
 
 
 def read_config(given: Mapping[str, Any], devices: int | None, vocab: int | None) -> Reading:
-    config = JobSettings({_canonical(name): each for name, each in flattened(given).items()})
+    config = canonical(given)
     newer: dict[str, Any] = {}
     if printed.is_printed(config):
         sizes = printed.read_sizes(config)
@@ -39,6 +40,7 @@ def read_config(given: Mapping[str, Any], devices: int | None, vocab: int | None
             config.get("model.flavor", "debugmodel"),
         )
         sizes = sizes_of(model, str(flavor), config.count("training.seq_len", 2048))
+        leave_out_unknown(config)
     sizes["vocab"] = vocab or sizes.get("vocab")
     config.given[HAS_EXPERTS] = "experts" in sizes
     keys = {"runtime.framework": "torchtitan", **flags.read(CONFIG, config), **newer}
@@ -50,11 +52,6 @@ def read_config(given: Mapping[str, Any], devices: int | None, vocab: int | None
         if config.get(name):
             config.leave_out(name, reason)
     return Reading.of(sizes, keys, config)
-
-
-def _canonical(name: str) -> str:
-    """A command line may have dashes."""
-    return name.removeprefix("--").replace("-", "_")
 
 
 def _replicas(config: JobSettings, keys: Mapping[str, Any], devices: int | None) -> dict[str, Any]:

@@ -19,6 +19,8 @@ _PARAMETER = re.compile(
 )
 _LITERAL = re.compile(r"""[^\\'"`$<>]+""")
 _QUOTED_TEXT = re.compile(r"""\$\(\s*cat +<<-? *(['"]?)(\w+)\1 *\n(.*?)\n\t*\2\s*\)""", re.DOTALL)
+_COMMENT = re.compile(r"` *#.*`")
+"""How a comment goes between the lines of a long command."""
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 
 
@@ -145,6 +147,8 @@ class Expander:
             yield result(self.integer(part[2:-1]))
         elif document := _QUOTED_TEXT.fullmatch(part):
             yield result(document[3] if document[1] else self.text(document[3], "<<"))
+        elif _COMMENT.fullmatch(part):
+            yield result("")
         elif part.startswith(("$(", "`", "<(", ">(")):
             yield result(self.ledger.unknown(part))
         else:

@@ -266,7 +266,11 @@ class Shell:
             self.remarks[f"The script sources {name}, which was not given."] = None
             return True
         arguments = arguments or self.state.arguments[1:]
-        return self._with_arguments(arguments, lambda: self.run_text(text, file_name(path)))
+        outer = self.state.variables.get("BASH_SOURCE", {})
+        self.state.set("BASH_SOURCE", path)
+        status = self._with_arguments(arguments, lambda: self.run_text(text, file_name(path)))
+        self.state.set_array("BASH_SOURCE", outer)
+        return status
 
     def _jump(self, kind: str, number: str) -> Status:
         """An exit before the job, as for want of an argument, is passed over: it may be a path."""

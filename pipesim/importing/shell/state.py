@@ -52,6 +52,20 @@ class Origin:
     def name(self) -> str:
         return f"${self.variable}" if self.variable else self.source
 
+    @property
+    def reason(self) -> str:
+        """Why a value that holds this mark is refused."""
+        if self.is_unset:
+            return f"depends on {self.name}, which is not set"
+        source = f" ({self.source})" if self.source != self.name else ""
+        return f"depends on {self.name}{source}, which only running the script could tell"
+
+    @property
+    def remedy(self) -> str:
+        if self.variable:
+            return f"Give --var {self.variable}=VALUE, or import the job's log."
+        return "Put it in a variable and give --var NAME=VALUE, or import the job's log."
+
 
 @dataclass
 class Ledger:
@@ -122,6 +136,8 @@ class State:
             return dict(enumerate(self.arguments[1:]))
         if name.isdecimal():
             return dict(enumerate(self.arguments[int(name[:9]) :][:1]))
+        if name == "BASH_SOURCE" and not self.variables.get(name):
+            return {0: self.arguments[0]}
         if name == "#":
             return {0: str(len(self.arguments[1:]))}
         if name == "?":
