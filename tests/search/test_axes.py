@@ -115,3 +115,11 @@ def test_deepseek_on_1024_devices_is_planned_to_within_a_tenth(framework):
         workers=1,
     )
     assert result.lower_bound_s <= result.plans[0].step_time_s <= 1.1 * result.lower_bound_s
+
+
+@pytest.mark.slow
+def test_loose_bounds_do_not_keep_the_search_from_a_plan():
+    """On so slow a network, thousands of branches promise more than any layout gives."""
+    scenario = with_keys(LLAMA, hardware__count=64, hardware__network="100 Gb/s", runtime={})
+    by_hand = with_keys(scenario, parallel={"pipeline": 8, "tensor": 2, "data": 4, "zero": 1})
+    assert best(scenario).step_time_s < pipesim.estimate(by_hand).step_time_s

@@ -80,7 +80,9 @@ def test_a_balanced_split_is_the_one_that_estimate_finds(schedule):
 def test_without_a_tight_bound_the_search_keeps_to_a_budget_and_says_so(monkeypatch):
     scenario = llama(layers=8, hidden=1024, heads=8, distinct_blocks=2)
     scenario = with_keys(scenario, parallel={"pipeline": 4}, training__recompute="none")
-    monkeypatch.setattr(planner, "Budget", partial(planner.Budget, proving=0, hoping=0, gap=10))
+    monkeypatch.setattr(
+        planner, "Budget", partial(planner.Budget, proving=0, hoping=0, listing=0, gap=10)
+    )
     result = pipesim.plan(scenario, workers=1)
     assert not result.optimal
     assert result.lower_bound_s < result.plans[0].step_time_s

@@ -1,6 +1,7 @@
 """What plans are set against: the user's own layout, or else the best plain one."""
 
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from pipesim.errors import ScenarioError
@@ -8,6 +9,7 @@ from pipesim.job import Job
 from pipesim.scenario import Scenario
 from pipesim.scenario.layout import Parallel, Pipeline
 from pipesim.schedule.catalogue import PLAIN
+from pipesim.search.plan.candidates import Candidate
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.figures import plan_of
 from pipesim.search.plan.planner import Budget, Planner
@@ -15,7 +17,7 @@ from pipesim.search.plan.trials import Trial
 from pipesim.search.results import Plan
 from pipesim.search.workers import Workers
 
-_BUDGET = Budget(proving=500, most=1500)
+_BUDGET = Budget(proving=500, listing=0, most=1200)
 
 
 def opened(scenario: Scenario, job: Job) -> Scenario:
@@ -58,12 +60,15 @@ def plain_baseline(explorer: Explorer, winner: Trial, workers: Workers) -> Plan 
         scenario = scenario.updated(batch={"batches_per_step": config.micro_batches})
 
     explorer = explorer.changed(scenario)
-    planner = Planner(explorer, 1, _BUDGET)
+    jobs, alike = explorer.space.jobs, None
+    for choice in explorer.space.schedules.allowed(config)[:1]:
+        with suppress(ScenarioError):  # such as more stages than blocks
+            alike = plan_of(jobs.scenario_of(Candidate(config, choice), None), asked)
+    has_room = alike and (alike.headroom_bytes or 0) >= explorer.margin * (
+        alike.peak_memory_bytes or 0
+    )
+    planner = Planner(explorer, 1, _BUDGET, alike.step_time_s if alike and has_room else inf)
     planner.run(workers)
-    jobs = explorer.space.jobs
     if planner.best:
         return plan_of(jobs.scenario_of(planner.best[0].candidate, planner.best[0].split), asked)
-    for choice in explorer.space.schedules.allowed(config):
-        with suppress(ScenarioError):  # such as more stages than blocks
-            return plan_of(jobs.scenario_of(winner.candidate._replace(choice=choice), None), asked)
-    return None
+    return alike

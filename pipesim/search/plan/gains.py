@@ -1,7 +1,8 @@
 """Where a plan's lead comes from: the baseline becomes the plan one change at a time.
 
-The engine times each layout on the way. One that cannot run is skipped, so that its change counts
-with the next. One that overflows is timed all the same.
+The engine times each layout on the way. Where the old split or schedule cannot take a change, it
+gives way at once. A layout that still cannot run is skipped, so that its change counts with the
+next. One that overflows is timed all the same.
 """
 
 from collections.abc import Iterator
@@ -21,12 +22,15 @@ from pipesim.simulation.resolve import filled
 from pipesim.simulation.setup import Setup
 
 _DEGREES = ("pipeline", "tensor", "context", "data", "expert", "expert_tensor")
+_SCHEDULE: dict[str, tuple[str, ...]] = {
+    "pipeline": ("schedule", "chunks", "placement", "max_in_flight")
+}
 _STEPS: tuple[dict[str, tuple[str, ...]], ...] = (
     {"parallel": (*_DEGREES, "sequence")},
     {"parallel": ("zero", "shard")},
     {"batch": ("micro_batch_size", "rounds")},
     {"training": ("recompute", "recompute_modules")},
-    {"pipeline": ("schedule", "chunks", "placement", "max_in_flight")},
+    _SCHEDULE,
     {"runtime": ("overlap",)},
 )
 """The keys of each change, by section. The split comes last."""
@@ -59,8 +63,9 @@ def _stops(job: Job, goal: Scenario) -> Iterator[_Stop]:
         if not (changes := dict(_differences(here, goal, step))):
             continue
         pending = pending | {name: pending.get(name, {}) | changes[name] for name in changes}
-        even = {"pipeline": pending.get("pipeline", {}) | {"split": "even", "stages": None}}
-        for keys in (pending, pending | even):
+        even = pending.get("pipeline", {}) | {"split": "even", "stages": None}
+        rescheduled = even | dict(_differences(here, goal, _SCHEDULE)).get("pipeline", {})
+        for keys in (pending, pending | {"pipeline": even}, pending | {"pipeline": rescheduled}):
             with suppress(ScenarioError, DeadlockError):
                 setup, _ = runnable(layout := here.updated(**keys))
                 yield _Stop(setup, setup.program.run().makespan_s)

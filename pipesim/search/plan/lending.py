@@ -16,7 +16,7 @@ import numpy as np
 
 from pipesim.hardware.cluster import devices_of
 from pipesim.ops.tensors import Array
-from pipesim.search.plan.bounds.floors import RISE, SAVED
+from pipesim.search.plan.bounds.floors import HOST, SAVED
 from pipesim.search.plan.candidates import Degrees, Recompute, Sharding, Zero
 from pipesim.search.plan.explorer import Explorer
 
@@ -61,7 +61,9 @@ class Lender:
         """[row, recompute, part]: the floors of `Floors.passes` for that micro-batch size."""
         if (sharding, size) not in self._borrowed:
             plain = self._parts_of(self._per_sample(sharding, self._explorer.recomputes[0]))
-            self._borrowed[sharding, size] = self._with_recomputes(sharding, size, size * plain)
+            plain[:HOST] *= size
+            plain[HOST] *= self._options.common_size(sharding)  # any size has as many launches
+            self._borrowed[sharding, size] = self._with_recomputes(sharding, size, plain)
         return self._borrowed[sharding, size]
 
     def cost(self, sharding: Sharding, size: int) -> None:
@@ -83,7 +85,7 @@ class Lender:
             self._added[base] = self._parts_of(added)
         floors: Array = self._added[base] * (size / sharding.ranks)
         floors[:SAVED] += plain[:SAVED, None]
-        floors[SAVED:, 0] = plain[SAVED:]
+        floors[SAVED:, 0], floors[HOST] = plain[SAVED:], plain[HOST]
         return floors
 
     def _parts_of(self, by_kind: Array) -> Array:
@@ -101,7 +103,7 @@ class Lender:
         size, floors = self._options.common_size(sharding), self._explorer.floors
         passes = floors.passes(sharding, recompute, size) if self.lends else None
         if passes is None:
-            return np.zeros((RISE + 1, len(self._explorer.digest.names)))
+            return np.zeros((HOST + 1, len(self._explorer.digest.names)))
         least: Array = passes.min(axis=1) / size
         return least
 

@@ -1,10 +1,12 @@
 """Best-first branch and bound over the tree, within a budget.
 
-    phase     order                    until
-    dive      guess, deep nodes first  some layout fits, so that its time rules most nodes out
-    improve   guess                    no guess beats the best plan
-    prove     bound                    the lower bound is near the best plan
-    list      guess, deep nodes first  no guess beats the last of the plans that are shown
+    phase     order   until
+    improve   guess   some layout fits, and no guess beats the best plan
+    prove     bound   the lower bound is near the best plan
+    list      guess   no guess beats the last of the plans that are shown
+
+Guesses high in the tree are hopeful, so best-first alone might never reach a layout. A share of the
+work therefore goes to dives, straight down from the best node.
 
 A small tree is used up on the way, and the plan is then optimal. Work is counted, never timed, and
 cutoffs depend only on earlier rounds, so the result is the same on any number of workers.
@@ -28,7 +30,10 @@ from pipesim.search.plan.trials import Expansion, Trial
 from pipesim.search.results import Effort
 from pipesim.search.workers import Workers
 
-_DIVE = _BEATEN = 1.1
+_BEATEN = 1.1
+_DIVING_SHARE = 0.2
+_LEAF_WORK = 100
+"""What a dive is charged for the simulation at its end."""
 _WIDEST_ROUND = 8
 _LEAVES_PER_WIDTH = 24
 """Rounds widen as cutoffs settle, since the leaves of one round cannot rule each other out."""
@@ -43,7 +48,7 @@ class Budget(NamedTuple):
     """For searching splits and simulating, while some guess beats the best plan."""
     listing: float = 1000
     """For the last phase."""
-    most: float = 30_000
+    most: float = 15_000
     """For all."""
     gap: float = 0.09
     """Proving ends when no layout can beat the best by more than this share."""
@@ -60,14 +65,14 @@ class Planner:
         self._tree, self._group = Tree(explorer), _grouping(explorer.space)
         self._best: dict[Hashable, Trial] = {}
         self._queue: list[tuple[float, int, Node]] = []
-        self._order: Callable[[Node], float] = self._deepest_first
+        self._order: Callable[[Node], float] = self._by_guess
         self._arrivals = count()
         self._families: dict[Hashable, tuple[float, Trial]] = {}
         """The last trial of each that fitted, and its candidate's bound."""
         self._open: dict[Candidate, float] = {}
         self._simulated: set[Candidate] = set()
         self._simulations = self._leaves = self._pruned = 0
-        self._leaf_work = 0.0
+        self._leaf_work = self._dived = 0.0
         self.best: list[Trial] = []
         self.errors: list[ScenarioError] = []
 
@@ -108,12 +113,12 @@ class Planner:
             return self._priority(node) < self._bar_s and self._spent < proved + patience
 
         work_through = partial(self._work_through, workers, progress)
-        work_through(self._deepest_first, lambda _: self._best_s == inf)
+        work_through(self._by_guess, lambda _: self._best_s == inf)
         if not until_one_fits:
             work_through(self._by_guess, is_ahead)
             work_through(lambda node: node.bound_s, is_far_below)
             proved = self._spent
-            work_through(self._deepest_first, may_be_listed)
+            work_through(self._by_guess, may_be_listed)
 
     def _work_through(
         self,
@@ -126,9 +131,7 @@ class Planner:
         self._queue = [(self._priority(node), n, node) for _, n, node in self._queue]
         heapify(self._queue)
         while self._spent < self._budget.most and (node := self._pop(is_wanted)):
-            if not isinstance(node.below, Leaf):
-                for child in node.below(node.bound_s, self._cutoff_s(node.candidate)):
-                    self._push(child)
+            if not ((node := self._descend(node)) and isinstance(node.below, Leaf)):
                 continue
             leaves = [node.below._replace(heuristic_s=self._guess_s(node))]
             width = min(_WIDEST_ROUND, 1 + self._leaves // _LEAVES_PER_WIDTH)
@@ -165,8 +168,27 @@ class Planner:
                 return max(node.guess_s, trial.step_s * min(1.0, node.bound_s / bound_s))
         return node.guess_s
 
-    def _deepest_first(self, node: Node) -> float:
-        return self._by_guess(node) * _DIVE**node.borrows
+    def _descend(self, node: Node) -> Node | None:
+        """Queues its children. On a dive, the likeliest is followed at once, for as long as it
+        promises a plan. Gives the leaf, if it reaches one."""
+        if isinstance(node.below, Leaf):
+            return node
+        started = self._spent
+        dives = self._best_s == inf or self._dived <= _DIVING_SHARE * started
+        while not isinstance(node.below, Leaf):
+            children = list(node.below(node.bound_s, self._cutoff_s(node.candidate)))
+            likeliest = min(children, key=self._by_guess, default=None) if dives else None
+            if likeliest and self._by_guess(likeliest) >= self._bar_s:
+                likeliest = None
+            for child in children:
+                if child is not likeliest:
+                    self._push(child)
+            if likeliest is None:
+                break
+            node = likeliest
+        is_leaf = isinstance(node.below, Leaf)
+        self._dived += (self._spent - started + _LEAF_WORK * is_leaf) * dives
+        return node if is_leaf else None
 
     def _push(self, node: Node) -> None:
         if self._may_win(node.bound_s, node.candidate):

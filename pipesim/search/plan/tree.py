@@ -26,7 +26,7 @@ from pipesim.search.plan import splits
 from pipesim.search.plan.bounds.all_splits import AllSplits
 from pipesim.search.plan.bounds.any_schedule import Traits, any_schedule_s, busiest_rank_s
 from pipesim.search.plan.bounds.digest import WHOLE
-from pipesim.search.plan.bounds.floors import StateFloors, prices
+from pipesim.search.plan.bounds.floors import HOST, StateFloors, prices
 from pipesim.search.plan.candidates import Candidate, Degrees, ParallelConfig, Sharding, Zero
 from pipesim.search.plan.explorer import Explorer, Leaf
 from pipesim.search.plan.lending import Lender
@@ -43,8 +43,6 @@ class Node(NamedTuple):
     """From its bound and a cutoff, its children. Those past the cutoff may be left out."""
     candidate: Candidate | None = None
     """Once the degrees and the schedule are settled."""
-    borrows: int = 0
-    """How many of the levels below it still rest on borrowed floors."""
 
     @classmethod
     def of(cls, leaf: Leaf) -> "Node":
@@ -82,9 +80,7 @@ class Tree:
                 return
             work_s = lender.sample_s(each)[WHOLE] * each.ranks * options.samples_per_device
             if (work_s := work_s * self._speed) > bound_s:
-                yield Node(
-                    work_s, _BORROWED_GUESS * work_s, partial(self._sharding, sharding), borrows=3
-                )
+                yield Node(work_s, _BORROWED_GUESS * work_s, partial(self._sharding, sharding))
                 return
         if not (options.can_shard(sharding) and (every := options.around(sharding))):
             return
@@ -103,7 +99,7 @@ class Tree:
                 bubble = 1 + (degrees.pipeline - 1) / (8 * count * self._rounds)
                 if own_s < cutoff_s:
                     guess_s = _BORROWED_GUESS * bubble * own_s
-                    yield Node(own_s, guess_s, partial(self._degrees, degrees), borrows=2)
+                    yield Node(own_s, guess_s, partial(self._degrees, degrees))
 
     def _shortest_pipeline(self, every: Sequence[Degrees]) -> float:
         """Of two ranks or more, that holds the weights with the most replicas to share them."""
@@ -124,11 +120,9 @@ class Tree:
             bounds_s = self._any_schedule_s(degrees, zeros, passes, counts).reshape(-1, policies)
             for batch, least_s in zip(batches, bounds_s.min(axis=1).tolist(), strict=True):
                 own_s, below = max(bound_s, least_s), ParallelConfig(degrees, *batch)
-                if self._lender.has_costed(degrees.sharding, below.micro_batch_size):
-                    yield Node(own_s, _CONFIG_GUESS * own_s, partial(self._size, below, zeros))
-                else:
-                    children = partial(self._size, below, zeros)
-                    yield Node(own_s, _BORROWED_GUESS * own_s, children, borrows=1)
+                is_costed = self._lender.has_costed(degrees.sharding, below.micro_batch_size)
+                guess_s = own_s * (_CONFIG_GUESS if is_costed else _BORROWED_GUESS)
+                yield Node(own_s, guess_s, partial(self._size, below, zeros))
 
     def _size(
         self, config: ParallelConfig, zeros: Sequence[Zero], bound_s: float, cutoff_s: float
@@ -267,8 +261,9 @@ class Tree:
         hides = self._lender.may_hide_dispatch(degrees.sharding)
         counts = counts[:, None]
         each = prices(passes, state, counts * self._rounds, hides, lambda x: x[:, WHOLE, None])
+        host_s = passes[HOST] * (not hides)  # a pair may take less than its two launches
         return any_schedule_s(
-            digest, self._traits, machine, each, counts, self._rounds, state.keeps_gradients
+            digest, self._traits, machine, each, host_s, counts, self._rounds, state.keeps_gradients
         )
 
     def _charge(self, cached: object, work: float) -> None:

@@ -47,16 +47,19 @@ def any_schedule_s(
     traits: Traits,
     machine: Machine,
     prices: Prices,
+    host_s: Array,
     batches: Array,
     rounds: int,
     keeps_gradients: bool,
 ) -> Array:
-    """[config], infinite where none can fit. Prices are [config, part], and `batches` has the
-    micro-batches of one round as [config, 1]."""
+    """[config], infinite where none can fit. Prices and the host's time are [config, part], and
+    `batches` has the micro-batches of one round as [config, 1]."""
     ranks, speed = len(machine.slowdown), machine.slowdown.min()
     prices = Prices(*np.broadcast_arrays(*prices))
     passes_s = (prices.forward_s + prices.backward_s) * speed
     in_row_s = passes_s + (prices.paired_forward_s + prices.paired_backward_s) * speed
+    is_host_bound = speed * host_s[:, WHOLE, None] > in_row_s[:, WHOLE, None]
+    in_row_s = np.where(is_host_bound, speed * host_s, in_row_s)
     end_s = prices.end_s * traits.ends_in_update
     wait_s = passes_s[:, CHEAPEST, None] * (traits.waits_in_order and digest.outline.is_chain)
 

@@ -25,8 +25,9 @@ from pipesim.search.plan.candidates import Degrees, ParallelConfig, Recompute, S
 from pipesim.search.plan.space import Space
 from pipesim.simulation.layout import cost_layers
 
-FORWARD, INPUT, WEIGHT, DISPATCH, COMBINE, SAVED, RISE = range(7)
-"""The rows of a layer's passes: device seconds, the experts' traffic in each direction, bytes."""
+FORWARD, INPUT, WEIGHT, DISPATCH, COMBINE, SAVED, RISE, HOST = range(8)
+"""The rows of a layer's passes: device seconds, the experts' traffic in each direction, bytes,
+and the host's seconds for all passes."""
 
 _INSTANT_S = 1e-30
 _MANY = 1024
@@ -87,7 +88,7 @@ def prices(
 ) -> Prices:
     """Element by element, so it serves kinds and parts alike: `whole` sums either over the model.
     `batches` are those of a step."""
-    forward_s, input_s, weight_s, dispatch_s, combine_s, saved_bytes, _ = passes
+    forward_s, input_s, weight_s, dispatch_s, combine_s, saved_bytes = passes[:RISE]
     share = np.where(hides_dispatch & (batches > 1), state.overlap_cost, 1.0)
     end_s = state.end_s + state.straggle * batches * (forward_s + input_s + weight_s)
     # Compute hides no more of ZeRO's traffic than it lasts.
@@ -196,9 +197,9 @@ def _layer_passes(costs: LayerCosts, name: str) -> Array:
         for variant in set(costs.by_micro_batch) or [costs]:
             own = [variant.of(each, rank) for each in layers]
             adding = [(*cost[:3], *cost.dispatch_s[:2], cost.saved_bytes) for cost in own]
-            variants.append(
-                (*map(sum, zip(*adding, strict=True)), own[-1].memory.backward_rise_bytes)
-            )
+            host_s = sum(sum(each.host_s) if any(each[1:3]) else each.host_s[0] for each in own)
+            rise_bytes = own[-1].memory.backward_rise_bytes
+            variants.append((*map(sum, zip(*adding, strict=True)), rise_bytes, host_s))
         rows.append([*map(min, zip(*variants, strict=True))])
     return np.array(rows, float).T
 
