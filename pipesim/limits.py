@@ -15,6 +15,7 @@ SCHEDULE_FILE_BYTES = 32 * 2**20
 DIMENSION = 2**31
 TRAINING_STEPS = 10_000
 REQUESTS = 1_000_000
+PROMPT_BATCHES = 5_000_000
 TRACE_FILES = 16_384
 TRACE_EVENTS = 20_000_000
 """In one file: operators, annotations, launches and kernels."""

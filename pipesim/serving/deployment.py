@@ -6,7 +6,9 @@ from functools import cached_property
 from math import gcd, inf
 from typing import Any, NamedTuple, Self
 
+from pipesim import limits
 from pipesim.cost.layers import LayerCosts
+from pipesim.errors import ScenarioError
 from pipesim.job import Job
 from pipesim.model.graph import Body, Layer
 from pipesim.partition.stages import Partition
@@ -150,6 +152,10 @@ class Deployment:
         longest = max(map(int.__add__, workload.prompt_tokens, workload.output_tokens)) - 1
         if pool.blocks_for(longest) > pool.blocks:
             raise ValueError(f"a request of {longest} tokens would wait for ever for its blocks")
+        if (chunks := sum(workload.prompt_tokens) // self.limits[0]) > limits.PROMPT_BATCHES:
+            message = f"makes {chunks:,} batches of prompts, past the limit of "
+            message += f"{limits.PROMPT_BATCHES:,}. Raise it, or use fewer requests."
+            raise ScenarioError(message, "serving.max_batch_tokens")
         scheduler = Scheduler(self.job.engine.rules, pool, self.partition.devices, *self.limits)
         return Server(scheduler, times or self.times, workload)
 

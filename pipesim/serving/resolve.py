@@ -60,8 +60,10 @@ def lay_out_serving(scenario: Scenario) -> Layout:
     assert scenario.serving
     # The graph is built for one request of the greatest length. Batches resize its layers.
     batch = {"seq": scenario.serving.longest_tokens, "batches_per_step": 1}
+    # With one replica, `hardware.count` settles a pipeline that is left open.
+    parts = {} if scenario.parallel.pipeline else {"data": 1}
     try:
-        layout = lay_out(scenario := scenario.updated(batch=batch))
+        layout = lay_out(scenario := scenario.updated(batch=batch, parallel=parts))
     except ScenarioError as error:
         if error.key != "batch.seq":
             raise

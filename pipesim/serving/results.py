@@ -9,7 +9,7 @@ from pipesim.results import PYTHON_ONLY
 from pipesim.serving.deployment import Deployment
 from pipesim.serving.history import History
 from pipesim.simulation.estimate import DeviceEstimate, Estimate
-from pipesim.simulation.idle import Step
+from pipesim.simulation.idle import Idle, Step
 from pipesim.simulation.overflow import Overflow
 
 _MEMORY_MARGIN = 0.03
@@ -81,6 +81,10 @@ class NoRoom(Overflow):
 @dataclass(kw_only=True)
 class ServingDevice(DeviceEstimate):
     derived: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def idle(self) -> Idle:
+        raise AttributeError("a device of a serving run has no account of idle time, only `busy_s`")
 
     @property
     def memory(self) -> None:

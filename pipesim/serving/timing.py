@@ -45,6 +45,7 @@ class KernelTimer:
     def __init__(self, costs: LayerCosts, rank: int, constants: ServingConstants):
         device, ring = costs.ranks[rank].device, costs.ranks[rank].rings["tp"]
         start_s = device.tuning.kernel_s * constants.start_share
+        self.launch_s = constants.launch_s if device.tuning.launch_s else 0.0  # 0 if compiled
         self._device = device.tuned({"kernel_s": start_s})
         efficiency = device.tuning.matmul_efficiency * constants.matmul_speed
         self._of_weights = self._streaming(constants.weight_efficiency, efficiency)
@@ -101,14 +102,14 @@ class KernelTimer:
 class StageParts:
     """The parts of one stage's time."""
 
-    def __init__(self, layers: Layers, timer: KernelTimer, constants: ServingConstants):
+    def __init__(self, layers: Layers, timer: KernelTimer):
         self.layers, self.timer = layers, timer
         self._attending = {layer: count for layer, count in layers.items() if layer.attention}
         self.key_s, self.local_key_s = (
             sum(n * timer.key_s(each) for each, n in self._attending.items() if kind(each.window))
             for kind in (lambda window: not window, bool)
         )
-        self.launches_s = constants.launch_s * sum(
+        self.launches_s = timer.launch_s * sum(
             count * len(layer.for_tokens(1)) for layer, count in layers.items()
         )
 
@@ -142,7 +143,7 @@ class BatchTimes:
         for rank, own in enumerate(layers):
             if costs.ranks[rank] not in timers:
                 timers[costs.ranks[rank]] = KernelTimer(costs, rank, constants[rank])
-            self.stages.append(StageParts(own, timers[costs.ranks[rank]], constants[rank]))
+            self.stages.append(StageParts(own, timers[costs.ranks[rank]]))
         self._costs, (self.head, self.heads), host = costs, head, constants[-1]
         self.frontend_s = host.frontend_s
         exposed = 1.0 if self.stages[1:] else min(host.exposed_share, 1.0)

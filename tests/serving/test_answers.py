@@ -147,6 +147,10 @@ def test_a_rate_is_sustained_up_to_what_a_flood_gets(requests):
         assert any("cannot be sustained" in each for each in result.warnings) == (share > 1)
 
 
+def test_a_count_of_devices_settles_the_pipeline():
+    assert len(serving(hardware__count=4, parallel__tensor=2).stages) == 2
+
+
 def test_prompts_from_a_file(tmp_path):
     np.save(path := tmp_path / "prompts.npy", np.ones((5, 7), int))
     result = pipesim.estimate(served_8b(batch={"data": path}, serving={"output_tokens": 2}))
@@ -180,7 +184,7 @@ def test_the_scenario_of_a_result_loads_again(engine):
 )
 def test_a_key_that_cannot_apply_is_refused_by_name(key, value):
     with pytest.raises(pipesim.ScenarioError) as caught:
-        pipesim.estimate(pipesim.load(served_8b(), {key: value}))
+        pipesim.estimate(pipesim.load(served_8b(parallel__pipeline=1), {key: value}))
     assert caught.value.key == key
 
 
@@ -188,6 +192,7 @@ def test_a_key_that_cannot_apply_is_refused_by_name(key, value):
     ("keys", "words"),
     [
         ({"training": {"optimizer": "adamw"}}, "takes the place of `training`"),
+        ({"serving__max_batch_tokens": 1, "serving__requests": 10**5}, "past the limit"),
         ({"serving__rate": 1, "serving__concurrency": 2}, "two kinds of load"),
         ({"model": {"costs": {"forward": 1}}}, "language model"),
         (
