@@ -38,6 +38,8 @@ class ServingEngine(Framework):
     rules: ClassVar[Rules]
     graph_tokens: ClassVar[int] = 0
     """The largest batch with prompts that has a CUDA graph. Those of decodes alone all have one."""
+    hides_host_work: ClassVar[bool] = True
+    """Whether, on a single stage, the host prepares a batch while the one before it runs."""
     deals_stages_in_order = True
 
     @property

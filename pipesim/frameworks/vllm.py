@@ -10,6 +10,7 @@ from pipesim.job import Job
 class Vllm(ServingEngine):
     title = "vLLM"
     graph_tokens = 512
+    hides_host_work = False  # as in 0.10 and 0.12, the releases that its times are fitted to
     fixes: ClassVar = {
         "tie-init-differs": "Build and load `embed_tokens` on the last rank too, where "
         "`config.tie_word_embeddings and get_pp_group().is_last_rank`, and tie `lm_head` to it.",

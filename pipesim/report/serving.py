@@ -65,9 +65,9 @@ def _bottleneck(result: Served) -> Iterator[str]:
     flights = history.flights
     tokens = max(1, round(flights.tokens @ flights.busy_s[stage] / history.busy_s[stage]))
     if times.transfer_s(stage, tokens)[0] > times.stages[stage].tokens_s(tokens):
-        yield "It waits for its link to the next stage."
+        yield f"Stage {stage} waits for its link to the next."
     elif stage == last > 0:
-        yield "It also has the head, the sampling and the host's work; `plan` tries other splits."
+        yield "The last stage also has the head, the sampling and the host's work."
     if serving.peak_waiting and history.peak_cache_share >= _FULL:
         yield f"Requests wait for the KV cache, which stage {serving.cache_limiting_stage} limits."
 

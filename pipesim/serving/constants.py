@@ -30,7 +30,7 @@ class ServingConstants(NamedTuple):
     request_s: float = 15e-6
     """The host's time for a batch, and for each request in it."""
     exposed_share: float = 0.3
-    """How much of that a single stage waits for. A pipeline hides none of it."""
+    """How much of that a single stage waits for, if its engine hides it."""
     launch_s: float = 30e-6
     """The host's time for each kernel of a batch that has no CUDA graph."""
     frontend_s: float = 0.02

@@ -15,10 +15,10 @@ from pipesim.partition.stages import Partition
 from pipesim.scenario.serving import Serving
 from pipesim.serving.constants import ServingConstants
 from pipesim.serving.kernels import LayerKernels
-from pipesim.serving.scheduler import Pool, Scheduler
+from pipesim.serving.scheduler import BlockPool, Scheduler
 from pipesim.serving.server import Server
 from pipesim.serving.timing import BatchTimes
-from pipesim.serving.workload import Workload, workload_of
+from pipesim.serving.workload import RequestStream, workload_of
 from pipesim.simulation.layout import Layout, ModelLayout
 
 
@@ -81,10 +81,10 @@ class Deployment:
         return [self._memory(rank, each.layers) for rank, each in enumerate(self.partition.stages)]
 
     @cached_property
-    def _pages(self) -> Pool:
+    def _pages(self) -> BlockPool:
         """The pool's shape, with no blocks yet."""
         layers = set(self.kernels.values())
-        return Pool(
+        return BlockPool(
             0,
             self.job.engine.rules.block_tokens,
             window=max(each.window for each in layers),
@@ -108,7 +108,7 @@ class Deployment:
         return min(range(len(self.memory)), key=requests_held)
 
     @cached_property
-    def pool(self) -> Pool:
+    def pool(self) -> BlockPool:
         memory = self.memory[self.tightest]
         unit_bytes = gcd(memory.full_bytes, memory.local_bytes) or 1
         return self._pages._replace(
@@ -143,8 +143,8 @@ class Deployment:
 
     def server(
         self,
-        workload: Workload | None = None,
-        pool: Pool | None = None,
+        workload: RequestStream | None = None,
+        pool: BlockPool | None = None,
         times: BatchTimes | None = None,
     ) -> Server:
         """Ready to run. By default, with the scenario's own requests, cache and times."""

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from pipesim.serving.deployment import Deployment
 from pipesim.serving.pipeline import Flight
-from pipesim.serving.scheduler import BatchSlot, Pool
-from pipesim.serving.workload import Workload
+from pipesim.serving.scheduler import BatchSlot, BlockPool
+from pipesim.serving.workload import RequestStream
 from pipesim.simulation.setup import Setup
 
 
-class Piece(NamedTuple):
+class BatchPiece(NamedTuple):
     """One request's part of a batch: a chunk of its prompt, or one decode step."""
 
     request: int
@@ -22,8 +22,8 @@ class Piece(NamedTuple):
     """What the request holds with this piece."""
 
 
-class Batch(NamedTuple):
-    pieces: list[Piece]
+class ScheduledBatch(NamedTuple):
+    pieces: list[BatchPiece]
     preempted: list[int]
     finished: list[int]
     """The requests that gave up their blocks since the batch before this one, for each reason."""
@@ -32,11 +32,11 @@ class Batch(NamedTuple):
 
 
 def batches(
-    setup: Setup, workload: Workload | None = None, pool: Pool | None = None
-) -> list[Batch]:
+    setup: Setup, workload: RequestStream | None = None, pool: BlockPool | None = None
+) -> list[ScheduledBatch]:
     """In the order that they enter stage 0. By default, the scenario's own requests and cache."""
     server = Deployment.of(setup.layout).server(workload, pool)
-    scheduler, found = server.scheduler, list[Batch]()
+    scheduler, found = server.scheduler, list[ScheduledBatch]()
     unanswered: set[int] = set()
     preemptions = 0
 
@@ -44,7 +44,7 @@ def batches(
         nonlocal preemptions
         decodes = [(each, slot.cached(each) - 1, 1) for *_, each in slot.due if slot.decodes]
         pieces = [
-            Piece(
+            BatchPiece(
                 request.index,
                 start,
                 count,
@@ -56,7 +56,9 @@ def batches(
         finished = sorted(each for each in unanswered if server.requests[each].last_token_s)
         unanswered.difference_update(finished)
         unanswered.update(piece.request for piece in pieces)
-        found.append(Batch(pieces, scheduler.preempted[preemptions:], finished, server.landings))
+        found.append(
+            ScheduledBatch(pieces, scheduler.preempted[preemptions:], finished, server.landings)
+        )
         preemptions = len(scheduler.preempted)
 
     server.watcher = write_out

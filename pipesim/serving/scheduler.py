@@ -39,7 +39,7 @@ class Request:
         self.first_token_s = self.last_token_s = 0.0
 
 
-class Pool(NamedTuple):
+class BlockPool(NamedTuple):
     """The KV cache. Every stage has the same blocks, each for its own layers.
 
     Where some layers see only a window, they keep only that. A page of tokens then takes several
@@ -99,7 +99,7 @@ class BatchSlot:
 
 
 class Scheduler:
-    def __init__(self, rules: Rules, pool: Pool, stages: int, tokens: int, requests: int):
+    def __init__(self, rules: Rules, pool: BlockPool, stages: int, tokens: int, requests: int):
         """`tokens` and `requests` are the engine's limits. Each request must fit the pool alone."""
         self.rules, self.pool, self.budget = rules, pool, tokens
         self.slots = [BatchSlot(pool.block_tokens) for _ in range(stages)]

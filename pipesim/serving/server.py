@@ -13,7 +13,7 @@ import simpy
 
 from pipesim.serving.pipeline import Flight, Leg, StageQueues
 from pipesim.serving.scheduler import BatchSlot, Request, Scheduler
-from pipesim.serving.workload import Workload
+from pipesim.serving.workload import RequestStream
 
 Process = Generator[simpy.Event, None, None]
 
@@ -27,7 +27,7 @@ class Times(Protocol):
 
 
 class Server:
-    def __init__(self, scheduler: Scheduler, times: Times, workload: Workload):
+    def __init__(self, scheduler: Scheduler, times: Times, workload: RequestStream):
         self.scheduler, self.times, self.workload = scheduler, times, workload
         self.env, self.pipeline = simpy.Environment(), StageQueues(len(scheduler.slots))
         self.requests: list[Request] = []

@@ -146,7 +146,7 @@ class BatchTimes:
             self.stages.append(StageParts(own, timers[costs.ranks[rank]]))
         self._costs, (self.head, self.heads), host = costs, head, constants[-1]
         self.frontend_s = host.frontend_s
-        exposed = 1.0 if self.stages[1:] else min(host.exposed_share, 1.0)
+        exposed = host.exposed_share if job.engine.hides_host_work and not self.stages[1:] else 1.0
         self._step_s, self._request_s = exposed * host.step_s, exposed * host.request_s
         self._has_graphs = job.runtime.cuda_graphs or not job.runtime.states("cuda_graphs")
         self._graph_tokens = job.engine.graph_tokens * self._has_graphs

@@ -16,7 +16,7 @@ from pipesim.ops.base import Context
 from pipesim.parity.generation import side_by_side, trial
 from pipesim.parity.simulated.verification import verify
 from pipesim.search.prepare import prepare
-from pipesim.serving.scheduler import Pool
+from pipesim.serving.scheduler import BlockPool
 
 
 def served(family="llama", config=(), **keys):
@@ -45,7 +45,7 @@ def check_random(seed, monkeypatch):
     engine = draw.choice(["vllm", "vllm", "sglang", "tensorrt-llm"])
     tied = {"tie_word_embeddings": draw.random() < 0.5}
     scenario = served(family, tied, serving=serving, parallel=degrees, runtime__framework=engine)
-    pool, spare = Pool(0, draw.choice([1, 2, 5])), draw.choice([0, 2, 50])
+    pool, spare = BlockPool(0, draw.choice([1, 2, 5])), draw.choice([0, 2, 50])
     blocks = spare + pool.blocks_for(pipesim.load(scenario).serving.longest_tokens)
     monkeypatch.setattr(trial, "_own_pool", lambda _: pool._replace(blocks=blocks))
     result = pipesim.verify(scenario)

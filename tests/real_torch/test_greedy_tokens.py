@@ -7,7 +7,7 @@ from real_torch.test_families import random_model
 
 import pipesim
 from pipesim.parity.generation import trial
-from pipesim.serving.scheduler import Pool
+from pipesim.serving.scheduler import BlockPool
 
 pytestmark = pytest.mark.torch
 OUTPUT_TOKENS = 12
@@ -54,7 +54,7 @@ def test_pretrained(name, tmp_path):
 def test_random_weights_under_preemption(family, tmp_path, monkeypatch):
     model = random_model(family, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 3})
     model.save_pretrained(tmp_path)
-    monkeypatch.setattr(trial, "_own_pool", lambda _: Pool(blocks=14, block_tokens=4))
+    monkeypatch.setattr(trial, "_own_pool", lambda _: BlockPool(blocks=14, block_tokens=4))
     prompts = np.random.default_rng(0).integers(VOCAB, size=(5, 11))
     for tensor in (1, 2):
         result = check(tmp_path, model, prompts, tmp_path, tensor=tensor)

@@ -13,8 +13,8 @@ from pipesim.serving.deployment import Deployment
 from pipesim.serving.history import History
 from pipesim.serving.pipeline import Flight, StageQueues
 from pipesim.serving.replay import batches
-from pipesim.serving.scheduler import Pool
-from pipesim.serving.workload import Workload
+from pipesim.serving.scheduler import BlockPool
+from pipesim.serving.workload import RequestStream
 
 
 @cache
@@ -26,7 +26,7 @@ def setup_of(engine, stages=1, tokens=64, requests=64):
 
 
 def at_once(*lengths):
-    return Workload(*map(list, zip(*lengths, strict=True)), [0.0] * len(lengths))
+    return RequestStream(*map(list, zip(*lengths, strict=True)), [0.0] * len(lengths))
 
 
 def shapes(found):
@@ -52,7 +52,7 @@ def test_whether_chunks_follow_each_other_down_the_pipeline(engine, returned):
 
 
 def test_the_last_admitted_is_preempted_and_recomputes_its_output():
-    found = batches(setup_of("vllm"), at_once((3, 6), (3, 6)), Pool(3, 4))
+    found = batches(setup_of("vllm"), at_once((3, 6), (3, 6)), BlockPool(3, 4))
     assert [batch.preempted for batch in found if batch.preempted] == [[1]]
     second = [piece[1:3] for batch in found for piece in batch.pieces if piece.request == 1]
     assert second == [(0, 3), (3, 1), (0, 5), (5, 1), (6, 1), (7, 1)]
@@ -61,7 +61,7 @@ def test_the_last_admitted_is_preempted_and_recomputes_its_output():
 def test_sglang_retracts_only_outputs_past_what_it_reserves():
     def preemptions(output):
         server = Deployment.of(setup_of("sglang").layout).server(
-            at_once((4, output), (4, output)), Pool(8300, 1)
+            at_once((4, output), (4, output)), BlockPool(8300, 1)
         )
         return History.of(server).preemptions
 
@@ -77,12 +77,16 @@ def random_case(seed, longest_output):
     sent_s = rng.choice(
         [[0.0] * count, [0.0] * min(count, 3), sorted(5 * rng.random() for _ in prompts)]
     )
-    pool = Pool(0, rng.choice([1, 4, 16]))
+    pool = BlockPool(0, rng.choice([1, 4, 16]))
     if rng.random() < 0.5:
-        pool = Pool(0, 4, rng.randint(0, 2), 3, rng.choice([6, 50]), rng.random() < 0.5)
+        pool = BlockPool(0, 4, rng.randint(0, 2), 3, rng.choice([6, 50]), rng.random() < 0.5)
     need = pool.blocks_for(max(map(int.__add__, prompts, outputs)) - 1)
     pool = pool._replace(blocks=need * rng.choice([1, 2, 3, 50]))
-    return setup_of(ENGINES[seed % 3], stages, *limits), Workload(prompts, outputs, sent_s), pool
+    return (
+        setup_of(ENGINES[seed % 3], stages, *limits),
+        RequestStream(prompts, outputs, sent_s),
+        pool,
+    )
 
 
 @pytest.mark.parametrize("seed", range(60))

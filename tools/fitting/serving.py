@@ -44,7 +44,8 @@ _SHARED = {
     "exposed_share": Prior(_USUAL.exposed_share, 0.5, 1.0),
     **{name: Prior(getattr(_USUAL, name), spread) for name, spread in _HOST.items()},
 }
-_OF_ENGINE = {name: Prior(1.0, 0.4) for name in _HOST}
+_OF_ENGINE = {name: Prior(1.0, 0.3) for name in ("step_s", "request_s", "frontend_s")}
+_OF_ENGINE |= {name: Prior(1.0, 0.08) for name in ("weight_efficiency", "cache_efficiency")}
 _OF_CHIP = {
     name: Prior(1.0, 0.08) for name in ("weight_efficiency", "cache_efficiency", "matmul_speed")
 }
@@ -54,7 +55,7 @@ _OWNERS = {
     **dict.fromkeys(("sm80", "sm100", "sm120"), _OF_CHIP),  # Hopper's are the shared ones
 }
 _PRIORS = {(owner, name): each for owner, own in _OWNERS.items() for name, each in own.items()}
-_SCATTER = {THROUGHPUT: 0.1, TPOT: 0.1, TTFT: 0.4}
+_SCATTER = {THROUGHPUT: 0.08, TPOT: 0.1, TTFT: 0.4}
 _TYPICAL_BATCHES = 6
 
 

@@ -11,8 +11,8 @@ from pipesim.numerics.data import stream
 from pipesim.numerics.generation.paging import PagedBatch, Segment
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array
-from pipesim.serving.replay import Batch
-from pipesim.serving.scheduler import Pool
+from pipesim.serving.replay import ScheduledBatch
+from pipesim.serving.scheduler import BlockPool
 from pipesim.simulation.setup import Setup
 
 _KEY = "batch.data"
@@ -34,7 +34,7 @@ def prompts_for(setup: Setup, lengths: Sequence[int]) -> list[Array]:
     return prompts
 
 
-def paged(batches: Sequence[Batch], pool: Pool) -> Iterator[PagedBatch]:
+def paged(batches: Sequence[ScheduledBatch], pool: BlockPool) -> Iterator[PagedBatch]:
     """The scheduler only counts blocks, and this says which they are.
 
     The block that was freed last is used first, so a request that kept using it would show.

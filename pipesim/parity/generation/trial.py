@@ -14,8 +14,8 @@ from pipesim.parity.simulated.footprint import Footprint, available_bytes, footp
 from pipesim.scenario.units import format_bytes
 from pipesim.serving import replay
 from pipesim.serving.deployment import Deployment
-from pipesim.serving.scheduler import Pool
-from pipesim.serving.workload import Workload, workload_of
+from pipesim.serving.scheduler import BlockPool
+from pipesim.serving.workload import RequestStream, workload_of
 from pipesim.simulation.layout import cost_layers
 from pipesim.simulation.setup import Setup
 
@@ -60,7 +60,7 @@ def trial_for(setup: Setup, shrink: bool = False) -> GenerationTrial:
     )
 
 
-def trial_footprint(setup: Setup, workload: Workload) -> Footprint:
+def trial_footprint(setup: Setup, workload: RequestStream) -> Footprint:
     graph, serving, one = setup.graph, setup.job.serving, footprint(setup)
     assert graph and graph.transformer and serving and serving.max_batch_requests
     sizes, stages, ranks = graph.transformer, setup.partition.devices, setup.job.parallel.tensor
@@ -88,15 +88,15 @@ def _require_room(need: Footprint) -> None:
         )
 
 
-def _own_pool(setup: Setup) -> Pool:
+def _own_pool(setup: Setup) -> BlockPool:
     """The deployment's, with every layer keeping all its tokens. The longest request fits it."""
     own, serving = Deployment.of(setup.layout).pool, setup.job.serving
     assert serving
-    pool = Pool(own.blocks // (own.full_blocks + own.local_blocks), own.block_tokens)
+    pool = BlockPool(own.blocks // (own.full_blocks + own.local_blocks), own.block_tokens)
     return pool._replace(blocks=max(pool.blocks, pool.blocks_for(serving.longest_tokens)))
 
 
-def _small_workload(setup: Setup) -> Workload:
+def _small_workload(setup: Setup) -> RequestStream:
     """Enough requests to fill every stage, all sent at once."""
     graph = setup.graph
     assert graph and graph.family and graph.transformer
@@ -104,16 +104,16 @@ def _small_workload(setup: Setup) -> Workload:
     count = max(len(_SMALL_REQUESTS), 2 * setup.partition.devices)
     lengths = [(min(prompt, most), n) for prompt, n in islice(cycle(_SMALL_REQUESTS), count)]
     outputs = [min(output, most + 1 - prompt) for prompt, output in lengths]
-    return Workload([prompt for prompt, _ in lengths], outputs, [0.0] * count)
+    return RequestStream([prompt for prompt, _ in lengths], outputs, [0.0] * count)
 
 
-def _crowded(setup: Setup, workload: Workload) -> list[PagedBatch]:
+def _crowded(setup: Setup, workload: RequestStream) -> list[PagedBatch]:
     """With a budget that cuts prompts, and a pool that holds the prompts but no output."""
     assert setup.graph
     limits = {"max_batch_tokens": _SMALL_BUDGET, "max_batch_requests": 2 * len(workload.sent_s)}
     job = setup.job.changed(serving=limits)
     costs = StageCosts(cost_layers(job, setup.graph), setup.partition)
-    pool = Pool(0, min(_SMALL_BLOCK, job.engine.rules.block_tokens))
+    pool = BlockPool(0, min(_SMALL_BLOCK, job.engine.rules.block_tokens))
     blocks = sum(map(pool.blocks_for, workload.prompt_tokens))
     pool = pool._replace(blocks=max(blocks, pool.blocks_for(miniature.SERVED_TOKENS)))
     crowded = replace(setup, layout=replace(setup.layout, job=job, costs=costs))
