@@ -30,6 +30,7 @@ from pipesim.simulation.setup import Setup
 
 _MOST_SPLITS = 48
 """Simulated for one choice of degrees. If there are no more than so many, all are."""
+_PATIENCE = 6
 
 Split = tuple[int, ...]
 
@@ -95,9 +96,10 @@ def _best_split(layout: Layout, keeps_split: bool = False) -> _Best:
         splits = (tuple(b - a for a, b in pairwise([0, *cuts, blocks])) for cuts in every)
         best = max([own, *splits], key=merit)
     elif not keeps_split:
-        for last in range(blocks // stages, 0, -1):
+        # A small change of times regroups the requests, so one worse split says little of the next.
+        for last in range(blocks // stages, 0, -1)[: _MOST_SPLITS // 2]:
             best = max(best, _ending_in(last, blocks, stages), key=merit)
-            if last < best[-1] - 1:
+            if last < best[-1] - _PATIENCE:
                 break
     merit(best)
     while not is_exhaustive:
