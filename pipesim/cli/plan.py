@@ -38,7 +38,11 @@ from pipesim.cli.outputs import check_distinct, report_option, save_outputs
 @click.option(
     "--top", type=click.IntRange(1, 100), default=3, metavar="N", help="Plans to show. Default: 3."
 )
-@click.option("--verify/--no-verify", default=True, help="Check the best plan on its miniature.")
+@click.option(
+    "--verify/--no-verify",
+    default=None,
+    help="Check the best plan on its miniature. Default: if that is quick.",
+)
 @report_option
 @workers_option
 @scheduler_option
@@ -51,7 +55,7 @@ def command(
     improve: bool,
     memory_margin: float | None,
     top: int,
-    verify: bool,
+    verify: bool | None,
     report: Path | None,
     workers: int | None,
     scheduler: str | None,

@@ -24,7 +24,7 @@ def plan(
     improve: bool = False,
     top: int = 3,
     memory_margin: float | None = None,
-    verify: bool = False,
+    verify: bool | None = False,
     workers: int | Executor | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -33,7 +33,8 @@ def plan(
 
     With `improve`, only the model, the devices and the global batch stay, and the stated layout is
     the baseline. `memory_margin` is how much larger than estimated a peak may be and still fit: by
-    default, the estimate's own error. With `verify`, the best plan is checked on its miniature.
+    default, the estimate's own error. With `verify`, the best plan is checked on its miniature;
+    None does that only if it is quick.
     """
     scenario = load(source)
     with scenario.locating_errors():
@@ -44,8 +45,11 @@ def plan(
             result = serving.plan(scenario, top, improve, memory_margin, where, progress)
         else:
             result = planning.plan(scenario, top, improve, memory_margin, where, progress)
-        if verify and result.plans and not scenario.model.costs:
-            result.parity = planning.verified(result.plans[0], progress)
+        if verify is not False and result.plans and not scenario.model.costs:
+            if verify or planning.is_quick_to_verify(result.plans[0]):
+                result.parity = planning.verified(result.plans[0], progress)
+            else:
+                result.notes.append("A plan of so many ranks is verified only with `--verify`.")
     return result
 
 

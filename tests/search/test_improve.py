@@ -160,3 +160,18 @@ def test_a_saved_plan_survives_a_change_to_one_key(saved, change):
     ((key, value),) = change.items()
     section, name = key.split(".")
     assert pipesim.estimate(pipesim.load(saved, change)).scenario.shown()[section][name] == value
+
+
+def test_layers_measured_far_from_the_model_keep_their_work():
+    scenario = with_keys(JOB, variation={"slow_layers": {"block.0..7": [50, 50]}})
+    result = pipesim.plan(scenario, improve=True, top=1, workers=1)
+    (best,) = result.plans
+    assert (best.micro_batch_size, best.tensor, best.recompute) == (1, 2, "full")
+    assert any("stay as they were measured" in note for note in result.notes)
+
+
+def test_a_plan_of_many_ranks_is_not_verified_unasked():
+    scenario = with_keys(JOB, parallel={"pipeline": 8, "tensor": 8, "context": 2, "data": 1})
+    result = pipesim.plan(scenario, top=1, verify=None, workers=1)
+    assert result.parity is None
+    assert any("--verify" in note for note in result.notes)

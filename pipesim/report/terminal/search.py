@@ -83,7 +83,8 @@ def _plans_table(columns: dict[str, Plan]) -> Table:
 
 
 def _plan_facts(name: str, plan: Plan) -> Iterator[Fact]:
-    layout = f"split {plan.split}" if plan.split else count(len(plan.placement), "stage")
+    stages = len(plan.placement)
+    layout = f"split {plan.split}" if plan.split and stages > 1 else count(stages, "stage")
     if plan.placement != [*range(plan.pipeline)] * (len(plan.placement) // plan.pipeline):
         layout += f", on devices {plan.placement}"
     yield Fact(name, layout)

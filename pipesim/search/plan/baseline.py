@@ -1,6 +1,7 @@
 """What plans are set against: the user's own layout, or else the best plain one."""
 
 from contextlib import suppress
+from itertools import chain
 from math import inf
 from typing import Any
 
@@ -9,7 +10,7 @@ from pipesim.job import Job
 from pipesim.scenario import Scenario
 from pipesim.scenario.layout import Parallel, Pipeline
 from pipesim.schedule.catalogue import PLAIN
-from pipesim.search.plan.candidates import Candidate
+from pipesim.search.plan.candidates import Candidate, LayerSharding
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.figures import plan_of
 from pipesim.search.plan.planner import Budget, Planner
@@ -17,6 +18,7 @@ from pipesim.search.plan.trials import Trial
 from pipesim.search.results import Plan
 from pipesim.search.workers import Workers
 
+_MOST_TRUSTED_FACTOR = 2
 _BUDGET = Budget(proving=500, listing=0, most=1200)
 
 
@@ -41,7 +43,18 @@ def opened(scenario: Scenario, job: Job) -> Scenario:
     if training := scenario.training:  # an empty section would be refused
         recompute = {"recompute": None, "recompute_modules": None}
         changes["training"] = recompute | {"optimizer": training.optimizer}
+    if keeps_layer_work(job):
+        changes["parallel"] |= {key: getattr(job.parallel, key) for key in LayerSharding._fields}
+        changes["batch"]["micro_batch_size"] = job.batch.micro_batch_size
+        if training:
+            changes["training"] = {"recompute": training.recompute}
     return scenario.updated(**changes)
+
+
+def keeps_layer_work(job: Job) -> bool:
+    """Layers that were measured far from the model's times need not scale as the model says."""
+    factors = chain.from_iterable(job.variation.slow_layers.values())
+    return any(max(each, 1 / each) > _MOST_TRUSTED_FACTOR for each in factors)
 
 
 def plain_baseline(explorer: Explorer, winner: Trial, workers: Workers) -> Plan | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from pipesim.schedule.catalogue import SCHEDULES, WRITTEN, Entry, entry_for
 
 
-class Sharding(NamedTuple):
+class LayerSharding(NamedTuple):
     """How the ranks of one stage share a layer. The fields are keys of `parallel`."""
 
     tensor: int = 1
@@ -25,7 +25,7 @@ class Sharding(NamedTuple):
 
 
 class Degrees(NamedTuple):
-    sharding: Sharding
+    sharding: LayerSharding
     pipeline: int
     data: int
 
@@ -40,7 +40,7 @@ class Zero(NamedTuple):
     """Replicas in one ZeRO group, under HSDP."""
 
 
-class Recompute(NamedTuple):
+class RecomputeChoice(NamedTuple):
     policy: str = "none"
     modules: tuple[str, ...] = ()
     """Empty for those that the scenario has anyway."""
@@ -58,7 +58,7 @@ class ParallelConfig(NamedTuple):
     degrees: Degrees
     micro_batch_size: int = 1
     micro_batches: int = 1
-    recompute: Recompute = Recompute()
+    recompute: RecomputeChoice = RecomputeChoice()
     zero: Zero = Zero()
 
     @property

@@ -26,7 +26,12 @@ from pipesim.search.plan.bounds.longest_path import ScheduleAnalysis
 from pipesim.search.plan.bounds.outline import Outline
 from pipesim.search.plan.bounds.splits import SplitBounds
 from pipesim.search.plan.bounds.tables import FloorTable
-from pipesim.search.plan.candidates import Candidate, ParallelConfig, Recompute, ScheduleChoice
+from pipesim.search.plan.candidates import (
+    Candidate,
+    ParallelConfig,
+    RecomputeChoice,
+    ScheduleChoice,
+)
 from pipesim.search.plan.recomputes import recomputes
 from pipesim.search.plan.space import Space
 from pipesim.search.plan.split_search import SplitSearch
@@ -76,10 +81,10 @@ class Explorer:
         return other
 
     @cached_property
-    def recomputes(self) -> list[Recompute]:
+    def recomputes(self) -> list[RecomputeChoice]:
         first = self.space.first
 
-        def whole_model(recompute: Recompute) -> Array | None:
+        def whole_model(recompute: RecomputeChoice) -> Array | None:
             assert first
             sharding = first.config.degrees.sharding
             passes = self.floors.passes(sharding, recompute, first.config.micro_batch_size)

@@ -68,6 +68,7 @@ def _without_what_follows(scenario: Scenario, asked: Scenario) -> Scenario:
         ("batch", "batches_per_step"): scenario.batch.global_size,
         ("pipeline", "chunks"): has_list or pipeline.stages or pipeline.placement,
         ("pipeline", "split"): has_one_stage,
+        ("model", "weights"): True,
     }
     for (name, key), is_implied in follows.items():
         if is_implied and not getattr(asked, name).states(key):

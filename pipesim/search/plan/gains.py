@@ -5,7 +5,7 @@ gives way at once. A layout that still cannot run is skipped, so that its change
 next. One that overflows is timed all the same.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import filterfalse
 from typing import Any, NamedTuple
@@ -50,9 +50,9 @@ def compare(plan: Plan, baseline: Plan) -> None:
         changes = [*_changes(before.setup, stop.setup)]
         if stop is last and (split := _new_split(before.setup, last.setup)):
             changes.append(split)
-        if changes or (stop is last and saved_s):
+        if saved_s and (changes or stop is last):
             plan.gains.append(Gain(", ".join(changes) or "what the plan requires", saved_s))
-            before = stop
+        before = stop if changes else before
 
 
 def _stops(job: Job, goal: Scenario) -> Iterator[_Stop]:
@@ -86,7 +86,7 @@ def _changes(before: Setup, after: Setup) -> Iterator[str]:
     words = zip(_settings(before), _settings(after), strict=True)
     yield from (new for old, new in words if old != new)
     if gained := [*filterfalse(before.job.runtime.overlaps, overlapped(after.job))]:
-        yield f"overlapping {' and '.join(gained)} traffic"
+        yield f"overlapping {_listed(gained)} traffic"
     if _has_local_tie(after) and not _has_local_tie(before) and after.partition.devices > 1:
         yield "the tie on one device"
 
@@ -100,9 +100,13 @@ def _settings(setup: Setup) -> Iterator[str]:
     yield f"micro-batch size {batch.micro_batch_size}"
     yield "one call of the schedule" if batch.rounds == 1 else f"{batch.rounds} rounds"
     if training:
-        modules = f" of {' and '.join(training.recompute_modules)}"
+        modules = f" of {_listed(training.recompute_modules)}"
         yield f"recompute {training.recompute}" + modules * (training.recompute == "selective")
     yield entry_for(job.pipeline.schedule).name + (f" with {chunks} chunks" if chunks > 1 else "")
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def _new_split(before: Setup, after: Setup) -> str | None:

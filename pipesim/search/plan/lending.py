@@ -17,7 +17,7 @@ import numpy as np
 from pipesim.hardware.cluster import devices_of
 from pipesim.ops.tensors import Array
 from pipesim.search.plan.bounds.floors import HOST, SAVED
-from pipesim.search.plan.candidates import Degrees, Recompute, Sharding, Zero
+from pipesim.search.plan.candidates import Degrees, LayerSharding, RecomputeChoice, Zero
 from pipesim.search.plan.explorer import Explorer
 
 _BORROWED_SHARE = 0.97
@@ -32,13 +32,13 @@ class Lender:
         self.lends = bool(graph and graph.transformer and devices_of(hardware)[0].kind != "cpu")
         self._tensors = sorted({each.tensor for each in self._options.shardings})
         self._contexts = sorted({each.context for each in self._options.shardings})
-        self._sample_s: dict[Sharding, Array] = {}
-        self._borrowed: dict[tuple[Sharding, int], Array] = {}
-        self._costed: set[tuple[Sharding, int]] = set()
-        self._added: dict[Sharding, Array] = {}
+        self._sample_s: dict[LayerSharding, Array] = {}
+        self._borrowed: dict[tuple[LayerSharding, int], Array] = {}
+        self._costed: set[tuple[LayerSharding, int]] = set()
+        self._added: dict[LayerSharding, Array] = {}
         """For one sample on one rank: the time that each policy adds, and the bytes it keeps."""
 
-    def simpler(self, sharding: Sharding) -> list[Sharding]:
+    def simpler(self, sharding: LayerSharding) -> list[LayerSharding]:
         """The shardings whose time bounds this one's, simplest first, and last itself."""
         base = self._on_one_rank(sharding)
         tensors = (each for each in self._tensors if sharding.tensor % each == 0)
@@ -47,17 +47,17 @@ class Lender:
         by_context = (base._replace(context=n) for n in contexts)
         return list(dict.fromkeys([*by_tensor, *by_context, sharding])) if self.lends else []
 
-    def knows(self, sharding: Sharding) -> bool:
+    def knows(self, sharding: LayerSharding) -> bool:
         return sharding in self._sample_s
 
-    def sample_s(self, sharding: Sharding) -> Array:
+    def sample_s(self, sharding: LayerSharding) -> Array:
         """[part]: the least time of one sample's passes. 0 where nothing is known."""
         if sharding not in self._sample_s:
             passes = self._per_sample(sharding, self._explorer.recomputes[0])
             self._sample_s[sharding] = self._passes_s(passes, sharding)
         return self._sample_s[sharding]
 
-    def borrowed(self, sharding: Sharding, size: int) -> Array:
+    def borrowed(self, sharding: LayerSharding, size: int) -> Array:
         """[row, recompute, part]: the floors of `Floors.passes` for that micro-batch size."""
         if (sharding, size) not in self._borrowed:
             plain = self._parts_of(self._per_sample(sharding, self._explorer.recomputes[0]))
@@ -66,7 +66,7 @@ class Lender:
             self._borrowed[sharding, size] = self._with_recomputes(sharding, size, plain)
         return self._borrowed[sharding, size]
 
-    def cost(self, sharding: Sharding, size: int) -> None:
+    def cost(self, sharding: LayerSharding, size: int) -> None:
         """Cost that size under the quickest policy, so that only what others add is borrowed."""
         if self.lends and (sharding, size) not in self._costed:
             self._costed.add((sharding, size))
@@ -75,10 +75,10 @@ class Lender:
                 plain = self._explorer.digest.parts(own.min(axis=1))
                 self._borrowed[sharding, size] = self._with_recomputes(sharding, size, plain)
 
-    def has_costed(self, sharding: Sharding, size: int) -> bool:
+    def has_costed(self, sharding: LayerSharding, size: int) -> bool:
         return (sharding, size) in self._costed
 
-    def _with_recomputes(self, sharding: Sharding, size: int, plain: Array) -> Array:
+    def _with_recomputes(self, sharding: LayerSharding, size: int, plain: Array) -> Array:
         if (base := self._on_one_rank(sharding)) not in self._added:
             added = np.stack([self._per_sample(base, r) for r in self._explorer.recomputes], axis=1)
             added[:SAVED] = (added - added[:, :1])[:SAVED].clip(min=0)
@@ -91,14 +91,14 @@ class Lender:
     def _parts_of(self, by_kind: Array) -> Array:
         return _BORROWED_SHARE * self._explorer.digest.parts(by_kind)
 
-    def may_hide_dispatch(self, sharding: Sharding) -> bool:
+    def may_hide_dispatch(self, sharding: LayerSharding) -> bool:
         runtime = self._explorer.space.scenario.runtime
         return runtime.overlaps("expert") if runtime.states("overlap") else sharding.expert > 1
 
-    def _on_one_rank(self, sharding: Sharding) -> Sharding:
-        return Sharding(expert=sharding.expert, expert_tensor=sharding.expert_tensor)
+    def _on_one_rank(self, sharding: LayerSharding) -> LayerSharding:
+        return LayerSharding(expert=sharding.expert, expert_tensor=sharding.expert_tensor)
 
-    def _per_sample(self, sharding: Sharding, recompute: Recompute) -> Array:
+    def _per_sample(self, sharding: LayerSharding, recompute: RecomputeChoice) -> Array:
         """[row, kind]."""
         size, floors = self._options.common_size(sharding), self._explorer.floors
         passes = floors.passes(sharding, recompute, size) if self.lends else None
@@ -107,10 +107,10 @@ class Lender:
         least: Array = passes.min(axis=1) / size
         return least
 
-    def _passes_s(self, passes: Array, sharding: Sharding) -> Array:
+    def _passes_s(self, passes: Array, sharding: LayerSharding) -> Array:
         share = self._overlap_cost if self.may_hide_dispatch(sharding) else 1.0
         return self._parts_of(np.array([1, 1, 1, share, share]) @ passes[:SAVED])
 
     @cached_property
     def _overlap_cost(self) -> float:
-        return self._explorer.floors.state(Degrees(Sharding(), 1, 1), Zero()).overlap_cost
+        return self._explorer.floors.state(Degrees(LayerSharding(), 1, 1), Zero()).overlap_cost

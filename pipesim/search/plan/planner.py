@@ -25,7 +25,7 @@ from pipesim.search.plan.bounds.splits import ROUNDING
 from pipesim.search.plan.candidates import Candidate
 from pipesim.search.plan.explorer import Explorer, Leaf
 from pipesim.search.plan.space import Space
-from pipesim.search.plan.tree import Node, Tree
+from pipesim.search.plan.tree import Branch, Tree
 from pipesim.search.plan.trials import Expansion, Trial
 from pipesim.search.results import Effort
 from pipesim.search.workers import Workers
@@ -64,8 +64,8 @@ class Planner:
         self._budget = budget or Budget()
         self._tree, self._group = Tree(explorer), _grouping(explorer.space)
         self._best: dict[Hashable, Trial] = {}
-        self._queue: list[tuple[float, int, Node]] = []
-        self._order: Callable[[Node], float] = self._by_guess
+        self._queue: list[tuple[float, int, Branch]] = []
+        self._order: Callable[[Branch], float] = self._by_guess
         self._arrivals = count()
         self._families: dict[Hashable, tuple[float, Trial]] = {}
         """The last trial of each that fitted, and its candidate's bound."""
@@ -101,14 +101,14 @@ class Planner:
             self._push(node)
         budget = self._budget
 
-        def is_ahead(node: Node) -> bool:
+        def is_ahead(node: Branch) -> bool:
             may_lead = self._priority(node) < self._best_s and self._leaf_work < budget.hoping
             return may_lead or self._spent < budget.proving
 
-        def is_far_below(node: Node) -> bool:
+        def is_far_below(node: Branch) -> bool:
             return node.bound_s * (1 + budget.gap) < self._best_s
 
-        def may_be_listed(node: Node) -> bool:
+        def may_be_listed(node: Branch) -> bool:
             patience = budget.listing * (1 if len(self.best) == self._top else 3)
             return self._priority(node) < self._bar_s and self._spent < proved + patience
 
@@ -124,8 +124,8 @@ class Planner:
         self,
         workers: Workers,
         progress: Progress,
-        order: Callable[[Node], float],
-        is_wanted: Callable[[Node], bool],
+        order: Callable[[Branch], float],
+        is_wanted: Callable[[Branch], bool],
     ) -> None:
         self._order = order
         self._queue = [(self._priority(node), n, node) for _, n, node in self._queue]
@@ -149,10 +149,10 @@ class Planner:
             total = int(self._budget.proving + self._budget.hoping)
             progress("planning", min(int(self._spent), total - 1), total)
 
-    def _priority(self, node: Node) -> float:
+    def _priority(self, node: Branch) -> float:
         return _rounded(self._order(node))
 
-    def _by_guess(self, node: Node) -> float:
+    def _by_guess(self, node: Branch) -> float:
         """A node whose group has a plan as good as its guess waits behind the other groups."""
         own, guess_s = (
             node.candidate and self._best.get(self._group(node.candidate)),
@@ -160,7 +160,7 @@ class Planner:
         )
         return guess_s * (_BEATEN if own and own.step_s <= guess_s else 1)
 
-    def _guess_s(self, node: Node) -> float:
+    def _guess_s(self, node: Branch) -> float:
         """No better than a candidate that differs only in ZeRO or recompute, and has been run."""
         if node.candidate and (known := self._families.get(_family(node.candidate))):
             bound_s, trial = known
@@ -168,7 +168,7 @@ class Planner:
                 return max(node.guess_s, trial.step_s * min(1.0, node.bound_s / bound_s))
         return node.guess_s
 
-    def _descend(self, node: Node) -> Node | None:
+    def _descend(self, node: Branch) -> Branch | None:
         """Queues its children. On a dive, the likeliest is followed at once, for as long as it
         promises a plan. Gives the leaf, if it reaches one."""
         if isinstance(node.below, Leaf):
@@ -190,13 +190,13 @@ class Planner:
         self._dived += (self._spent - started + _LEAF_WORK * is_leaf) * dives
         return node if is_leaf else None
 
-    def _push(self, node: Node) -> None:
+    def _push(self, node: Branch) -> None:
         if self._may_win(node.bound_s, node.candidate):
             heappush(self._queue, (self._priority(node), next(self._arrivals), node))
         else:
             self._pruned += node.candidate not in self._simulated
 
-    def _pop(self, is_wanted: Callable[[Node], bool]) -> Node | None:
+    def _pop(self, is_wanted: Callable[[Branch], bool]) -> Branch | None:
         """The first that may still win, unless it is not wanted."""
         while self._queue:
             priority, arrival, node = self._queue[0]
@@ -222,7 +222,7 @@ class Planner:
             self._best[group] = min(self._best.get(group, trial), trial, key=_rank)
             self.best = sorted(self._best.values(), key=_rank)[: self._top]
         if found.heuristic_s < inf:
-            self._push(Node.of(leaf._replace(heuristic_s=found.heuristic_s, is_probed=True)))
+            self._push(Branch.of(leaf._replace(heuristic_s=found.heuristic_s, is_probed=True)))
         elif found.open_s < inf:
             self._open[leaf.candidate] = found.open_s
         else:

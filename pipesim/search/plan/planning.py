@@ -13,7 +13,7 @@ from pipesim.progress import Progress, silent
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
 from pipesim.search.plan import gains, infeasible
-from pipesim.search.plan.baseline import opened, plain_baseline
+from pipesim.search.plan.baseline import keeps_layer_work, opened, plain_baseline
 from pipesim.search.plan.bounds.splits import ROUNDING
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.figures import described, plan_of
@@ -24,6 +24,7 @@ from pipesim.search.results import Plan, Plans, Shortfall
 from pipesim.search.workers import Workers
 from pipesim.simulation.validation import memory_margin
 
+_MOST_VERIFIED_RANKS = 64
 # Of the reasons why choices were left out, those on these keys explain the most.
 _TELLING_KEYS = (
     "runtime.framework",
@@ -55,6 +56,11 @@ def plan(
     explorer = explorer.changed(margin=_usual_margin(explorer, asked) if margin is None else margin)
     to_beat = own if own and own.fits is not False else None
     notes = list(_notes(explorer.space))
+    if own and keeps_layer_work(own.estimate.job):
+        notes.append(
+            "The measured layers are far from the model's times, so the micro-batch size, the "
+            "sharding of a layer and recompute stay as they were measured."
+        )
 
     def search() -> Planner:
         planner = Planner(explorer, top, to_beat_s=to_beat.step_time_s if to_beat else inf)
@@ -95,6 +101,12 @@ def plan(
         warnings=shown.estimate.warnings + (warnings if plans else []),
         scenario=scenario,
     )
+
+
+def is_quick_to_verify(plan: Plan) -> bool:
+    """A miniature shrinks the layers, but runs every rank that shares one."""
+    sharing = max(plan.tensor * plan.context, plan.expert * plan.expert_tensor)
+    return plan.pipeline * sharing <= _MOST_VERIFIED_RANKS
 
 
 def verified(plan: Plan, progress: Progress = silent) -> Parity:

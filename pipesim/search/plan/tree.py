@@ -27,7 +27,7 @@ from pipesim.search.plan.bounds.all_splits import AllSplits
 from pipesim.search.plan.bounds.any_schedule import Traits, any_schedule_s, busiest_rank_s
 from pipesim.search.plan.bounds.digest import WHOLE
 from pipesim.search.plan.bounds.floors import HOST, StateFloors, prices
-from pipesim.search.plan.candidates import Candidate, Degrees, ParallelConfig, Sharding, Zero
+from pipesim.search.plan.candidates import Candidate, Degrees, LayerSharding, ParallelConfig, Zero
 from pipesim.search.plan.explorer import Explorer, Leaf
 from pipesim.search.plan.lending import Lender
 
@@ -36,16 +36,16 @@ _BORROWED_GUESS, _CONFIG_GUESS = 1.09, 1.04
 _SIBLING_GUESS = 1.02
 
 
-class Node(NamedTuple):
+class Branch(NamedTuple):
     bound_s: float
     guess_s: float
-    below: "Callable[[float, float], Iterator[Node]] | Leaf"
+    below: "Callable[[float, float], Iterator[Branch]] | Leaf"
     """From its bound and a cutoff, its children. Those past the cutoff may be left out."""
     candidate: Candidate | None = None
     """Once the degrees and the schedule are settled."""
 
     @classmethod
-    def of(cls, leaf: Leaf) -> "Node":
+    def of(cls, leaf: Leaf) -> "Branch":
         return cls(leaf.bound_s, leaf.heuristic_s, leaf, leaf.candidate)
 
 
@@ -64,15 +64,17 @@ class Tree:
         costed = self._explorer.floors.costed if self._space.graph else 0
         return self._work + costed - self._costed_before
 
-    def roots(self) -> Iterator[Node]:
+    def roots(self) -> Iterator[Branch]:
         space = self._space
         if space.graph is None:
             every = (each for degrees in space.all_degrees() for each in space.candidates(degrees))
-            return (Node.of(Leaf(each, 0.0, 0.0)) for each in every)
+            return (Branch.of(Leaf(each, 0.0, 0.0)) for each in every)
         shardings = filter(space.jobs.has_sharding, space.degrees.shardings)
-        return (Node(0.0, 0.0, partial(self._sharding, each)) for each in shardings)
+        return (Branch(0.0, 0.0, partial(self._sharding, each)) for each in shardings)
 
-    def _sharding(self, sharding: Sharding, bound_s: float, cutoff_s: float) -> Iterator[Node]:
+    def _sharding(
+        self, sharding: LayerSharding, bound_s: float, cutoff_s: float
+    ) -> Iterator[Branch]:
         """Simpler shardings are costed first, one at a time, for as long as it stays in front."""
         lender, options = self._lender, self._space.degrees
         for each in lender.simpler(sharding):
@@ -80,7 +82,7 @@ class Tree:
                 return
             work_s = lender.sample_s(each)[WHOLE] * each.ranks * options.samples_per_device
             if (work_s := work_s * self._speed) > bound_s:
-                yield Node(work_s, _BORROWED_GUESS * work_s, partial(self._sharding, sharding))
+                yield Branch(work_s, _BORROWED_GUESS * work_s, partial(self._sharding, sharding))
                 return
         if not (options.can_shard(sharding) and (every := options.around(sharding))):
             return
@@ -99,7 +101,7 @@ class Tree:
                 bubble = 1 + (degrees.pipeline - 1) / (8 * count * self._rounds)
                 if own_s < cutoff_s:
                     guess_s = _BORROWED_GUESS * bubble * own_s
-                    yield Node(own_s, guess_s, partial(self._degrees, degrees))
+                    yield Branch(own_s, guess_s, partial(self._degrees, degrees))
 
     def _shortest_pipeline(self, every: Sequence[Degrees]) -> float:
         """Of two ranks or more, that holds the weights with the most replicas to share them."""
@@ -110,7 +112,7 @@ class Tree:
         least_bytes = min(self._state_bytes(widest, options[0]) for options in stages)
         return float(least_bytes / self._explorer.machine(widest.pipeline).capacity_bytes.max())
 
-    def _degrees(self, degrees: Degrees, bound_s: float, cutoff_s: float) -> Iterator[Node]:
+    def _degrees(self, degrees: Degrees, bound_s: float, cutoff_s: float) -> Iterator[Branch]:
         if not self._space.schedules.possible(degrees.pipeline):
             return
         batches, policies = self._space.degrees.batches(degrees), len(self._explorer.recomputes)
@@ -122,11 +124,11 @@ class Tree:
                 own_s, below = max(bound_s, least_s), ParallelConfig(degrees, *batch)
                 is_costed = self._lender.has_costed(degrees.sharding, below.micro_batch_size)
                 guess_s = own_s * (_CONFIG_GUESS if is_costed else _BORROWED_GUESS)
-                yield Node(own_s, guess_s, partial(self._size, below, zeros))
+                yield Branch(own_s, guess_s, partial(self._size, below, zeros))
 
     def _size(
         self, config: ParallelConfig, zeros: Sequence[Zero], bound_s: float, cutoff_s: float
-    ) -> Iterator[Node]:
+    ) -> Iterator[Branch]:
         degrees, size, batches = config[:3]
         recomputes, lender = self._explorer.recomputes, self._lender
         lender.cost(degrees.sharding, size)
@@ -134,11 +136,11 @@ class Tree:
         bounds_s = self._any_schedule_s(degrees, zeros, passes, np.full(len(recomputes), batches))
         for recompute, own_s in zip(recomputes, bounds_s.clip(min=bound_s).tolist(), strict=True):
             below = partial(self._cost, config._replace(recompute=recompute), zeros)
-            yield Node(own_s, _CONFIG_GUESS * own_s, below)
+            yield Branch(own_s, _CONFIG_GUESS * own_s, below)
 
     def _cost(
         self, config: ParallelConfig, zeros: Sequence[Zero], bound_s: float, cutoff_s: float
-    ) -> Iterator[Node]:
+    ) -> Iterator[Branch]:
         """The same config again, under its own floors."""
         # What overflows with one micro-batch size overflows with every larger one.
         sizeless = (config.degrees, config.recompute, *zeros)
@@ -153,11 +155,11 @@ class Tree:
         own_s = max(bound_s, float(self._any_schedule_s(config.degrees, zeros, parts, counts)[0]))
         if own_s == inf and self._explorer.is_dense:
             self._too_large[sizeless] = config.micro_batch_size
-        yield Node(own_s, _CONFIG_GUESS * own_s, partial(self._config, config, zeros))
+        yield Branch(own_s, _CONFIG_GUESS * own_s, partial(self._config, config, zeros))
 
     def _config(
         self, config: ParallelConfig, zeros: Sequence[Zero], bound_s: float, cutoff_s: float
-    ) -> Iterator[Node]:
+    ) -> Iterator[Branch]:
         explorer, state = self._explorer, self._state(config.degrees, zeros)
         allowed = {
             each: self._space.schedules.allowed(config._replace(zero=each)) for each in zeros
@@ -173,7 +175,7 @@ class Tree:
                 self._charge((choice, config.micro_batches), _analysis_work(candidate))
                 lines = explorer.lines(candidate, tables[candidate.interleaves])
                 own_s, guess_s = self._bound_and_guess(lines, bound_s, cutoff_s)
-            yield Node(own_s, guess_s, partial(self._choice, candidate, own, guess_s), candidate)
+            yield Branch(own_s, guess_s, partial(self._choice, candidate, own, guess_s), candidate)
 
     def _choice(
         self,
@@ -182,7 +184,7 @@ class Tree:
         guess_s: float,
         bound_s: float,
         cutoff_s: float,
-    ) -> Iterator[Node]:
+    ) -> Iterator[Branch]:
         explorer, (config, choice), nodes = self._explorer, candidate, []
         for zero in zeros:
             own, figures = Candidate(config._replace(zero=zero), choice), (bound_s, guess_s)
@@ -190,20 +192,20 @@ class Tree:
                 state = explorer.floors.state(config.degrees, zero)
                 floors = explorer.floor_table(own.config, state, own.interleaves)
                 figures = self._bound_and_guess(explorer.lines(own, floors), bound_s, cutoff_s)
-            nodes.append(Node(*figures, partial(self._candidate, own), own))
+            nodes.append(Branch(*figures, partial(self._candidate, own), own))
         # They differ little, so the likeliest goes ahead and the others wait to see its result.
         first, *others = sorted(nodes, key=lambda node: node.guess_s)
         yield first
         yield from (node._replace(guess_s=_SIBLING_GUESS * node.guess_s) for node in others)
 
-    def _candidate(self, candidate: Candidate, bound_s: float, cutoff_s: float) -> Iterator[Node]:
+    def _candidate(self, candidate: Candidate, bound_s: float, cutoff_s: float) -> Iterator[Branch]:
         figures = (bound_s, bound_s)
         if self._explorer.has_splits:
             self._charge((candidate.config, candidate.interleaves), 4)
             self._work += 2
             lines = self._explorer.lines(candidate)
             figures = self._bound_and_guess(lines, bound_s, cutoff_s, is_exact=True)
-        yield Node.of(Leaf(candidate, *figures))
+        yield Branch.of(Leaf(candidate, *figures))
 
     def _bound_and_guess(
         self, lines: AllSplits, bound_s: float, cutoff_s: float, is_exact: bool = False

@@ -38,7 +38,7 @@ class Trial(NamedTuple):
         return self.excess_bytes == 0
 
 
-class Run(NamedTuple):
+class TrialRun(NamedTuple):
     program: Program
     timeline: Timeline
     excess_bytes: Array
@@ -62,7 +62,7 @@ class Expansion:
 
     def simulate(
         self, space: Space, candidate: Candidate, split: Split | None, machine: Machine | None
-    ) -> Run | None:
+    ) -> TrialRun | None:
         """None if the layout cannot be run."""
         self.simulations += 1
         scenario = space.jobs.scenario_of(candidate, split)
@@ -84,7 +84,7 @@ class Expansion:
         steps = _NESTED_SEARCH if is_balanced or candidate.choice.entry.is_searched else 1
         layers = len(setup.graph.layers) if setup.graph else 0
         self.work += steps * (2 + layers / 6 + len(setup.program.tasks) / 1200)
-        return Run(setup.program, timeline, excess_bytes)
+        return TrialRun(setup.program, timeline, excess_bytes)
 
 
 def runnable(scenario: Scenario) -> tuple[Setup, list[str]]:

@@ -21,7 +21,13 @@ from pipesim.ops.tensors import Array
 from pipesim.search.plan.bounds import pairing
 from pipesim.search.plan.bounds.buffers import Buffers
 from pipesim.search.plan.bounds.digest import Digest
-from pipesim.search.plan.candidates import Degrees, ParallelConfig, Recompute, Sharding, Zero
+from pipesim.search.plan.candidates import (
+    Degrees,
+    LayerSharding,
+    ParallelConfig,
+    RecomputeChoice,
+    Zero,
+)
 from pipesim.search.plan.space import Space
 from pipesim.simulation.layout import cost_layers
 
@@ -120,14 +126,14 @@ class Floors:
         self._kinds: dict[object, Array] = {}
         self._states: dict[object, StateFloors] = {}
         self._straggles: dict[Degrees, float] = {}
-        self.buffers: dict[tuple[Sharding, int], Buffers] = {}
+        self.buffers: dict[tuple[LayerSharding, int], Buffers] = {}
         """By sharding and micro-batch size, of those whose passes are known."""
         self.errors: list[ScenarioError] = []
         self.costed = 0
         """How many layers have been costed, as a measure of the work done."""
 
     def passes(
-        self, sharding: Sharding, recompute: Recompute, size: int, batches: int = 1
+        self, sharding: LayerSharding, recompute: RecomputeChoice, size: int, batches: int = 1
     ) -> Array | None:
         """[row, rank, kind], without ZeRO. None if the model cannot take these."""
         if (key := (sharding, recompute, size, batches)) not in self._passes:
@@ -145,7 +151,9 @@ class Floors:
         sharding, pipeline, data = degrees
         if data * sharding.context == 1:
             return 0.0
-        if (plain := Degrees(Sharding(), pipeline, data * sharding.ranks)) not in self._straggles:
+        if (
+            plain := Degrees(LayerSharding(), pipeline, data * sharding.ranks)
+        ) not in self._straggles:
             costs = cost_layers(self._jobs.of(ParallelConfig(plain)), self._graph)
             shares = (optimizer_step.straggling_s(costs, rank, 1.0) for rank in range(pipeline))
             self._straggles[plain] = min(shares)
@@ -163,7 +171,7 @@ class Floors:
         return self._states[key]
 
     def _cost_passes(
-        self, sharding: Sharding, recompute: Recompute, size: int, batches: int
+        self, sharding: LayerSharding, recompute: RecomputeChoice, size: int, batches: int
     ) -> Array:
         replicas = lcm(sharding.ranks, sharding.expert_ranks) // sharding.ranks
         degrees = Degrees(sharding, self._listed or 1, replicas)

@@ -21,7 +21,7 @@ from pipesim.search.plan.bounds.any_schedule import Machine
 from pipesim.search.plan.bounds.longest_path import ScheduleAnalysis
 from pipesim.search.plan.bounds.pairing import ROLES
 from pipesim.search.plan.bounds.paths import KINDS
-from pipesim.search.plan.bounds.tables import RANK_PHASES, Figures, Table
+from pipesim.search.plan.bounds.tables import RANK_PHASES, Figures, FigureTable
 
 ROUNDING = 1e-9
 """Times closer than this share are equal."""
@@ -60,7 +60,7 @@ class PathTerms(NamedTuple):
 
 
 class SplitBounds:
-    def __init__(self, table: Table, analysis: ScheduleAnalysis, machine: Machine):
+    def __init__(self, table: FigureTable, analysis: ScheduleAnalysis, machine: Machine):
         self.table, self.analysis, self.slots = table, analysis, analysis.slots
         self.machine, self._outline = machine, table.outline
         self.ends_in_update = analysis.trains and analysis.entry.flushes

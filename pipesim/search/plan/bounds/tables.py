@@ -39,7 +39,7 @@ class Figures(NamedTuple):
     """[split, rank, phase], in the order of RANK_PHASES."""
 
 
-class Table(Protocol):
+class FigureTable(Protocol):
     outline: Outline
     keeps_gradients: bool
     """Whether they take memory before the first backward pass too."""

@@ -15,7 +15,7 @@ from pipesim.parallel.context import check_exchange
 from pipesim.parallel.mesh import Mesh
 from pipesim.parallel.shard import shard
 from pipesim.scenario import Scenario
-from pipesim.search.plan.candidates import Degrees, Sharding, Zero
+from pipesim.search.plan.candidates import Degrees, LayerSharding, Zero
 from pipesim.search.plan.space.schedules import ScheduleOptions
 
 
@@ -33,11 +33,11 @@ class DegreeOptions:
         self._scenario, self._parallel, self._graph = scenario, scenario.parallel, graph
         self._framework, self._schedules, self._object = framework, schedules, objection
         self._count = scenario.hardware.count
-        self._shardable: dict[Sharding, bool] = {}
+        self._shardable: dict[LayerSharding, bool] = {}
         self._batches: dict[int, list[tuple[int, int]]] = {}
 
     @cached_property
-    def shardings(self) -> list[Sharding]:
+    def shardings(self) -> list[LayerSharding]:
         """Simplest first. Not all of them pass `can_shard`, which is slower."""
         graph, count = self._graph, self._count or 1
         sizes = graph.transformer if graph and graph.is_shardable else None
@@ -50,7 +50,7 @@ class DegreeOptions:
         spreads = self._open("expert", divisors(experts or 1))
         widths = self._open("expert_tensor", range(1, self._node + 1) if experts else [1])
         shardings = [
-            Sharding(tensor, sequence, context, expert, width)
+            LayerSharding(tensor, sequence, context, expert, width)
             for tensor, context, expert, width in product(tensors, contexts, spreads, widths)
             for sequence in self._sequences(tensor)
             if self._count is None or lcm(tensor * context, expert * width) <= count
@@ -59,16 +59,16 @@ class DegreeOptions:
             self._object_to_count()
         return shardings
 
-    def can_shard(self, sharding: Sharding) -> bool:
+    def can_shard(self, sharding: LayerSharding) -> bool:
         dense = sharding._replace(expert=1, expert_tensor=1)
         parts = (
             dense._replace(context=1),
-            Sharding(expert=sharding.expert, expert_tensor=sharding.expert_tensor),
+            LayerSharding(expert=sharding.expert, expert_tensor=sharding.expert_tensor),
             dense,
         )
         return all(map(self._divides_the_model, parts))
 
-    def around(self, sharding: Sharding) -> list[Degrees]:
+    def around(self, sharding: LayerSharding) -> list[Degrees]:
         """The pipeline and data degrees that go with it. Some pipelines may have no schedule."""
         room = self._count // sharding.ranks if self._count else limits.DEVICES
         replicas = [each for each in self._replicas if self._has_groups(sharding, each)]
@@ -95,7 +95,7 @@ class DegreeOptions:
         size, count = self._batches_on(data := self._replicas[0])[0]
         return size * count * self._scenario.batch.rounds * data / self._count
 
-    def common_size(self, sharding: Sharding) -> int:
+    def common_size(self, sharding: LayerSharding) -> int:
         """A multiple of every micro-batch size that the sharding is tried with."""
         batch, context = self._scenario.batch, self._avoidable_context(sharding)
         if batch.global_size is None or batch.states("micro_batch_size"):
@@ -115,14 +115,14 @@ class DegreeOptions:
         groups = [parallel.shard, *(self._hybrid_groups(sharding, data) if is_open else ())]
         return {n: [Zero(n, size) for size in (groups if n else groups[:1])] for n in stages}
 
-    def _hybrid_groups(self, sharding: Sharding, data: int) -> Iterator[int]:
+    def _hybrid_groups(self, sharding: LayerSharding, data: int) -> Iterator[int]:
         """HSDP exists to spare the network, so its groups are whole nodes."""
         for size in divisors(data)[-2::-1]:
             devices = size * sharding.ranks
             if devices % lcm(self._node, sharding.expert_ranks) == 0 and devices > sharding.tensor:
                 yield size
 
-    def _avoidable_context(self, sharding: Sharding) -> int:
+    def _avoidable_context(self, sharding: LayerSharding) -> int:
         """Two context ranks with two samples do what two replicas with one each do, and talk more.
         So where the replicas are free, the micro-batch shares no factor with this."""
         parallel, batch = self._parallel, self._scenario.batch
@@ -179,7 +179,7 @@ class DegreeOptions:
         )
         return min(filling, default=self._parallel.shard or 1)
 
-    def _has_groups(self, sharding: Sharding, data: int) -> bool:
+    def _has_groups(self, sharding: LayerSharding, data: int) -> bool:
         """Whether the ZeRO groups and the expert groups can be made of these replicas."""
         group = self._parallel.shard or data
         if data % group == 0 and sharding.ranks * group % sharding.expert_ranks == 0:
@@ -192,7 +192,7 @@ class DegreeOptions:
                 self._object_if_stated(error)
         return False
 
-    def _divides_the_model(self, sharding: Sharding) -> bool:
+    def _divides_the_model(self, sharding: LayerSharding) -> bool:
         if sharding not in self._shardable:
             tp, sequence, cp, ep, etp = sharding
             self._shardable[sharding] = True

@@ -16,9 +16,9 @@ from pipesim.scenario.runtime import Traffic
 from pipesim.search.plan.candidates import (
     Candidate,
     Degrees,
+    LayerSharding,
     ParallelConfig,
-    Recompute,
-    Sharding,
+    RecomputeChoice,
     Zero,
 )
 from pipesim.simulation.resolve import filled
@@ -40,18 +40,22 @@ class Jobs:
         return FRAMEWORKS[self._scenario.runtime.framework].on(self._device_kind)
 
     @cached_property
-    def policies(self) -> list[Recompute]:
+    def policies(self) -> list[RecomputeChoice]:
         """Quickest first."""
         training, framework = self._scenario.training, self.framework
         if training is None or self._graph is None:
-            return [Recompute()]
+            return [RecomputeChoice()]
         if training.states("recompute"):
-            return [Recompute(training.recompute)]
-        return [*map(Recompute, _POLICIES if framework.is_ideal else framework.recompute_policies)]
+            return [RecomputeChoice(training.recompute)]
+        return [
+            *map(RecomputeChoice, _POLICIES if framework.is_ideal else framework.recompute_policies)
+        ]
 
-    def has(self, recompute: Recompute) -> bool:
+    def has(self, recompute: RecomputeChoice) -> bool:
         """Whether the framework has a setting for it."""
-        job = self._plain(ParallelConfig(Degrees(Sharding(), 1, 1), recompute=recompute), False)
+        job = self._plain(
+            ParallelConfig(Degrees(LayerSharding(), 1, 1), recompute=recompute), False
+        )
         return not any(each.key.startswith("training.recompute") for each in self._limits(job))
 
     def of(self, config: ParallelConfig, interleaves: bool = True) -> Job:
@@ -85,7 +89,7 @@ class Jobs:
             self._runnable[sizeless] = not is_shunned and self.keeps_to(self._limits(job))
         return self._runnable[sizeless]
 
-    def has_sharding(self, sharding: Sharding) -> bool:
+    def has_sharding(self, sharding: LayerSharding) -> bool:
         """Whether its tensor ranks are as the framework needs them, whatever the other degrees."""
         if sharding.tensor == 1 or self.framework.is_ideal:
             return True
