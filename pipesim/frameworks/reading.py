@@ -8,9 +8,10 @@ from pipesim.frameworks.settings import JobSettings, Unknown
 from pipesim.frameworks.shape import shortest
 from pipesim.scenario.layout import Batch, Parallel
 
-__all__ = ["Reading", "Unknown", "read_job"]
+__all__ = ["SECTIONS", "Reading", "Unknown", "read_job"]
 
-_ORDER = ("model", "batch", "hardware", "parallel", "pipeline", "training", "runtime")
+SECTIONS = ("model", "batch", "hardware", "parallel", "pipeline", "training", "runtime", "measured")
+"""In the order of a scenario's file."""
 _DEFAULTS = {
     "batch.rounds": Batch.model_fields["rounds"].default,
     **{f"parallel.{name}": field.default for name, field in Parallel.model_fields.items()},
@@ -31,7 +32,7 @@ class Reading(NamedTuple):
         short = shortest(sizes, keys["batch.seq"])
         found = {f"model.transformer.{name}": each for name, each in short.items()}
         found |= {key: each for key, each in keys.items() if each not in (None, _DEFAULTS.get(key))}
-        order = sorted(found, key=lambda key: _ORDER.index(key.partition(".")[0]))
+        order = sorted(found, key=lambda key: SECTIONS.index(key.partition(".")[0]))
         return cls({key: found[key] for key in order}, settings.left_out, settings.notes)
 
 

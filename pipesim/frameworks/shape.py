@@ -7,6 +7,7 @@ say has to be kept beside their table.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import log
 from typing import Any, Self
 
 from pipesim.errors import ScenarioError
@@ -85,6 +86,18 @@ class Shape:
     @property
     def is_gated(self) -> bool:
         return all(not isinstance(each.ffn, FfnSpec) or each.ffn.gated for each in self.blocks)
+
+    @property
+    def score_amplitude(self) -> float:
+        """Latent attention multiplies its scores by the square of this."""
+        scale = self.sizes.attention_scale if self.attention.latent else None
+        return float((scale * self.sizes.head_width**0.5) ** 0.5) if scale else 1.0
+
+    def mscale(self, amplitude: float) -> float | None:
+        """The inverse of `yarn_amplitude`, or None where no `mscale` gives that amplitude."""
+        is_yarn = self.get("rope_scaling.kind") == "yarn"
+        growth = 0.1 * log(self.get("rope_scaling.factor")) if is_yarn else 0
+        return round((amplitude - 1) / growth, 10) if growth > 0 and amplitude >= 1 else None
 
     @cached_property
     def traits(self) -> dict[str, Any]:

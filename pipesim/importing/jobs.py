@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pipesim.api import load
 from pipesim.errors import ScenarioError
-from pipesim.frameworks.reading import Reading, read_job
+from pipesim.frameworks.reading import SECTIONS, Reading, read_job
 from pipesim.hardware.device import find_device
 from pipesim.importing.logs import LoggedRun
 from pipesim.importing.settings import GatheredSettings, from_config, from_log, from_script
@@ -19,7 +19,6 @@ from pipesim.simulation.resolve import resolve
 DEFAULT_DEVICE = "h100-sxm"
 _MXFP8_DEVICE = "b200"
 """For a job in a format that the default lacks."""
-_ORDER = ("model", "batch", "hardware", "parallel", "pipeline", "training", "runtime", "measured")
 
 
 class Options(NamedTuple):
@@ -65,7 +64,7 @@ def read(sources: Sources, options: Options) -> ReadJob:
     for name in options.variables:
         if not any(name in text for text in sources.scripts.values()):
             settings.remarks.append(f"No script has the variable {name}, so --var does not set it.")
-    sections = overridden(dict.fromkeys(_ORDER), keys)
+    sections = overridden(dict.fromkeys(SECTIONS), keys)
     scenario = {name: section for name, section in sections.items() if section is not None}
     return ReadJob(scenario, notes, reading.left_out, list(dict.fromkeys(settings.remarks)))
 

@@ -9,7 +9,7 @@ from pipesim.errors import ScenarioError
 from pipesim.importing import launchers
 from pipesim.importing.launchers import Processes
 from pipesim.importing.shell.interpreter import Shell, file_name
-from pipesim.importing.shell.state import UNKNOWN, Origin, either, plain
+from pipesim.importing.shell.state import UNKNOWN, MarkOrigin, either, plain
 
 _JOB_FLAG = re.compile(
     r"--(num-layers|hidden-size|micro-batch-size|tensor-model-parallel-size|job\.config[-_]file)\b"
@@ -53,7 +53,7 @@ class Scripts:
         self._wrappers: list[str] = []
         self._slurm: dict[str, str] = {}
         self._running: list[str] = []
-        self._unknown_command: Origin | None = None
+        self._unknown_command: MarkOrigin | None = None
 
     def launch(self) -> JobCommand:
         first = self._paths[0]

@@ -13,7 +13,7 @@ from pipesim.frameworks.reading import Unknown
 from pipesim.importing.logs import FrameworkName, LoggedRun
 from pipesim.importing.scripts import Scripts
 from pipesim.importing.shell.interpreter import Shell, file_name
-from pipesim.importing.shell.state import MARK, UNSET, Ledger, Origin, plain, unknown_in
+from pipesim.importing.shell.state import MARK, UNSET, Ledger, MarkOrigin, plain, unknown_in
 from pipesim.importing.sources import Sources, deepspeed_config, torchtitan_config
 
 
@@ -29,16 +29,16 @@ class GatheredSettings:
     devices: int | None = None
     devices_per_node: int | None = None
     vocab: int | None = None
-    origins: dict[str, Origin] = field(default_factory=dict)
+    origins: dict[str, MarkOrigin] = field(default_factory=dict)
     """By flag, why its value is unknown or may be missing."""
     may_be_switches: set[str] = field(default_factory=set)
     """Flags before an unknown word, which is either their value or further flags."""
-    devices_origin: Origin | None = None
+    devices_origin: MarkOrigin | None = None
     takes_arguments: bool = False
     """Whether the script reads one that was not given."""
     remarks: list[str] = field(default_factory=list)
 
-    def remark_on_flags_in(self, origin: Origin) -> None:
+    def remark_on_flags_in(self, origin: MarkOrigin) -> None:
         remedy = f" Give them with --var {origin.variable}=FLAGS." if origin.variable else ""
         self.remarks.append(f"Any flags in {origin.name} are unknown, and left out.{remedy}")
 

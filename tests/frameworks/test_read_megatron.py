@@ -135,6 +135,12 @@ def test_other_spellings(words, keys):
     assert keys.items() <= reading(words).keys.items()
 
 
+def test_megatron_deepspeed_overlaps_its_transfers_only_when_asked():
+    words = f"--use-flash-attn-v2 {RANKS}2 --num-layers-per-virtual-pipeline-stage 5"
+    assert reading(words).keys["runtime.overlap"] == []
+    assert reading(f"{words} --overlap-p2p-communication").keys["runtime.overlap"] == ["pipeline"]
+
+
 def test_deepspeeds_json_wins_over_the_arguments():
     json = {"gradient_accumulation_steps": 3, "train_micro_batch_size_per_gpu": 4}
     json |= {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}

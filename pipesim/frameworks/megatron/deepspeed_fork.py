@@ -40,7 +40,9 @@ def is_spelled_in(settings: JobSettings) -> bool:
 def add_defaults(settings: JobSettings) -> None:
     """Its own, under Megatron-LM's names."""
     splits_experts = settings.get("enable-expert-tensor-parallelism")
+    overlaps = settings.get("overlap-p2p-communication") or settings.get("overlap-p2p-comm")
     defaults = {
+        "no-overlap-p2p-communication": not overlaps,
         "expert-interval": 2,
         "moe-router-topk": 1,
         "moe-token-dispatcher-type": "alltoall",

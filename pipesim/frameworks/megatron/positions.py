@@ -1,6 +1,5 @@
 """Megatron's arguments for positions: learned or rotary, and how the frequencies are scaled."""
 
-from math import log
 from typing import Any
 
 from pipesim.frameworks.flags import Flag, Keys, constant, count, only, switch
@@ -70,21 +69,9 @@ def _read_linear(factor: Any, settings: JobSettings) -> Keys:
     return {"rope_scaling": {"kind": "linear", "factor": factor}}
 
 
-def _mscale(shape: Shape, amplitude: float) -> float | None:
-    """The inverse of `yarn_amplitude`."""
-    growth = 0.1 * log(shape.get("rope_scaling.factor"))
-    return round((amplitude - 1) / growth, 10) if growth > 0 and amplitude >= 1 else None
-
-
-def _score_amplitude(shape: Shape) -> float:
-    """Latent attention multiplies its scores by the square of this."""
-    scale = shape.sizes.attention_scale if shape.attention.latent else None
-    return float((scale * shape.sizes.head_width**0.5) ** 0.5) if scale else 1.0
-
-
 def _write_mscale(shape: Shape) -> float | None:
     assert shape.sizes.rope_scaling
-    return _mscale(shape, amplitude(shape.sizes.rope_scaling) * _score_amplitude(shape))
+    return shape.mscale(amplitude(shape.sizes.rope_scaling) * shape.score_amplitude)
 
 
 def _read_yarn(found: Any, settings: JobSettings) -> Keys:
@@ -179,7 +166,7 @@ POSITIONS: list[Flag[Shape]] = [
         lambda s: _scales(s, "yarn"),
         "rotary-scaling-factor",
         Flag("mscale", _write_mscale),
-        Flag("mscale-all-dim", lambda s: _mscale(s, _score_amplitude(s))),
+        Flag("mscale-all-dim", lambda s: s.mscale(s.score_amplitude)),
         _yarn("yarn-original-max-position-embeddings", "original_positions"),
         _yarn("yarn-beta-fast", "beta_fast"),
         _yarn("yarn-beta-slow", "beta_slow"),

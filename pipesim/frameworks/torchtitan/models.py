@@ -5,7 +5,6 @@ A model that is none of its flavors is named by its arguments: `dim=256,n_layers
 
 import re
 from collections.abc import Iterator
-from math import log
 from typing import Any, NamedTuple
 
 from pipesim import limits
@@ -70,14 +69,6 @@ def _read_latent_yarn(found: Any, arguments: JobSettings) -> Keys:
         keys["rope_scaling"] = _yarn(arguments, attention_factor=1)
         keys["attention_scale"] = amplitude**2 * width**-0.5
     return keys
-
-
-def _write_mscale(shape: Shape) -> float | None:
-    factor, scale = _scaling(shape, "yarn", "factor") or 1, shape.sizes.attention_scale
-    if factor <= 1:
-        return None
-    amplitude = (scale * shape.sizes.head_width**0.5) ** 0.5 if scale else 1
-    return round(float((amplitude - 1) / (0.1 * log(factor))), 10)
 
 
 def _read_llama4(step: int, arguments: JobSettings) -> Keys:
@@ -183,7 +174,7 @@ _TABLES: dict[str, list[Flag[Shape]]] = {
             _read_latent_yarn,
         ),
         Flag("rope_factor", lambda s: _scaling(s, "yarn", "factor")),
-        Flag("mscale", _write_mscale),
+        Flag("mscale", lambda s: s.mscale(s.score_amplitude)),
         *_experts(),
     ],
     "llama4": [*_LLAMA, *_experts(), Flag("interleave_moe_layer_step", read=_read_llama4)],

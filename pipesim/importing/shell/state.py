@@ -39,7 +39,7 @@ def unknown_in(*texts: str) -> str:
 
 
 @dataclass
-class Origin:
+class MarkOrigin:
     """What a mark stands for."""
 
     source: str
@@ -73,21 +73,23 @@ class Ledger:
 
     pinned: Mapping[str, str]
     """Variables that the user gave. No assignment changes them."""
-    origins: dict[str, Origin] = field(default_factory=dict)
+    origins: dict[str, MarkOrigin] = field(default_factory=dict)
     steps: float = 0
     _unset_marks: dict[str, str] = field(default_factory=dict)
 
     def unknown(self, source: str, variable: str = "") -> str:
         shown = " ".join(MARK.sub("", source[:200]).split())
-        return self._mark(_FIRST_UNKNOWN, Origin(shown[:60] + "..." * (len(shown) > 60), variable))
+        return self._mark(
+            _FIRST_UNKNOWN, MarkOrigin(shown[:60] + "..." * (len(shown) > 60), variable)
+        )
 
     def unset(self, variable: str) -> str:
         if variable not in self._unset_marks:
-            origin = Origin(f"${variable}", variable, is_unset=True)
+            origin = MarkOrigin(f"${variable}", variable, is_unset=True)
             self._unset_marks[variable] = self._mark(_FIRST_UNSET, origin)
         return self._unset_marks[variable]
 
-    def origin_in(self, text: str) -> Origin | None:
+    def origin_in(self, text: str) -> MarkOrigin | None:
         found = UNKNOWN.search(text) or UNSET.search(text)
         return self.origins[found[0]] if found else None
 
@@ -102,7 +104,7 @@ class Ledger:
                 "never end, or a value keep growing? Import the job's log instead."
             )
 
-    def _mark(self, first: int, origin: Origin) -> str:
+    def _mark(self, first: int, origin: MarkOrigin) -> str:
         self.spend()
         mark = chr(first + len(self.origins))
         self.origins[mark] = origin
