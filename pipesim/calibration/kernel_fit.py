@@ -17,7 +17,7 @@ Constants = dict[str, float]
 KERNEL_CONSTANTS = (
     *("kernel_s", "matmul_efficiency", "matmul_depth", "wave_loss"),
     *("unaligned_load", "unaligned_store"),
-    *("attention_efficiency", "attention_backward", "softmax_s", "attention_edge"),
+    *("flash_efficiency", "attention_backward", "softmax_s", "attention_edge"),
     *("memory_efficiency", "reduction_efficiency", "optimizer_bytes"),
     *("strided_bytes", "cache_speedup"),
 )

@@ -12,11 +12,9 @@ from pipesim.calibration.kernel_fit import Constants
 from pipesim.calibration.site import SiteFit, costs_on
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import devices_of
-from pipesim.hardware.device import PRESETS, Device
+from pipesim.hardware.device import Device, flattened
 from pipesim.results import Result
 from pipesim.scenario import Scenario
-from pipesim.scenario.document import Document
-from pipesim.scenario.hardware import DeviceChoice
 from pipesim.scenario.measured import Measured
 from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.search.prepare import prepare
@@ -71,7 +69,8 @@ def calibrate_site(scenarios: Sequence[Scenario], path: Path | None) -> SiteCali
         measured_s = np.array([_measured(each).step_time_s for each in timed])
         tuning |= SiteFit(base, [each.setup for each in timed], measured_s).fit()
     assert hardware.device
-    device = _as_mapping(hardware.device)
+    # With a file's keys and not its path, since the output may replace that file.
+    device = flattened(hardware.device[0] if isinstance(hardware.device, list) else hardware.device)
     device |= {
         "name": path.stem if path else f"calibrated {base.name}",
         "source": f"Fitted to measured runs: {', '.join(each.name for each in scenarios)}.",
@@ -159,22 +158,6 @@ def _resident(device: Device, estimates: Sequence[Estimate]) -> Constants:
     found_bytes = max(0, round(held_bytes + median(excess_bytes or [0])))
     is_news = found_bytes != held_bytes and found_bytes <= _MOST_RESIDENT * device.memory
     return {"resident_bytes": found_bytes} if is_news else {}
-
-
-def _as_mapping(choice: DeviceChoice | list[DeviceChoice]) -> dict[str, Any]:
-    """With a file's keys and not its path, since the output may replace that file."""
-    if isinstance(choice, list):
-        return _as_mapping(choice[0])
-    if isinstance(choice, str):
-        is_preset = choice.strip() in PRESETS
-        return {"preset": choice} if is_preset else _as_mapping(Document.read(Path(choice)).parse())
-    merged = _as_mapping(choice["preset"]) if "preset" in choice else {}
-    for key, value in choice.items():
-        if isinstance(value, dict) and isinstance(merged.get(key), dict):
-            merged[key] |= value
-        elif key != "preset":
-            merged[key] = value
-    return merged
 
 
 def _compared(before: Estimate, after: Estimate) -> CalibratedRun:

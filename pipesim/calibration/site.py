@@ -29,10 +29,10 @@ class SiteFactor(NamedTuple):
 _MEMORY = ("memory_efficiency", "reduction_efficiency", "scores_efficiency")
 _TRAFFIC = ("link_efficiency", "network_efficiency")
 _FACTORS = (
-    SiteFactor(("matmul_efficiency", "attention_efficiency", *_MEMORY, *_TRAFFIC, "launch_s"), 0.1),
+    SiteFactor(("matmul_efficiency", "flash_efficiency", *_MEMORY, *_TRAFFIC, "launch_s"), 0.1),
     SiteFactor(("matmul_efficiency",), 0.06),
     SiteFactor(("sustained_clock",), 0.08),
-    SiteFactor(("attention_efficiency",), 0.25),
+    SiteFactor(("flash_efficiency",), 0.25),
     SiteFactor(_MEMORY, 0.3),
     SiteFactor(("launch_s",), 0.4),
     SiteFactor(("link_efficiency",), 0.3),

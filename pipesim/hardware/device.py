@@ -8,6 +8,7 @@ from pydantic import Field
 
 from pipesim.errors import ScenarioError, suggest
 from pipesim.formats import FORMATS, QUANTIZED_BYTES, SCALED_FP8, FloatName, QuantizedName
+from pipesim.hardware.stored_attention import StoredAttention
 from pipesim.hardware.tuning import Amount, Tuning, fitted
 from pipesim.scenario.document import Document
 from pipesim.scenario.fields import (
@@ -26,8 +27,12 @@ from pipesim.scenario.validation import validate
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("devices").glob("*.yaml"))}
 
-_HOPPER = 9
-"""Its compute capability."""
+MMA_FLOPS = 3.75e12
+"""The most that a multiprocessor gets from Ampere's matrix instructions, which older attention
+kernels use on later chips too: an A100's 1,024 multiply-adds a cycle, at an H100's clock."""
+_AMPERE, _HOPPER, _DESKTOP_BLACKWELL = 8, 9, 12
+"""Their compute capabilities."""
+_LINKS = ("link", "network")
 _SETS_SPEED = {"flops", "memory_bandwidth", "multiprocessors", "cache", "power", "tuning"}
 
 
@@ -90,6 +95,24 @@ class Device(Section):
         return self.power / self.rated_power if self.power and self.rated_power else 1.0
 
     @property
+    def ignores_power(self) -> bool:
+        """Whether it states a limit that cannot change its clock."""
+        return bool(self.power) and not (self.rated_power and self.kind in ("gpu", "cpu"))
+
+    @property
+    def best_attention(self) -> str:
+        """The best kernels need a data-centre chip from Hopper on, and FlashAttention 2 Ampere."""
+        major = int(self.compute_capability)
+        if 0 < major < _AMPERE:
+            return "flash-1"
+        return "flash-2" if major in (_AMPERE, _DESKTOP_BLACKWELL) else "flash"
+
+    @property
+    def softmax_units(self) -> float:
+        """Its multiprocessors or, if it has none, as many as an H100 has for such a peak."""
+        return self.multiprocessors or self.peak_flops("bf16") / MMA_FLOPS / 2
+
+    @property
     def fp8_recipes(self) -> tuple[str, ...]:
         """Scales for blocks came with Hopper. Tensor cores that apply them also have fp4."""
         if "fp8" not in self.flops:
@@ -118,6 +141,28 @@ def find_device(choice: DeviceChoice, key: str) -> Device:
     return _from_mapping(choice, key)
 
 
+def flattened(choice: DeviceChoice) -> dict[str, Any]:
+    """What a choice states, with the keys of each file in place of its path."""
+    if isinstance(choice, str):
+        if (name := choice.strip().lower()) in PRESETS:
+            return {"preset": name}
+        return flattened(Document.read(Path(choice)).parse())
+    base = flattened(choice["preset"]) if "preset" in choice else {}
+    return _overlaid(base, {name: value for name, value in choice.items() if name != "preset"})
+
+
+def _overlaid(base: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    """A mapping such as `tuning` keeps the keys that are not stated."""
+    merged = dict(base)
+    for name, value in stated.items():
+        below = base.get(name)
+        if isinstance(below, dict) and name in _LINKS and isinstance(value, str | int | float):
+            value = {"bandwidth": value}
+        merges = isinstance(value, dict) and isinstance(below, dict)
+        merged[name] = below | value if merges else value
+    return merged
+
+
 def _nearest(name: str) -> str:
     if related := [each for each in PRESETS if name and (name in each or each in name)]:
         return f"Did you mean {' or '.join(map(repr, related))}?"
@@ -129,7 +174,8 @@ def _preset(name: str) -> Device:
     """`same_chip` names the preset whose fitted constants apply."""
     data = Document.read(PRESETS[name]).parse()
     constants = fitted()["constants"].get(data.pop("same_chip", name), {})
-    data |= {"name": name, "tuning": constants | data.get("tuning", {})}
+    data |= {"name": name, "rated_power": data.get("power")}
+    data |= {"tuning": constants | data.get("tuning", {})}
     return _from_mapping(data | {"checked": fitted()["errors"].get(name)}, "")
 
 
@@ -151,11 +197,12 @@ def _from_mapping(data: Any, key: str) -> Device:
         preset = find_device(str(data["preset"]), f"{key}.preset".lstrip("."))
         stale = set() if _SETS_SPEED.isdisjoint(stated) else {"checked"}
         base = preset.model_dump(exclude_none=True, exclude=stale)
-        if "power" in stated:
-            base["rated_power"] = preset.rated_power or preset.power
-    for name, value in stated.items():
-        if name in ("link", "network") and isinstance(value, str | int | float):
-            value = {"bandwidth": value}
-        merges = isinstance(value, dict) and name in base and isinstance(base[name], dict)
-        base[name] = base[name] | value if merges else value
-    return validate(Device, base, Path(), key)
+        base["rated_power"] = preset.rated_power or preset.power
+    base = _overlaid(base, stated)
+    tuning = base["tuning"]
+    if not isinstance(tuning, dict) or tuning.keys().isdisjoint(StoredAttention.model_fields):
+        return validate(Device, base, Path(), key)
+    earlier = {name: tuning.pop(name) for name in StoredAttention.model_fields if name in tuning}
+    device = validate(Device, base, Path(), key)
+    constants = validate(StoredAttention, earlier, Path(), f"{key}.tuning".lstrip(".")).constants
+    return device.tuned({n: x for n, x in constants(device).items() if n not in stated["tuning"]})

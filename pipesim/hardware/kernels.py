@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import ceil, gcd, hypot, log2
 
 from pipesim.formats import NARROW_FORMATS, QUANTIZED_BYTES, SCALED_FP8
-from pipesim.hardware.device import Device
+from pipesim.hardware.device import MMA_FLOPS, Device
 from pipesim.hardware.sparse import SPARSE_KINDS, sparse_s
 from pipesim.ops.base import Kernel
 
@@ -17,11 +17,6 @@ _FRAGMENT = 32
 """Tensor cores round every size up to about this."""
 _VECTOR_BYTES = 16
 """Fast kernels need each row to start at a multiple of this."""
-_MMA_FLOPS = 3.75e12
-"""The most that a multiprocessor gets from Ampere's matrix instructions, which older attention
-kernels use on every chip: an A100's 1,024 multiply-adds a cycle, at an H100's clock."""
-_AMPERE, _DESKTOP_BLACKWELL = 8, 12
-"""Their compute capabilities."""
 
 
 def kernel_s(kernel: Kernel, device: Device, attention: str = "flash") -> float:
@@ -139,7 +134,7 @@ def _attention_s(kernel: Kernel, device: Device, generation: str) -> float:
     is_odd = _has_odd_heads(kernel, device)
     generation = _generation_run(generation, device, is_odd)
     busy_s = kernel.flops / (4 * width) * hypot(*_score_s(kernel, device, generation))
-    busy_s *= (1 + tuning.attention_edge / seq) / tuning.attention_efficiency
+    busy_s *= (1 + tuning.attention_edge / seq) / tuning.flash_efficiency
     if generation == "flash-1":
         busy_s /= tuning.flash_1_speed
     if device.multiprocessors:  # on average, the kernel ends with one tile of queries running alone
@@ -164,10 +159,11 @@ def tensor_core_share(kernel: Kernel, device: Device, attention: str) -> float:
 def _score_s(kernel: Kernel, device: Device, generation: str) -> tuple[float, float]:
     """For one attention score: its share of the two matmuls, and of the softmax."""
     tuning, peak = device.tuning, device.peak_flops(kernel.dtype)
-    multiprocessors = device.multiprocessors or peak / _MMA_FLOPS / 2
     if generation != "flash":
-        peak = min(peak, multiprocessors * _MMA_FLOPS) * tuning.flash_2_speed
-    return 4 * _padded(kernel.shape[3]) / peak, tuning.softmax_s / multiprocessors
+        is_nvidias = bool(device.compute_capability)
+        most = device.softmax_units * MMA_FLOPS if is_nvidias else peak
+        peak = min(peak, most) * tuning.flash_2_speed
+    return 4 * _padded(kernel.shape[3]) / peak, tuning.softmax_s / device.softmax_units
 
 
 def _has_odd_heads(kernel: Kernel, device: Device) -> bool:
@@ -175,12 +171,9 @@ def _has_odd_heads(kernel: Kernel, device: Device) -> bool:
 
 
 def _generation_run(asked: str, device: Device, has_odd_heads: bool) -> str:
-    """The best kernels need a data-centre chip from Hopper on, and FlashAttention 2 Ampere."""
-    major = int(device.compute_capability)
-    if 0 < major < _AMPERE:
-        return "flash-1"
-    lacks_best = major in (_AMPERE, _DESKTOP_BLACKWELL) or has_odd_heads
-    return "flash-2" if asked == "flash" and lacks_best else asked
+    """The oldest of what is asked for, what the device has, and what takes such heads."""
+    generations = asked, device.best_attention, "flash-2" if has_odd_heads else "flash"
+    return next((each for each in ("flash-1", "flash-2") if each in generations), "flash")
 
 
 _MODELS: dict[str, Callable[[Kernel, Device], float]] = {

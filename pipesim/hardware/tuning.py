@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from pipesim.scenario.fields import Positive, Seconds, Section, Share
 
@@ -36,7 +36,7 @@ class Tuning(Section):
     sustained_clock: Efficiency = Field(description="A GPU's endless matmuls' speed, to a burst's.")
     throttle_onset: Share = Field(description="Share of time in matmuls at which clocks drop.")
     power_exponent: Positive = Field(description="Matmuls' speed grows as this power of the limit.")
-    attention_efficiency: Efficiency = Field(description="Of fused attention, in any generation.")
+    flash_efficiency: Efficiency = Field(description="Of fused attention, in any generation.")
     flash_2_speed: Efficiency = Field(description="What FlashAttention 2's matmuls reach of that.")
     flash_1_speed: Efficiency = Field(description="Speed of 2023's kernels, to FlashAttention 2's.")
     blas_speed: Efficiency = Field(1, description="Of PyTorch's matmuls, to the vendor's tuned.")
@@ -63,20 +63,6 @@ class Tuning(Section):
     block_s: Seconds = Field(0, description="Device time lost for each block and micro-batch.")
     step_s: Seconds = Field(0, description="Time lost once in a training step: data, logging.")
     resident_bytes: Amount = Field(0, description="What a site's software holds on each device.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_first_release(cls, stated: Any) -> Any:
-        """Device files of 0.1.0 give the softmax as extra head width. They keep their rate on
-        heads of 128, of which `softmax_s` now takes a sixth."""
-        if not isinstance(stated, dict):
-            return stated
-        width, efficiency = stated.get("attention_softmax"), stated.get("attention_efficiency")
-        if not (isinstance(width, int | float) and isinstance(efficiency, int | float)):
-            return stated
-        rest = {name: value for name, value in stated.items() if name != "attention_softmax"}
-        share = efficiency * 128 / (128 + max(0, width))
-        return rest | {"attention_efficiency": min(1.0, share * 6 / 5)}
 
 
 @cache

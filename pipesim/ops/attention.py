@@ -174,8 +174,11 @@ class Attention(Op):
             scores = self.causal_scores(keys) - self.causal_scores(keys - queries)
         flops = repeats * 2.0 * batch * self.heads * scores * (qk_width + value_width)
         moved_bytes = repeats * sum(each.size_bytes for each in (*operands, output))
-        # A query's loop over keys is as long as in full attention on a sample of this length.
-        length = min(queries, 2 * self.window or queries, self.chunk or queries)
+        # Edges take the share that they do in full attention on a sample of this length. Past its
+        # first queries, a window has a second edge.
+        length = min(queries, self.chunk or queries)
+        if 0 < self.window < length:
+            length = min(length, self.window * length // (length - self.window))
         shape = (
             batch * queries // max(length, 1),
             self.heads,

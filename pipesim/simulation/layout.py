@@ -234,6 +234,8 @@ def _doubts(costs: LayerCosts) -> Iterator[str]:
         )
     for name in dict.fromkeys(each.name for each in cluster.devices if dtype not in each.flops):
         yield f"{name} lists no rate for {dtype}, so that of its nearest format is assumed."
+    for name in dict.fromkeys(each.name for each in cluster.devices if each.ignores_power):
+        yield f"`power` changes nothing on {name}: it needs a GPU with a `rated_power` to compare."
     for name in sorted(costs.factors.keys() - {each.name for each in costs.graph.all_layers})[:1]:
         yield f"`variation.slow_layers` names {name!r}, which is no layer of this model."
     if job.training and job.training.recompute == "selective":

@@ -1,7 +1,9 @@
 """Today's hardware: NVLink domains of 72, all-to-alls, and power limits."""
 
 import pytest
+from scenario_kit import tiny_lm
 
+import pipesim
 from pipesim.hardware.cluster import Cluster
 from pipesim.hardware.device import find_device
 from pipesim.hardware.kernels import tensor_core_share
@@ -51,3 +53,9 @@ def test_throttling_spares_attention_that_waits_for_its_softmax():
         tensor_core_share(attention, find_device(each, ""), "flash") for each in ("h200", "b200")
     )
     assert 1 > hopper > 0.5 > blackwell > 0
+
+
+@pytest.mark.parametrize(("preset", "warns"), [("tpu-v5p", True), ("h100-sxm", False)])
+def test_a_power_limit_that_can_change_nothing_gets_a_warning(preset, warns):
+    result = pipesim.estimate(tiny_lm(hardware__device={"preset": preset, "power": "300 W"}))
+    assert any("`power`" in each for each in result.warnings) == warns

@@ -86,6 +86,16 @@ def test_deepep_sends_a_token_once_to_each_node():
     assert gathered == pytest.approx(plain, rel=0.2)
 
 
+@pytest.mark.parametrize("samples", [1, 4])
+def test_megatron_gains_nothing_by_looping_over_its_experts(samples):
+    keys = {"batch__micro_batch_size": samples, "runtime__framework": "megatron"}
+    grouped, looped = (
+        pipesim.estimate(fine_grained(runtime__grouped_gemm=each, parallel__expert=16, **keys))
+        for each in (True, False)
+    )
+    assert looped.step_time_s > grouped.step_time_s
+
+
 def test_many_small_experts_need_a_grouped_gemm():
     """With 32 rows for each of 64 experts, launching a matmul takes as long as running it."""
     grouped, looped = (

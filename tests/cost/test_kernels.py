@@ -58,7 +58,22 @@ def test_a_head_runs_as_the_next_multiple_of_32():
 
 def test_a_window_saves_time_at_a_lower_rate():
     windowed, whole = rate("h100-sxm", window=128), rate("h100-sxm")
-    assert whole / 64 < windowed < whole / 2
+    assert whole / 8 < windowed < whole / 4
+
+
+@pytest.mark.parametrize("seq", [1024, 8192])
+def test_a_wider_window_is_never_faster(seq):
+    windows = [seq // each for each in (16, 8, 4, 2, 1)]
+    scores = [Attention(32, 32, window=each).causal_scores(seq) for each in windows]
+    times_s = [
+        n / rate("h100-sxm", seq=seq, window=w) for n, w in zip(scores, windows, strict=True)
+    ]
+    assert times_s == sorted(times_s)
+
+
+@pytest.mark.parametrize("generation", ["flash", "flash-2", "flash-1"])
+def test_amds_newer_chip_is_faster_in_every_generation(generation):
+    assert rate("mi355x", generation) > rate("mi325x", generation)
 
 
 @pytest.mark.parametrize(

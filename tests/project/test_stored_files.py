@@ -1,5 +1,7 @@
 """What users stored with an earlier version opens whole."""
 
+import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -37,33 +39,81 @@ def test_a_saved_plan_runs_with_every_key_that_it_states(path):
     assert stated.items() <= leaves(result.scenario.stated()).items()
 
 
+def share_of_peak(device, width=128):
+    long = Kernel("attention", 1e18, 0, "bf16", (64, 64, 2**20, width))
+    return long.flops / kernel_s(long, device) / device.peak_flops("bf16")
+
+
+@pytest.mark.parametrize("preset", ["v100", "a100-80gb", "h100-sxm", "b200", "tpu-v5p"])
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"attention_efficiency": 0.6},
+        {"attention_softmax": 20},
+        {"attention_efficiency": 1, "attention_softmax": 0},
+    ],
+)
+def test_attentions_constants_mean_what_they_did(preset, stated):
+    device = find_device({"preset": preset, "tuning": stated}, "")
+    efficiency, extra = ({"attention_efficiency": 1, "attention_softmax": 59.9} | stated).values()
+    for width in (64, 128):
+        expected = efficiency * width / (width + extra)
+        assert share_of_peak(device, width) == pytest.approx(expected, rel=0.002)
+
+
 def test_a_device_file_keeps_every_constant():
     path = STORED / "device.yaml"
     stated = leaves(Document.read(path).parse())
     del stated["preset",]
     device = find_device(str(path), "")
-    # These two now have another form, which gives long attention the rate that it had.
+    # These two now have another form.
     softmax, efficiency = (
         stated.pop(("tuning", f"attention_{x}")) for x in ("softmax", "efficiency")
     )
-    long = Kernel("attention", 1e15, 0, "bf16", (64, 64, 2**17, 128))
-    rate = efficiency * 989e12 * 128 / (128 + softmax)
-    assert kernel_s(long, device) == pytest.approx(1e15 / rate, rel=0.03)
+    assert share_of_peak(device) == pytest.approx(efficiency * 128 / (128 + softmax), rel=0.01)
     kept = leaves(device.model_dump())
     assert {key: kept[key] for key in stated} == stated
     scenario = pipesim.load(STORED / "scenario.yaml", {"hardware.device": "device.yaml"})
     assert pipesim.estimate(scenario).fits
 
 
+def stored_rows(path):
+    if path.suffix == ".jsonl":
+        return [json.loads(line) for line in path.read_text().splitlines()]
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+GRID = {"parallel.pipeline": [1, 2, 3], "training.recompute": ["none", "full"]}
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0-dev"])
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
-def test_a_sweep_is_computed_again_and_the_old_file_kept(tmp_path, name):
-    path = Path(shutil.copy(STORED / name, tmp_path))
-    grid = {"parallel.pipeline": [1, 2, 3], "training.recompute": ["none", "full"]}
-    result = pipesim.sweep(STORED / "scenario.yaml", grid, output=path)
-    assert result.resumed == 0
-    assert result.rows == pipesim.sweep(STORED / "scenario.yaml", grid).rows
-    assert path.with_stem("rows.old").read_bytes() == (STORED / name).read_bytes()
-    assert pipesim.sweep(STORED / "scenario.yaml", grid, output=path).resumed == 6
+def test_a_sweep_opens_whole_and_resumes(tmp_path, version, name):
+    path = Path(shutil.copy(STORED.with_name(version) / name, tmp_path))
+    before, wider = stored_rows(path), GRID | {"parallel.pipeline": [1, 2, 3, 4]}
+    for resumed in (6, 8):
+        result = pipesim.sweep(STORED / "scenario.yaml", wider, output=path)
+        assert result.resumed == resumed
+        assert "6 rows" in result.warnings[0]
+        after = stored_rows(path)
+        assert all(old.items() <= new.items() for old, new in zip(before, after[:6], strict=True))
+        assert [bool(row.step_time_range_s) for row in result.rows] == [False] * 6 + [True] * 2
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0-dev"])
+def test_a_stored_sweep_of_another_scenario_does_not_resume(tmp_path, version):
+    path = Path(shutil.copy(STORED.with_name(version) / "rows.csv", tmp_path))
+    other = pipesim.load(STORED / "scenario.yaml", {"hardware.device": "a100-40gb"})
+    assert pipesim.sweep(other, GRID, output=path).resumed == 0
+    assert len(stored_rows(path.with_stem("rows.old"))) == 6
+
+
+def test_a_sweep_over_devices_of_ones_own_resumes(tmp_path):
+    path = Path(shutil.copy(STORED.with_name("0.2.0-dev") / "devices.jsonl", tmp_path))
+    devices = [row["point"]["hardware.device"] for row in stored_rows(path)]
+    result = pipesim.sweep(STORED / "scenario.yaml", {"hardware.device": devices}, output=path)
+    assert result.resumed == 5
 
 
 def test_a_snapshot_has_its_weights_and_gradients():

@@ -22,7 +22,7 @@ KERNELS = {
     "wave_loss": 0.2,
     "unaligned_load": 0.3,
     "unaligned_store": 0.8,
-    "attention_efficiency": 0.9,
+    "flash_efficiency": 0.9,
     "attention_backward": 0.8,
     "softmax_s": 5e-11,
     "attention_edge": 512,

@@ -21,10 +21,8 @@ def _router(site: Site, own: Work) -> Work:
 
 
 def _grouped_linear(site: Site, own: Work) -> Work:
-    """One call launches cuBLAS for each expert, on several streams so that they fill the device."""
-    assert isinstance(site.op, GroupedLinear)
-    if not site.op.is_grouped:
-        return own
+    """One call launches cuBLAS for each expert, on several streams so that they fill the device.
+    Without `grouped_gemm` each is a call of its own besides."""
     more = per_expert(site.operands[1].shape[0])
     forward, input_grad, weight_grad = ([*kernels, *more] for kernels in own[:3])
     return own._replace(forward=forward, input_grad=input_grad, weight_grad=weight_grad)

@@ -18,4 +18,4 @@ link: {bandwidth: 64 GB/s, latency: 6 us}
 network: {bandwidth: 3200 Gb/s, latency: 10 us}
 fabric: 448 GB/s
 transformer_engine: true
-tuning: {matmul_efficiency: 0.6, attention_efficiency: 0.51}
+tuning: {matmul_efficiency: 0.6, flash_efficiency: 0.51}

@@ -19,4 +19,4 @@ link: {bandwidth: 76.5 GB/s, latency: 6 us}
 network: {bandwidth: 3200 Gb/s, latency: 10 us}
 fabric: 535.5 GB/s
 transformer_engine: true
-tuning: {matmul_efficiency: 0.63, attention_efficiency: 0.51}
+tuning: {matmul_efficiency: 0.63, flash_efficiency: 0.51}
