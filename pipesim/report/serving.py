@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipesim.report.spans import rows
-from pipesim.report.summary import Fact, hardware, memory
+from pipesim.report.summary import Fact, hardware
 from pipesim.report.tables import Table, tabulate
 from pipesim.report.text import count, layer_ranges, one_line, quantity
 from pipesim.scenario.units import format_seconds
@@ -17,11 +17,19 @@ _FULL = 0.85
 """A stage that is busy for this share of the run, or a cache this full, limits it."""
 
 
-def headline(result: Served) -> Iterator[Fact]:
+def throughput(result: Served) -> Fact:
     serving = result.serving
-    if serving.output_tokens_per_s and serving.requests_per_s:
-        rate = f"{quantity(serving.output_tokens_per_s)} output tokens/s"
-        yield Fact("Throughput", rate, f"{quantity(serving.requests_per_s)} requests/s")
+    if not (rate := serving.output_tokens_per_s):
+        return Fact("Throughput", "none", "no request can be served")
+    return Fact(
+        "Throughput",
+        f"{quantity(rate)} output tokens/s",
+        f"{quantity(serving.requests_per_s or 0)} requests/s",
+    )
+
+
+def rates(result: Served) -> Iterator[Fact]:
+    serving = result.serving
     for label, name in (("First token", "ttft"), ("Each token", "tpot")):
         if (mean_s := getattr(serving, f"{name}_s")) is not None:
             tails = (
@@ -31,7 +39,6 @@ def headline(result: Served) -> Iterator[Fact]:
     if serving.sustained is False:
         most = f"at most about {serving.max_requests_per_s:.3g} requests/s"
         yield Fact("Rate", "NOT SUSTAINED", most, "bad")
-    yield memory(result)
     if cost := serving.cost_per_million_tokens:
         yield Fact("Cost", quantity(cost), "for a million output tokens")
 

@@ -1,15 +1,17 @@
 """What a result says in a few lines. The terminal, the page and notebooks all use these words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from pipesim.outcome import Expectation, Run
+from pipesim.outcome import Expectation, Run, judge
 from pipesim.parallel.mesh import AXES
 from pipesim.parity.result import Parity
 from pipesim.report.bottleneck import bottleneck
 from pipesim.report.spans import Spans, served_in
 from pipesim.report.text import abbreviated, count, listing, one_line, quantity, value_of
 from pipesim.results import Result
+from pipesim.scenario import Scenario
+from pipesim.scenario.expect import Expect
 from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.schedule.catalogue import WRITTEN, entry_for
 from pipesim.search.other_schedules import other_schedules
@@ -20,11 +22,10 @@ if TYPE_CHECKING:
 
 Tone = Literal["plain", "good", "doubtful", "bad"]
 
-_VERDICT_TONES: dict[str | None, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "doubtful"}
-_BASES = {
-    "ideal": "the layout, not your code",
-    "framework": "as modelled, not your code",
-    "tensors": "from a real run",
+_VERDICTS: dict[str, tuple[str, Tone]] = {
+    "pass": ("same results as on one device", "good"),
+    "fail": ("other results than on one device", "bad"),
+    "inconclusive": ("a fault could go unseen", "doubtful"),
 }
 _MOST_TIES = 4
 
@@ -34,10 +35,51 @@ class Fact(NamedTuple):
     value: str
     detail: str = ""
     tone: Tone = "plain"
+    paste: str = ""
+    """Words for a shell, which are never wrapped."""
+
+    @property
+    def prose(self) -> str:
+        return ", ".join(filter(None, (self.value, self.detail)))
 
     @property
     def text(self) -> str:
-        return ", ".join(filter(None, (self.value, self.detail)))
+        return " ".join(filter(None, (self.prose, self.paste)))
+
+
+_NO_TENSORS = Fact("Parity", "not checked", "`model.costs` gives only times")
+
+
+def answers(result: Result) -> list[Fact]:
+    """Is it right, how fast is it, does it fit: those of the three that this result is about."""
+    if isinstance(result, Run):
+        right = _NO_TENSORS if result.parity is None else parity_verdict(result.parity)
+        return [right, *answers(result.estimate)]
+    if isinstance(result, Estimate):
+        return [_speed(result), memory(result)]
+    return [parity_verdict(result)] if isinstance(result, Parity) else []
+
+
+def expect_line(result: Result) -> list[Fact]:
+    """Whether the answers are those that the `expect` block asks for, if there is one."""
+    scenario: Scenario | None = getattr(result, "scenario", None)
+    if scenario is None:
+        return []
+    if isinstance(result, Run):
+        return expected(scenario.expect, result.expectations)
+    estimate = result if isinstance(result, Estimate) else None
+    parity = result if isinstance(result, Parity) else None
+    return expected(scenario.expect, judge(scenario.expect, estimate, parity))
+
+
+def expected(expect: Expect, expectations: Sequence[Expectation]) -> list[Fact]:
+    if not expect.given():
+        return []
+    if missed := [unmet(each) for each in expectations if not each.holds]:
+        return [Fact("Expect", "NOT MET", "; ".join(missed), "bad")]
+    stated = [each for each in expectations if expect.states(each.key.partition(".")[0])]
+    held = listing([f"{each.key} {_expected(each)}" for each in stated], last=", ")
+    return [Fact("Expect", "met", f"the scenario expects {held}")] if held else []
 
 
 def outcome(run: Run) -> Fact:
@@ -68,23 +110,18 @@ def as_written(key: str, value: object) -> str:
 def parity_verdict(parity: Parity) -> Fact:
     if parity.verdict is None:
         return Fact("Parity", "not checked", parity.message)
-    detail = f"basis: {parity.basis} ({_BASES[parity.basis]})"
-    if parity.miniature:
-        detail += ", on a miniature"
-    return Fact("Parity", parity.verdict.upper(), detail, _VERDICT_TONES[parity.verdict])
-
-
-def parity_line(parity: Parity) -> Fact:
-    """The verdict, and how many causes could not have shown. `unexercised` names them."""
-    verdict = parity_verdict(parity)
-    if not parity.unexercised:
-        return verdict
-    return verdict._replace(detail=f"{verdict.detail}; {len(parity.unexercised)} unexercised")
+    meaning, tone = _VERDICTS[parity.verdict]
+    detail = f"{meaning} (simulated, not your code)"
+    if parity.basis == "tensors":
+        detail = "on the tensors of a real run"
+    return Fact("Parity", parity.verdict.upper(), detail, tone)
 
 
 def unexercised(parity: Parity) -> Iterator[Fact]:
     if parity.unexercised:
-        yield Fact("Unexercised", f"could not have shown here: {', '.join(parity.unexercised)}")
+        yield Fact(
+            "Not tested", f"these could not have shown here: {', '.join(parity.unexercised)}"
+        )
 
 
 def losses(parity: Parity) -> Iterator[Fact]:
@@ -151,56 +188,63 @@ def schedule_name(estimate: Estimate) -> str:
     return "a written schedule" if entry is WRITTEN else entry.name
 
 
-def headline(estimate: Estimate) -> Iterator[Fact]:
+def headline(estimate: Estimate) -> list[Fact]:
+    return [*answers(estimate), *rates(estimate)]
+
+
+def _speed(estimate: Estimate) -> Fact:
     if served := served_in(estimate):
         from pipesim.report import serving
 
-        yield from serving.headline(served)
-        return
-    yield _step_time(estimate)
-    if estimate.samples_per_s:
-        rates = [f"{quantity(estimate.samples_per_s)} samples/s"]
-        if estimate.tokens_per_s:
-            rates.insert(0, f"{quantity(estimate.tokens_per_s)} tokens/s")
-        if estimate.mfu is not None:
-            rates.append(f"MFU {estimate.mfu:.1%}")
-        yield Fact("Throughput", rates[0], ", ".join(rates[1:]))
-    if estimate.fits is not None:
-        yield memory(estimate)
-    yield from _measured(estimate)
-    yield from _budget(estimate)
+        return serving.throughput(served)
+    detail = f"likely {value_of('step_time_range_s', estimate.step_time_range_s)}"
+    detail += measured(estimate, "step_time_s")
+    return Fact("Step time", format_seconds(estimate.step_time_s), detail)
 
 
 def memory(estimate: Estimate) -> Fact:
+    if estimate.fits is None:
+        return _NO_TENSORS._replace(label="Memory")
     fullest = fullest_device(estimate)
     peak, capacity = fullest.peak_memory_bytes or 0, fullest.capacity_bytes or 0
     detail = f"{format_bytes(peak)} of {format_bytes(capacity)} on device {fullest.rank}"
     if estimate.fit_is_close:
-        detail += "; that is close, within the estimate's own error"
-    if estimate.fits:
-        return Fact("Memory", "fits", detail, "doubtful" if estimate.fit_is_close else "good")
-    return Fact("Memory", "DOES NOT FIT", detail, "bad")
+        detail += f"; a real run {'may not' if estimate.fits else 'just might'}"
+    detail += measured(estimate, "peak_memory_bytes")
+    if not estimate.fits:
+        return Fact("Memory", "DOES NOT FIT", detail, "bad")
+    if estimate.fit_is_close:
+        return Fact("Memory", "fits closely", detail, "doubtful")
+    return Fact("Memory", "fits", detail, "good")
 
 
-def _measured(estimate: Estimate) -> Iterator[Fact]:
-    """What a real run took, beside how far the estimate is from it."""
-    labels = {"step_time_s": "Measured step", "peak_memory_bytes": "Measured peak"}
-    for key, label in labels.items():
-        if real := getattr(estimate.scenario.measured, key, None):
-            own = getattr(estimate, key)
-            detail = "" if own is None else f"the estimate is {own / real - 1:+.1%} off"
-            yield Fact(label, value_of(key, real), detail)
+def measured(estimate: Estimate, key: str) -> str:
+    """What a real run took, and how far the estimate is from it."""
+    real, own = getattr(estimate.scenario.measured, key, None), getattr(estimate, key)
+    return f"; measured {value_of(key, real)} (estimate {own / real - 1:+.1%})" if real else ""
 
 
-def _step_time(estimate: Estimate) -> Fact:
-    likely = value_of("step_time_range_s", estimate.step_time_range_s)
-    details = [f"likely {likely}", f"bubble {estimate.bubble_fraction:.2%}"]
+def rates(estimate: Estimate) -> Iterator[Fact]:
+    """The figures that follow the answers."""
+    if served := served_in(estimate):
+        from pipesim.report import serving
+
+        yield from serving.rates(served)
+        return
+    if estimate.samples_per_s:
+        figures = [f"{quantity(estimate.samples_per_s)} samples/s"]
+        if estimate.tokens_per_s:
+            figures.insert(0, f"{quantity(estimate.tokens_per_s)} tokens/s")
+        if estimate.mfu is not None:
+            figures.append(f"MFU {estimate.mfu:.1%}")
+        figures.append(f"bubble {estimate.bubble_fraction:.2%}")
+        yield Fact("Throughput", figures[0], ", ".join(figures[1:]))
     if estimate.latency_s is not None:
-        details.append(f"latency {format_seconds(estimate.latency_s)}")
+        yield Fact("Latency", format_seconds(estimate.latency_s), "for the first micro-batch")
     if spread := estimate.step_time_spread:
-        median, slow = format_seconds(spread.median_s), format_seconds(spread.p95_s)
-        details.append(f"over {count(spread.trials, 'trial')}: median {median}, p95 {slow}")
-    return Fact("Step time", format_seconds(estimate.step_time_s), ", ".join(details))
+        detail = f"p95 {format_seconds(spread.p95_s)}, over {count(spread.trials, 'trial')}"
+        yield Fact("Jitter", f"median step {format_seconds(spread.median_s)}", detail)
+    yield from _budget(estimate)
 
 
 def advice(estimate: Estimate) -> Iterator[Fact]:

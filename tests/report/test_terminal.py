@@ -34,19 +34,11 @@ def test_the_verdict_comes_first_and_all_fits_in_80_plain_columns(as_file):
     lines = result.stdout.splitlines()
     assert result.exit_code == 1
     assert lines[0].startswith("Verdict     FAILED")
-    labels = ("Parity", "Diverges", "Step time", "Throughput", "Memory", "device", "Bottleneck")
+    labels = ("Parity", "Diverges", "Step time", "Memory", "Throughput", "device", "Bottleneck")
     places = [result.stdout.index(f"\n{label}") for label in labels]
     assert places == sorted(places)
     assert max(map(len, lines)) <= 80
     assert "\x1b" not in result.stdout
-
-
-def test_the_parity_line_counts_the_unexercised_causes_and_they_are_named_below():
-    text = shown("run", "weight_sharing").stdout
-    causes = pipesim.verify("weight_sharing").unexercised
-    (line,) = (each for each in text.splitlines() if each.startswith("Parity"))
-    assert "basis: ideal" in line and line.endswith(f"{len(causes)} unexercised")
-    assert all(text.index(cause) > text.index("Bottleneck") for cause in causes)
 
 
 def test_the_strip_draws_the_schedule():

@@ -31,7 +31,7 @@ def served_view(result: Served) -> ResultView:
     return ResultView(
         title=scenario.name,
         subtitle=scenario.description or "",
-        tiles=list(serving.headline(result)),
+        tiles=list(summary.headline(result)),
         facts=[*serving.advice(result), *summary.particulars(result), *remarks(result)],
         sections=[*timed[:1], stages, *timed[1:], scenario_section(scenario)],
         picture=result.figure if result.history else None,

@@ -81,14 +81,14 @@ def show_run(console: Console, run: Run) -> None:
     verdict = summary.outcome(run)
     show_facts(console, [verdict._replace(value=f"{verdict.value} for {one_line(run.name)}")])
     if (parity := run.parity) is not None:
-        show_facts(console, [summary.parity_line(parity), *summary.diagnosis(parity)])
+        show_facts(console, [summary.parity_verdict(parity), *summary.diagnosis(parity)])
     show_estimate(console, run.estimate)
     if parity is not None:
         show_facts(console, [*summary.notes(parity), *summary.unexercised(parity)])
 
 
 def show_parity(console: Console, parity: Parity) -> None:
-    show_facts(console, [summary.parity_line(parity), *summary.diagnosis(parity)])
+    show_facts(console, [summary.parity_verdict(parity), *summary.diagnosis(parity)])
     show_facts(
         console, [*summary.losses(parity), *summary.notes(parity), *summary.unexercised(parity)]
     )

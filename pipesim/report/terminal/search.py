@@ -105,7 +105,7 @@ def _search_facts(result: Plans) -> Iterator[Fact]:
     if result.shortfall:
         yield summary.shortfall(result.shortfall)
     if result.parity is not None:
-        yield summary.parity_line(result.parity)
+        yield summary.parity_verdict(result.parity)
     if result.parity is not None and result.parity.verdict != "pass":
         yield from summary.diagnosis(result.parity)
     yield summary.search_effort(result)

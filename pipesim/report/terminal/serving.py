@@ -25,7 +25,7 @@ _MOST_STAGES = 16
 
 
 def show_served(console: Console, result: Served) -> None:
-    show_facts(console, serving.headline(result))
+    show_facts(console, summary.headline(result))
     if result.history:
         console.print()
         for line in _strip(result, result.history, console.width):
