@@ -55,7 +55,10 @@ def report_failure(error: ScenarioError | DeadlockError) -> int:
 
     text = printable(str(error))
     if isinstance(error, DeadlockError) and error.expected:
-        click.echo(f"As expected, {text}", err=True)
+        click.echo(
+            f"{text[0].upper()}{text[1:]}\nExpect      met, the scenario expects deadlock true",
+            err=True,
+        )
         return 0
     click.echo(f"error: {text}", err=True)
     return 1 if isinstance(error, DeadlockError) else 2

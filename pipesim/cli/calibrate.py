@@ -74,4 +74,4 @@ def command(
         calibration.show_site(console, result)
     else:
         calibration.show_sparse_benchmark(console, result)
-    terminal.show_remarks(console, result.warnings)
+    terminal.show_warnings(console, result.warnings)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from pipesim.cli.compare import conclude
-from pipesim.cli.options import json_option, progress_bar
+from pipesim.cli.options import json_option, progress_bar, verbose_option
 from pipesim.cli.outputs import report_option
 from pipesim.cli.record import PROGRAM_SETTINGS, program_argument, steps_option, timeout_option
 
@@ -20,8 +20,11 @@ from pipesim.cli.record import PROGRAM_SETTINGS, program_argument, steps_option,
 @steps_option
 @timeout_option
 @report_option
+@verbose_option
 @json_option
-def command(program: Sequence[str], report: Path | None, as_json: bool, **options: Any) -> None:
+def command(
+    program: Sequence[str], report: Path | None, verbose: bool, as_json: bool, **options: Any
+) -> None:
     """Does your own PyTorch program compute what its reference does?
 
     Both run unchanged, from the same weights and data, and are stopped after their steps.
@@ -34,4 +37,4 @@ def command(program: Sequence[str], report: Path | None, as_json: bool, **option
 
     with progress_bar() as progress:
         result = check(program, progress=progress, **options)
-    conclude(result, report, as_json)
+    conclude(result, report, verbose, as_json)

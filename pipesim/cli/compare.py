@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pipesim.cli.options import json_option, present, progress_bar
+from pipesim.cli.options import json_option, present, progress_bar, verbose_option
 from pipesim.cli.outputs import report_option, save_outputs
 
 if TYPE_CHECKING:
@@ -32,8 +32,11 @@ if TYPE_CHECKING:
 )
 @click.option("--framework", metavar="NAME", help="Word the fix in its terms.")
 @report_option
+@verbose_option
 @json_option
-def command(ranks: Sequence[str], report: Path | None, as_json: bool, **options: Any) -> None:
+def command(
+    ranks: Sequence[str], report: Path | None, verbose: bool, as_json: bool, **options: Any
+) -> None:
     """What is wrong with these tensors from a real run?
 
     Each RANK is one rank's safetensors or .npz file, with the keys weight/<name> (before the
@@ -45,10 +48,10 @@ def command(ranks: Sequence[str], report: Path | None, as_json: bool, **options:
 
     with progress_bar() as progress:
         result = compare(ranks, progress=progress, **options)
-    conclude(result, report, as_json)
+    conclude(result, report, verbose, as_json)
 
 
-def conclude(result: "Parity", report: Path | None, as_json: bool) -> None:
-    present(result, "show_parity", (), as_json)
+def conclude(result: "Parity", report: Path | None, verbose: bool, as_json: bool) -> None:
+    present(result, "show_parity", as_json, verbose)
     save_outputs([result], report)
     sys.exit(0 if result.verdict == "pass" else 1)

@@ -7,7 +7,15 @@ from pathlib import Path
 import click
 
 import pipesim
-from pipesim.cli.options import json_option, load_scenario, module_option, present, set_option
+from pipesim.cli.options import (
+    json_option,
+    load_scenario,
+    module_option,
+    present,
+    set_option,
+    status_of,
+    verbose_option,
+)
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
 
 
@@ -18,6 +26,7 @@ from pipesim.cli.outputs import check_distinct, report_option, save_outputs, tra
 @module_option
 @report_option
 @trace_option
+@verbose_option
 @json_option
 def command(
     file: str,
@@ -26,6 +35,7 @@ def command(
     module: str | None,
     report: Path | None,
     trace: Path | None,
+    verbose: bool,
     as_json: bool,
 ) -> None:
     """How fast is a step, and does it fit? Allocates no tensor."""
@@ -33,12 +43,11 @@ def command(
 
     check_distinct([file], report, trace)
     result = pipesim.estimate(load_scenario(file, assignments, module))
-    expectations = judge(result.scenario.expect, estimate=result)
-    status = present(result, "show_estimate", expectations, as_json)
+    present(result, "show_estimate", as_json, verbose)
     if by_op and not as_json:  # JSON always has it
         from pipesim.report import terminal
         from pipesim.report.terminal import details
 
         details.show_by_op(terminal.make_console(), result)
     save_outputs([result], report, trace)
-    sys.exit(status)
+    sys.exit(status_of(judge(result.scenario.expect, estimate=result)))

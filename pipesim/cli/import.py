@@ -61,5 +61,5 @@ def command(
 
     console = terminal.make_console()
     show_imported(console, imported)
-    terminal.show_remarks(console, imported.warnings)
+    terminal.show_warnings(console, imported.warnings)
     console.print(f"Wrote {output}." if output else "Add --output FILE to keep the scenario.")

@@ -1,7 +1,7 @@
 """Options and habits that the commands share."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print only the result, as one line of JSON."
+)
+verbose_option = click.option(
+    "--verbose", "-v", is_flag=True, help="Show all the details, and what the answers rest on."
 )
 set_option = click.option(
     "--set",
@@ -78,17 +81,14 @@ def progress_bar() -> Iterator[Progress]:
         yield show
 
 
-def present(
-    result: "Result", view: str, expectations: Sequence["Expectation"], as_json: bool
-) -> int:
-    """Print the result, and give the exit status."""
+def present(result: "Result", view: str, as_json: bool, verbose: bool) -> None:
     if as_json:
         click.echo(result.to_json())
     else:
         from pipesim.report import terminal
 
-        console = terminal.make_console()
-        show: Callable[..., Any] = getattr(terminal, view)
-        show(console, result)
-        terminal.show_remarks(console, result.warnings, expectations)
+        getattr(terminal, view)(terminal.make_console(), result, verbose)
+
+
+def status_of(expectations: Sequence["Expectation"]) -> int:
     return 0 if all(expectation.holds for expectation in expectations) else 1

@@ -14,6 +14,8 @@ from pipesim.cli.options import (
     progress_bar,
     scheduler_option,
     set_option,
+    status_of,
+    verbose_option,
     workers_option,
 )
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs
@@ -48,6 +50,7 @@ from pipesim.cli.outputs import check_distinct, report_option, save_outputs
 @scheduler_option
 @set_option
 @module_option
+@verbose_option
 @json_option
 def command(
     file: str,
@@ -61,11 +64,10 @@ def command(
     scheduler: str | None,
     assignments: Sequence[str],
     module: str | None,
+    verbose: bool,
     as_json: bool,
 ) -> None:
     """Find the fastest layouts that fit. What FILE states stays fixed; the rest is searched."""
-    from pipesim.outcome import judge
-
     check_distinct([file], output, report)
     scenario = load_scenario(file, assignments, module)
     with progress_bar() as progress:
@@ -79,19 +81,17 @@ def command(
             scheduler=scheduler,
             progress=progress,
         )
-    best = result.best_or_closest
-    expectations = judge(best.scenario.expect, best.estimate, result.parity)
     if as_json:
         click.echo(result.to_json())
     else:
-        from pipesim.report.terminal import make_console, show_remarks
+        from pipesim.report.terminal import make_console
         from pipesim.report.terminal.search import show_plans
 
-        console = make_console()
-        show_plans(console, result)
-        show_remarks(console, result.warnings, expectations if result.plans else ())
+        show_plans(make_console(), result, verbose)
     if output and result.plans:
         result.plans[0].save(output)
         click.echo(f"Wrote the best plan to {output}", err=True)
+    elif result.plans and not as_json:
+        click.echo("Add --output FILE.yaml to keep the best plan.")
     save_outputs([result], report)
-    sys.exit(0 if all(expectation.holds for expectation in expectations) else 1)
+    sys.exit(status_of(result.expectations))

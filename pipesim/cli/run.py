@@ -15,6 +15,8 @@ from pipesim.cli.options import (
     present,
     progress_bar,
     set_option,
+    status_of,
+    verbose_option,
 )
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
 from pipesim.errors import DeadlockError, ScenarioError
@@ -26,6 +28,7 @@ from pipesim.errors import DeadlockError, ScenarioError
 @module_option
 @report_option
 @trace_option
+@verbose_option
 @json_option
 def command(
     files: Sequence[str],
@@ -33,6 +36,7 @@ def command(
     module: str | None,
     report: Path | None,
     trace: Path | None,
+    verbose: bool,
     as_json: bool,
 ) -> None:
     """Estimate, check parity, and judge the `expect` block.
@@ -43,17 +47,18 @@ def command(
     check_distinct(files, report, trace)
     status, kept = 0, []
     for index, file in enumerate(files):
+        if files[1:] and not as_json:
+            from pipesim.report.terminal import make_console, show_title
+
+            show_title(make_console(), file, is_first=not index)
         try:
             with progress_bar() as progress:
                 result = pipesim.run(load_scenario(file, assignments, module), progress=progress)
         except (ScenarioError, DeadlockError) as error:
             status = max(status, report_failure(error))
             continue
-        if index and not as_json:
-            from pipesim.report.terminal import make_console
-
-            make_console().print()
-        status = max(status, present(result, "show_run", result.expectations, as_json))
+        present(result, "show_run", as_json, verbose)
+        status = max(status, status_of(result.expectations))
         if report or trace:
             kept.append(result)
     save_outputs(kept, report, trace)

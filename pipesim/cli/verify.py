@@ -14,6 +14,8 @@ from pipesim.cli.options import (
     present,
     progress_bar,
     set_option,
+    status_of,
+    verbose_option,
 )
 from pipesim.cli.outputs import report_option, save_outputs
 
@@ -26,6 +28,7 @@ from pipesim.cli.outputs import report_option, save_outputs
 @set_option
 @module_option
 @report_option
+@verbose_option
 @json_option
 def command(
     file: str,
@@ -33,6 +36,7 @@ def command(
     assignments: Sequence[str],
     module: str | None,
     report: Path | None,
+    verbose: bool,
     as_json: bool,
 ) -> None:
     """Does the pipeline compute what one device computes?"""
@@ -41,11 +45,11 @@ def command(
     scenario = load_scenario(file, assignments, module)
     with progress_bar() as progress:
         result = pipesim.verify(scenario, strength=strength, progress=progress)
-    status = present(result, "show_parity", judge(scenario.expect, parity=result), as_json)
+    present(result, "show_parity", as_json, verbose)
     if result.strength is not None and not as_json:
         from pipesim.report.terminal import make_console
         from pipesim.report.terminal.details import show_strength
 
         show_strength(make_console(), result.strength)
     save_outputs([result], report)
-    sys.exit(status)
+    sys.exit(status_of(judge(scenario.expect, parity=result)))

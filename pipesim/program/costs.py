@@ -44,6 +44,15 @@ class Transfer(NamedTuple):
 PhaseKind = Literal[
     "broadcast", "load", "reduce_data", "reduce_tie", "norm", "update", "gather_weights"
 ]
+_PHASE_WORDS: dict[PhaseKind, str] = {
+    "broadcast": "the broadcast of tied weights",
+    "load": "the loading of data",
+    "reduce_data": "the replicas' gradient reduction",
+    "reduce_tie": "the gradient sum of tied weights",
+    "norm": "the gradient norm",
+    "update": "the optimizer's update",
+    "gather_weights": "the gathering of sharded weights",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +66,12 @@ class Phase:
     def __str__(self) -> str:
         named = self.kind == "reduce_tie" and len(self.weights) == 1
         return f"{self.kind}({self.weights[0]})" if named else self.kind
+
+    @property
+    def in_words(self) -> str:
+        if self.kind == "reduce_tie" and len(self.weights) == 1:
+            return f"the gradient sum of tied weight {self.weights[0]}"
+        return _PHASE_WORDS[self.kind]
 
 
 class Costs(Protocol):

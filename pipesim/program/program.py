@@ -40,6 +40,15 @@ class Program:
     def label(self, task: int) -> str:
         return str(self.phases.get(task) or self.tasks[task])
 
+    def describe(self, task: int) -> str:
+        """In words, for those who do not read schedule files."""
+        return (self.phases.get(task) or self.tasks[task]).in_words
+
+    def _in_full(self, task: int) -> str:
+        """A schedule file's name for an action stays, so that its cell can be found."""
+        words = self.describe(task)
+        return words if task in self.phases else f"{self.label(task)} ({words})"
+
     def run(self, work: Work | None = None) -> Timeline:
         try:
             return simulate(self.workload, work)
@@ -51,8 +60,9 @@ class Program:
         awaited += int(self.route[message] == READY)
         lanes = self.tasks.device
         if lanes[awaited] >= self.devices:
-            return f"device {lanes[waiter]} has entered {self.label(waiter)} and waits for its end"
+            return f"device {lanes[waiter]} waits in {self._in_full(waiter)}"
         who = f"device {lanes[waiter]} waits at " if lanes[waiter] < self.devices else ""
-        at = self.label(waiter) if who else f"{self.label(waiter)} waits"
+        at = self._in_full(waiter) if who else f"{self._in_full(waiter)} waits"
         verb = "enter" if self.tasks[awaited].kind is Kind.ENTER else "run"
-        return f"{who}{at} for device {lanes[awaited]} to {verb} {self.label(awaited)}"
+        what = "it" if self.label(awaited) == self.label(waiter) else self._in_full(awaited)
+        return f"{who}{at} for device {lanes[awaited]} to {verb} {what}"

@@ -21,11 +21,9 @@ def throughput(result: Served) -> Fact:
     serving = result.serving
     if not (rate := serving.output_tokens_per_s):
         return Fact("Throughput", "none", "no request can be served")
-    return Fact(
-        "Throughput",
-        f"{quantity(rate)} output tokens/s",
-        f"{quantity(serving.requests_per_s or 0)} requests/s",
-    )
+    factor = max(each.time_factor for each in result.validation)
+    likely = f"likely {quantity(rate / factor)} to {quantity(rate * factor)}"
+    return Fact("Throughput", f"{quantity(rate)} output tokens/s", likely)
 
 
 def rates(result: Served) -> Iterator[Fact]:
@@ -36,6 +34,8 @@ def rates(result: Served) -> Iterator[Fact]:
                 f"p{p} {format_seconds(getattr(serving, f'{name}_p{p}_s'))}" for p in (50, 90, 99)
             )
             yield Fact(label, format_seconds(mean_s), ", ".join(tails))
+    if serving.requests_per_s and serving.sustained is not False:
+        yield Fact("Rate", f"{quantity(serving.requests_per_s)} requests/s")
     if serving.sustained is False:
         most = f"at most about {serving.max_requests_per_s:.3g} requests/s"
         yield Fact("Rate", "NOT SUSTAINED", most, "bad")
@@ -45,8 +45,6 @@ def rates(result: Served) -> Iterator[Fact]:
 
 def advice(result: Served) -> Iterator[Fact]:
     serving, history = result.serving, result.history
-    if result.overflow:
-        yield Fact("Overflow", result.overflow.message)
     if history is None:
         return
     yield Fact("Bottleneck", " ".join(_bottleneck(result)))

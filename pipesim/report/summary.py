@@ -1,7 +1,7 @@
 """What a result says in a few lines. The terminal, the page and notebooks all use these words."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeGuard
 
 from pipesim.outcome import Expectation, Run, judge
 from pipesim.parallel.mesh import AXES
@@ -10,12 +10,13 @@ from pipesim.report.bottleneck import bottleneck
 from pipesim.report.spans import Spans, served_in
 from pipesim.report.text import abbreviated, count, listing, one_line, quantity, value_of
 from pipesim.results import Result
-from pipesim.scenario import Scenario
 from pipesim.scenario.expect import Expect
 from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.schedule.catalogue import WRITTEN, entry_for
+from pipesim.search.advice import repair, speedups
 from pipesim.search.other_schedules import other_schedules
 from pipesim.simulation.estimate import DeviceEstimate, Estimate
+from pipesim.simulation.overflow import as_options
 
 if TYPE_CHECKING:
     from pipesim.search.results import Plans, Shortfall
@@ -24,10 +25,11 @@ Tone = Literal["plain", "good", "doubtful", "bad"]
 
 _VERDICTS: dict[str, tuple[str, Tone]] = {
     "pass": ("same results as on one device", "good"),
-    "fail": ("other results than on one device", "bad"),
+    "fail": ("results differ from one device's", "bad"),
     "inconclusive": ("a fault could go unseen", "doubtful"),
 }
 _MOST_TIES = 4
+_MOST_SPEEDUPS = 2
 
 
 class Fact(NamedTuple):
@@ -44,7 +46,7 @@ class Fact(NamedTuple):
 
     @property
     def text(self) -> str:
-        return " ".join(filter(None, (self.prose, self.paste)))
+        return ": ".join(filter(None, (self.prose, self.paste)))
 
 
 _NO_TENSORS = Fact("Parity", "not checked", "`model.costs` gives only times")
@@ -57,19 +59,39 @@ def answers(result: Result) -> list[Fact]:
         return [right, *answers(result.estimate)]
     if isinstance(result, Estimate):
         return [_speed(result), memory(result)]
-    return [parity_verdict(result)] if isinstance(result, Parity) else []
+    if isinstance(result, Parity):
+        return [parity_verdict(result)]
+    return list(_of_best_plan(result)) if _is_plans(result) else []
+
+
+def _is_plans(result: Result) -> "TypeGuard[Plans]":
+    """Without importing the class, which an estimate's short start could not afford."""
+    return hasattr(result, "best_or_closest")
+
+
+def _of_best_plan(result: "Plans") -> Iterator[Fact]:
+    if result.shortfall:
+        yield shortfall(result.shortfall)
+        return
+    best = result.plans[0]
+    if result.parity is not None:
+        yield parity_verdict(result.parity)
+    yield from answers(best.estimate)
+    gain = f" is {best.speedup:.3g} times as fast as {result.baseline_name}" if best.speedup else ""
+    yield Fact("Best", f"plan 1{gain}", "and no layout is faster" if result.optimal else "")
 
 
 def expect_line(result: Result) -> list[Fact]:
     """Whether the answers are those that the `expect` block asks for, if there is one."""
-    scenario: Scenario | None = getattr(result, "scenario", None)
-    if scenario is None:
-        return []
     if isinstance(result, Run):
-        return expected(scenario.expect, result.expectations)
-    estimate = result if isinstance(result, Estimate) else None
-    parity = result if isinstance(result, Parity) else None
-    return expected(scenario.expect, judge(scenario.expect, estimate, parity))
+        return expected(result.scenario.expect, result.expectations)
+    if isinstance(result, Estimate):
+        return expected(result.scenario.expect, judge(result.scenario.expect, estimate=result))
+    if isinstance(result, Parity) and result.scenario:
+        return expected(result.scenario.expect, judge(result.scenario.expect, parity=result))
+    if _is_plans(result) and result.plans:
+        return expected(result.plans[0].scenario.expect, result.expectations)
+    return []
 
 
 def expected(expect: Expect, expectations: Sequence[Expectation]) -> list[Fact]:
@@ -140,7 +162,8 @@ def diagnosis(parity: Parity) -> Iterator[Fact]:
         yield Fact("Cause", parity.cause, tone="bad")
     if first := parity.first_divergence:
         place = "" if first.device is None else f" on device {first.device}"
-        where = f"step {first.step}, {first.phase}, {one_line(first.tensor)}{place}"
+        what = ", ".join(dict.fromkeys([first.phase, one_line(first.tensor)]))
+        where = f"step {first.step}, {what}{place}"
         yield Fact("Diverges", f"first at {where}", f"relative error {first.relative_error:.2g}")
     if parity.evidence:
         yield Fact("Evidence", parity.evidence)
@@ -248,17 +271,38 @@ def rates(estimate: Estimate) -> Iterator[Fact]:
 
 
 def advice(estimate: Estimate) -> Iterator[Fact]:
-    if served := served_in(estimate):
+    """What is in the way, and the simulated changes that help."""
+    if overflow := estimate.overflow:
+        full = [
+            d.rank for d in estimate.devices if (d.peak_memory_bytes or 0) > (d.capacity_bytes or 0)
+        ]
+        all_full = f"Devices {listing(full)} overflow. " if full[1:] else ""
+        yield Fact("Overflow", all_full + overflow.finding)
+        for remedy in overflow.remedies:
+            gain = f"fits in {format_bytes(remedy.peak_memory_bytes)}"
+            yield Fact("Try", gain, f"at {remedy.speed}", paste=as_options(remedy.changes))
+    elif served := served_in(estimate):
         from pipesim.report import serving
 
         yield from serving.advice(served)
-        return
-    if estimate.overflow:
-        yield Fact("Overflow", estimate.overflow.message)
-    yield Fact("Bottleneck", bottleneck(Spans.of(estimate)))
+    else:
+        finding, ideas = bottleneck(Spans.of(estimate))
+        yield Fact("Bottleneck", finding)
+        for remedy in speedups(estimate, ideas)[:_MOST_SPEEDUPS]:
+            gain = f"{1 - remedy.step_time_s / estimate.step_time_s:.0%} less time"
+            yield Fact("Try", gain, remedy.speed, paste=as_options(remedy.changes))
+
+
+def rival_schedules(estimate: Estimate) -> Iterator[Fact]:
     if others := other_schedules(estimate):
         times = (f"{name} {format_seconds(time_s)}" for name, time_s in others.items())
-        yield Fact("Instead", ", ".join(times))
+        yield Fact("Schedules", ", ".join(times))
+
+
+def mending(parity: Parity) -> Iterator[Fact]:
+    """The fix as a change of the scenario. It runs the check again."""
+    if changes := repair(parity):
+        yield Fact("Try", "with that fix, parity passes", paste=as_options(changes))
 
 
 def _budget(estimate: Estimate) -> Iterator[Fact]:
@@ -273,6 +317,10 @@ def _budget(estimate: Estimate) -> Iterator[Fact]:
 
 def particulars(estimate: Estimate) -> Iterator[Fact]:
     yield Fact("Layout", layout(estimate))
+    yield from details(estimate)
+
+
+def details(estimate: Estimate) -> Iterator[Fact]:
     if estimate.parameters is not None:
         yield Fact("Model", f"{abbreviated(estimate.parameters)} parameters")
     shown = [tie for tie in estimate.ties if tie.uses > 1][:_MOST_TIES]

@@ -51,6 +51,20 @@ class Kind(IntEnum):
 PASSES = (Kind.F, Kind.B, Kind.I, Kind.W)
 TRANSFERS = (Kind.SEND_F, Kind.RECV_F, Kind.SEND_B, Kind.RECV_B)
 PER_STAGE = (Kind.UNSHARD, Kind.RESHARD, Kind.REDUCE_GRAD)
+_KIND_WORDS = {
+    Kind.F: "forward pass",
+    Kind.B: "backward pass",
+    Kind.I: "input gradient",
+    Kind.W: "weight gradient",
+    Kind.UPDATE: "update",
+    Kind.SEND_F: "activation send",
+    Kind.RECV_F: "activation receive",
+    Kind.SEND_B: "gradient send",
+    Kind.RECV_B: "gradient receive",
+    Kind.UNSHARD: "gathering of weights",
+    Kind.RESHARD: "freeing of weights",
+    Kind.REDUCE_GRAD: "gradient reduction",
+}
 
 
 class Action(NamedTuple):
@@ -62,6 +76,13 @@ class Action(NamedTuple):
         if self.kind >= Kind.SYNC:
             return self.kind.name
         return f"{self.stage}{self.kind.name}{'' if self.kind in PER_STAGE else self.micro_batch}"
+
+    @property
+    def in_words(self) -> str:
+        if self.kind >= Kind.SYNC:
+            return "an end of the step" if self.kind is Kind.MARK else "a barrier"
+        batch = "" if self.kind in PER_STAGE else f" for micro-batch {self.micro_batch}"
+        return f"stage {self.stage}'s {_KIND_WORDS[self.kind]}{batch}"
 
 
 @dataclass(frozen=True, eq=False)

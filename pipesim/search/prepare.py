@@ -3,17 +3,30 @@
 Those are imported only then, which keeps the start short.
 """
 
+from dataclasses import replace
+
 from pipesim.scenario import Scenario
+from pipesim.scenario.loading import load
 from pipesim.schedule.catalogue import entry_for
 from pipesim.schedule.csv_format import written_schedule
 from pipesim.schedule.validate import validated
 from pipesim.simulation.estimate import Estimate, FindRemedies, estimate, no_remedies
 from pipesim.simulation.layout import lay_out
+from pipesim.simulation.overflow import Changes
 from pipesim.simulation.resume import before_resume
 from pipesim.simulation.setup import Setup
 
 
 def prepare(scenario: Scenario) -> Setup:
+    return replace(_set_up(scenario), asked=scenario)
+
+
+def with_changes(setup: Setup, changes: Changes) -> Setup:
+    """What the user would get by adding these to the command with `--set`."""
+    return prepare(load(setup.asked or setup.scenario, changes))
+
+
+def _set_up(scenario: Scenario) -> Setup:
     if scenario.serving:
         from pipesim.search.serving import prepared
 
@@ -33,7 +46,7 @@ def estimated(setup: Setup, find_remedies: FindRemedies = no_remedies) -> Estima
     if setup.job.serving:
         from pipesim.serving.estimate import estimate as of_requests
 
-        return of_requests(setup)
+        return of_requests(setup, find_remedies=find_remedies)
     return estimate(setup, find_remedies)
 
 

@@ -5,9 +5,8 @@ from contextlib import suppress
 
 from pipesim.errors import ScenarioError
 from pipesim.job import Job
-from pipesim.scenario.loading import load
 from pipesim.schedule.catalogue import entry_for
-from pipesim.search.prepare import prepare
+from pipesim.search.prepare import estimated, with_changes
 from pipesim.simulation.overflow import Changes, Remedy
 from pipesim.simulation.setup import Setup
 
@@ -32,15 +31,34 @@ def fit(setup: Setup, known_refusals: Collection[str] = ()) -> tuple[int, float]
 def remedies(setup: Setup) -> list[Remedy]:
     """The mildest change of each kind that fits. Those that need no more devices come first."""
     found: list[Remedy] = []
-    tries, refusals = max(1, _SEARCH_TASKS // len(setup.program.tasks)), setup.layout.refusals
-    for idea in _ideas(setup.job):
+    tries = max(1, _SEARCH_TASKS // len(setup.program.tasks))
+    for idea in (_serving_ideas if setup.job.serving else _ideas)(setup.job):
         for changes in idea[: tries if len(found) < _MOST_REMEDIES else 0]:
             tries -= 1
             with suppress(ScenarioError):  # this model or schedule does not allow the change
-                if figures := fit(prepare(load(setup.scenario, changes)), refusals):
-                    found.append(Remedy(changes, *figures))
+                if remedy := _tried(setup, changes):
+                    found.append(remedy)
                     break
     return found
+
+
+def _tried(setup: Setup, changes: Changes) -> Remedy | None:
+    changed, refusals = with_changes(setup, changes), setup.layout.refusals
+    if not setup.job.serving:
+        figures = fit(changed, refusals)
+        return figures and Remedy(changes, *figures)
+    served = estimated(changed)
+    if not served.fits or set(changed.layout.refusals) - set(refusals):
+        return None
+    return Remedy(changes, served.peak_memory_bytes or 0, served.step_time_s, served.tokens_per_s)
+
+
+def _serving_ideas(job: Job) -> Iterator[list[Changes]]:
+    yield [{"serving.memory_share": 0.95}]
+    yield [{"serving.kv_dtype": "fp8"}]
+    yield [{"model.matmul_dtype": "fp8"}]
+    for key, degree in (("tensor", job.parallel.tensor), ("pipeline", job.pipeline_ranks)):
+        yield [_grown(job, f"parallel.{key}", degree, factor) for factor in _FACTORS]
 
 
 def _ideas(job: Job) -> Iterator[list[Changes]]:

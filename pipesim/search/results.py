@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ruamel.yaml import YAML
 
 from pipesim.files import write_text
+from pipesim.outcome import Expectation, judge
 from pipesim.parity.result import Parity
 from pipesim.results import PYTHON_ONLY, Result
 from pipesim.scenario import Scenario
@@ -168,6 +169,11 @@ class Plans(Result):
     @property
     def best_or_closest(self) -> Plan:
         return self.shortfall.closest if self.shortfall else self.plans[0]
+
+    @property
+    def expectations(self) -> list[Expectation]:
+        best = self.best_or_closest
+        return judge(best.scenario.expect, best.estimate, self.parity)
 
 
 @dataclass(frozen=True, kw_only=True)

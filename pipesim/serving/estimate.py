@@ -1,6 +1,7 @@
 """Running a deployment, and reading the answers off its history."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from math import ceil
 from statistics import fmean
 from typing import Any
@@ -13,9 +14,10 @@ from pipesim.scenario.units import format_bytes
 from pipesim.serving.accuracy import validations
 from pipesim.serving.deployment import Deployment, StageMemory
 from pipesim.serving.history import History
-from pipesim.serving.results import NoRoom, Served, ServingDevice, ServingEstimate, ServingStage
+from pipesim.serving.results import Served, ServingDevice, ServingEstimate, ServingStage
 from pipesim.serving.workload import workload_of
-from pipesim.simulation.estimate import DeviceEstimate, StageEstimate
+from pipesim.simulation.estimate import DeviceEstimate, FindRemedies, StageEstimate, no_remedies
+from pipesim.simulation.overflow import Overflow, Remedy
 from pipesim.simulation.setup import Setup
 
 SCOPE_NOTE = "Serving is one replica, with no prefix caching, speculation or disaggregation."
@@ -25,13 +27,16 @@ _FLOOD_WAVES, _FLOOD_REQUESTS = 8, range(256, 20_001)
 """A flood fills the system so many times over, so that its start and its end count for little."""
 
 
-def estimate(setup: Setup, deployment: Deployment | None = None) -> Served:
+def estimate(
+    setup: Setup, deployment: Deployment | None = None, find_remedies: FindRemedies = no_remedies
+) -> Served:
     job, deployment = setup.job, deployment or Deployment.of(setup.layout)
     history = History.of(deployment.server()) if deployment.fits else None
     serving = _serving(deployment, history)
     timeline = setup.program.run()
     devices = list(_devices(setup, timeline, deployment, history, serving))
     busy_s = history.busy_s if history else [0.0] * len(devices)
+    remedies = partial(find_remedies, setup)
     notes = [SCOPE_NOTE]
     if job.framework is not job.engine:
         notes.insert(0, f"The engine is {job.engine.title}. Set `runtime.framework` for another.")
@@ -45,7 +50,7 @@ def estimate(setup: Setup, deployment: Deployment | None = None) -> Served:
         bubble_fraction=max(0.0, 1 - fmean(busy_s) / history.duration_s) if history else 1.0,
         parameters=deployment.costs.graph.parameters,
         fits=history is not None,
-        overflow=None if history else _no_room(deployment, devices[deployment.tightest]),
+        overflow=None if history else _no_room(deployment, devices[deployment.tightest], remedies),
         days=None,
         cost=None,
         cost_per_step=None,
@@ -182,7 +187,9 @@ def _devices(
         )
 
 
-def _no_room(deployment: Deployment, device: DeviceEstimate) -> NoRoom:
+def _no_room(
+    deployment: Deployment, device: DeviceEstimate, find_remedies: Callable[[], list[Remedy]]
+) -> Overflow:
     memory: StageMemory = deployment.memory[device.rank]
     serving, need = deployment.serving, format_bytes(deployment.request_bytes(device.rank))
     if memory.room_bytes <= 0:
@@ -190,16 +197,14 @@ def _no_room(deployment: Deployment, device: DeviceEstimate) -> NoRoom:
             f"Stage {device.rank} has no room for a KV cache: its weights take "
             f"{format_bytes(memory.weights_bytes)} and a batch's activations "
             f"{format_bytes(memory.activations_bytes)}, of the {format_bytes(memory.usable_bytes)} "
-            "that the engine may use. Use more devices, a narrower `model.matmul_dtype`"
+            "that the engine may use."
         )
     else:
         reason = (
             f"A request of {serving.longest_tokens + 1:,} tokens can never fit: its KV cache takes "
-            f"{need} on stage {device.rank}, which has room for {format_bytes(memory.room_bytes)}. "
-            "Use shorter requests, more devices, a narrower `serving.kv_dtype`"
+            f"{need} on stage {device.rank}, which has room for {format_bytes(memory.room_bytes)}."
         )
     holders = dict(sorted((device.peak_by_kind_bytes or {}).items(), key=lambda each: -each[1]))
     action = "admitting a request" if memory.room_bytes > 0 else "loading the model"
     sizes = (sum(holders.values()), memory.usable_bytes, holders)
-    advice = f"{reason} or a larger `serving.memory_share` (now {serving.memory_share:g})."
-    return NoRoom(device.rank, 0.0, action, *sizes, list, advice)
+    return Overflow(device.rank, 0.0, action, *sizes, find_remedies, reason)

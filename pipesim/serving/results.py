@@ -10,7 +10,6 @@ from pipesim.serving.deployment import Deployment
 from pipesim.serving.history import History
 from pipesim.simulation.estimate import DeviceEstimate, Estimate
 from pipesim.simulation.idle import Idle, Step
-from pipesim.simulation.overflow import Overflow
 
 _MEMORY_MARGIN = 0.03
 """An engine's own buffers and graphs are known no better."""
@@ -65,17 +64,6 @@ class ServingEstimate:
     cache_limiting_stage: int
     """The one with the least room, which sizes the pool of all."""
     stages: list[ServingStage]
-
-
-@dataclass
-class NoRoom(Overflow):
-    """The weights do not fit, or no request could ever be admitted beside them."""
-
-    reason: str = field(default="", metadata=PYTHON_ONLY)
-
-    @property
-    def message(self) -> str:
-        return self.reason
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,6 @@
 """A step that does not fit: where, when, what holds the memory, and what would fit."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,17 @@ from pipesim.scenario.units import format_bytes, format_seconds
 Changes = dict[str, Any]
 
 
+def as_options(changes: Changes) -> str:
+    """As a shell takes them: `--set parallel.zero=1 --set 'runtime.overlap=[data]'`."""
+    return " ".join(
+        f"--set {shlex.quote(f'{key}={_as_yaml(value)}')}" for key, value in changes.items()
+    )
+
+
+def _as_yaml(value: Any) -> str:
+    return f"[{', '.join(value)}]" if isinstance(value, list) else str(value).lower()
+
+
 @dataclass(frozen=True)
 class Remedy:
     """A change that has been simulated, and fits."""
@@ -22,12 +34,17 @@ class Remedy:
     """By dotted key, as `--set` takes them."""
     peak_memory_bytes: int
     step_time_s: float
+    output_tokens_per_s: float | None = None
+    """With `serving`."""
+
+    @property
+    def speed(self) -> str:
+        if self.output_tokens_per_s is None:
+            return f"{format_seconds(self.step_time_s)} a step"
+        return f"{self.output_tokens_per_s:,.0f} output tokens/s"
 
     def __str__(self) -> str:
-        keys = " and ".join(f"{key}={str(value).lower()}" for key, value in self.changes.items())
-        return (
-            f"{keys} ({format_bytes(self.peak_memory_bytes)}, {format_seconds(self.step_time_s)})"
-        )
+        return f"{as_options(self.changes)} ({format_bytes(self.peak_memory_bytes)}, {self.speed})"
 
 
 @dataclass
@@ -43,6 +60,8 @@ class Overflow:
     holders_bytes: dict[str, int]
     """What the peak is made of, largest first."""
     find_remedies: Callable[[], list[Remedy]] = field(metadata=PYTHON_ONLY, repr=False)
+    finding: str = field(metadata=PYTHON_ONLY, repr=False)
+    """The same in words."""
 
     derived: ClassVar[tuple[str, ...]] = ("remedies", "message")
 
@@ -53,16 +72,9 @@ class Overflow:
 
     @property
     def message(self) -> str:
-        largest = islice(self.holders_bytes.items(), 3)
-        holders = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(n)}" for kind, n in largest)
-        advice = "Try more devices or larger ones; `pipesim plan` searches the layouts."
-        if self.remedies:
-            advice = f"It would fit with {'; or '.join(map(str, self.remedies))}."
-        return (
-            f"Device {self.device} runs out of memory at {format_seconds(self.time_s)}, in "
-            f"{self.action}. It needs {format_bytes(self.peak_bytes)} and has "
-            f"{format_bytes(self.capacity_bytes)}: {holders}. {advice}"
-        )
+        sizes = f"{format_bytes(self.peak_bytes)} and has {format_bytes(self.capacity_bytes)}"
+        fixes = "; or ".join(map(str, self.remedies))
+        return f"{self.finding} It needs {sizes}." + f" It would fit with {fixes}." * bool(fixes)
 
 
 def overflow_of(
@@ -71,12 +83,18 @@ def overflow_of(
     first = int((curve.total_bytes > curve.capacity_bytes).argmax())
     holders = curve.at(int(curve.total_bytes.argmax()))
     task = program.device_tasks[device].start + first // 2
+    holders = {kind: size for kind, size in sorted(holders.items(), key=lambda kv: -kv[1]) if size}
+    time_s, loading = float(curve.times_s[first]), "loading the model"
+    when = f"at {format_seconds(time_s)}, in {program.describe(task)}" if first else f"on {loading}"
+    largest = islice(holders.items(), 3)
+    held = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(size)}" for kind, size in largest)
     return Overflow(
         device,
-        float(curve.times_s[first]),
-        program.label(task) if first else "loading the model",
+        time_s,
+        program.label(task) if first else loading,
         sum(holders.values()),
         curve.capacity_bytes,
-        {kind: size for kind, size in sorted(holders.items(), key=lambda kv: -kv[1]) if size},
+        holders,
         find_remedies,
+        f"Device {device} runs out of memory {when}. Largest at its peak: {held}.",
     )

@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
-from pipesim.frameworks.base import Refusal, Ties
 from pipesim.hardware.cluster import devices_of
 from pipesim.job import Job, count_micro_batches, count_replicas
 from pipesim.model.graph import Graph
 from pipesim.model.sources import build_graph
-from pipesim.partition.split import even_counts
 from pipesim.partition.stages import Placement
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
-from pipesim.schedule.csv_format import WrittenSchedule, written_schedule
+from pipesim.schedule.csv_format import WrittenSchedule
 from pipesim.simulation.unused_keys import (
     refuse_unused_expert_keys,
     refuse_unused_keys,
@@ -248,23 +246,6 @@ def _device_counts(scenario: Scenario) -> Iterator[tuple[str, int]]:
         yield "parallel.pipeline", scenario.parallel.pipeline
     if isinstance(scenario.hardware.device, list):
         yield "hardware.device", len(scenario.hardware.device)
-
-
-def framework_allows(job: Job, graph: Graph | None, ties: Ties, **changes: Any) -> bool:
-    """Whether its framework has nothing new against the job with these changes, which are as
-    `Scenario.updated` takes them. For advice, which is not simulated."""
-
-    def limits_of(scenario: Scenario) -> set[Refusal]:
-        scenario, placement = complete(scenario, written_schedule(scenario.pipeline))
-        if graph and not scenario.pipeline.stages and scenario.pipeline.split in (None, "even"):
-            even_counts(graph, len(placement))  # refuses more stages than blocks
-        changed = replace(job, stated=scenario, interleaves=_interleaves(placement))
-        return set(job.framework.layout_limits(changed, placement, ties, graph))
-
-    try:
-        return limits_of(job.stated.updated(**changes)) <= limits_of(job.stated)
-    except ScenarioError:  # the other keys rule it out
-        return False
 
 
 def _interleaves(placement: Placement) -> bool:

@@ -20,6 +20,8 @@ class Setup:
     layout: Layout
     schedule: Schedule
     program: Program
+    asked: Scenario | None = None
+    """Before its open keys were filled in. A `--set` applies to this one."""
 
     @classmethod
     def of(cls, layout: Layout, schedule: Schedule) -> Self:

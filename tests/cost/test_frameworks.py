@@ -8,8 +8,7 @@ from pytest import approx
 from scenario_kit import with_keys
 
 import pipesim
-from pipesim.report.bottleneck import bottleneck
-from pipesim.report.spans import Spans
+from pipesim.report import summary
 
 GIB = 2**30
 HIDDEN, SEQ, VOCAB = 4096, 4096, 128256
@@ -186,7 +185,7 @@ def test_advice_names_no_schedule_with_more_stages_than_blocks():
     found = llama(
         "pytorch", model__transformer__layers=4, model__transformer__vocab=512, parallel__pipeline=4
     )
-    advice = bottleneck(Spans.of(found))
+    advice = " ".join(fact.text for fact in summary.advice(found))
     assert "zb-h1" in advice and "interleaved" not in advice and "zb-v" not in advice
 
 

@@ -4,8 +4,7 @@ import pytest
 from scenario_kit import tiny_lm, with_keys
 
 import pipesim
-from pipesim.report.bottleneck import bottleneck
-from pipesim.report.spans import Spans
+from pipesim.report import summary
 
 SIZES = {"family": "llama", "layers": 32, "hidden": 4096, "heads": 32}
 BASE = {
@@ -17,7 +16,8 @@ BASE = {
 
 
 def advice(scenario, framework):
-    return bottleneck(Spans.of(pipesim.estimate(with_keys(scenario, runtime__framework=framework))))
+    estimate = pipesim.estimate(with_keys(scenario, runtime__framework=framework))
+    return " ".join(fact.text for fact in summary.advice(estimate))
 
 
 @pytest.mark.parametrize(("framework", "layers"), [("megatron", 56), ("deepspeed", 72)])
@@ -38,9 +38,10 @@ def test_every_remedy_for_an_overflow_exports(framework, layers):
 
 def test_a_bubble_gets_only_the_frameworks_own_schedules():
     scenario = with_keys(BASE, parallel__pipeline=8)
-    assert "zb-h1" in advice(scenario, "generic")
-    assert "zb-h1" in advice(scenario, "pytorch")
-    assert advice(scenario, "megatron").endswith("Try more micro-batches than 8.")
+    assert "zb" in advice(scenario, "generic")
+    assert "zb" in advice(scenario, "pytorch")
+    assert "zb" not in advice(scenario, "megatron")
+    assert "pipeline.schedule=interleaved-1f1b" in advice(scenario, "megatron")
 
 
 def test_overlap_is_advised_only_where_it_can_be_had():
@@ -54,7 +55,7 @@ def test_overlap_is_advised_only_where_it_can_be_had():
 def test_zero_is_not_advised_for_an_optimizer_that_cannot_be_sharded():
     scenario = with_keys(BASE, parallel={"data": 2}, batch={"batches_per_step": 1, "seq": 8})
     scenario = with_keys(scenario, hardware__link="100000 GB/s", model__transformer__layers=8)
-    assert "parallel.zero: 1" in advice(scenario, "megatron")
+    assert "parallel.zero=1" in advice(scenario, "megatron")
     with_sgd = advice(with_keys(scenario, training__optimizer="sgd"), "megatron")
     assert with_sgd.startswith("The optimizer")
     assert "parallel.zero" not in with_sgd

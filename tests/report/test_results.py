@@ -169,7 +169,7 @@ def test_every_bundled_scenario_can_be_shown(tmp_path, name):
     options = ["--report", str(tmp_path / "r.html"), "--trace", str(tmp_path / "t.json")]
     result = CliRunner().invoke(main, ["run", name, *options], catch_exceptions=False)
     if not pipesim.load(name).expect.deadlock:
-        assert result.stdout.startswith("Verdict")
+        assert result.stdout.startswith("Parity")
         assert name in Page((tmp_path / "r.html").read_text(encoding="utf-8")).texts
 
 

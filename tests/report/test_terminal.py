@@ -29,18 +29,6 @@ def shown(*arguments):
     return CliRunner().invoke(main, arguments, env={"COLUMNS": "80"}, catch_exceptions=False)
 
 
-def test_the_verdict_comes_first_and_all_fits_in_80_plain_columns(as_file):
-    result = shown("run", as_file(tiny_lm(runtime__tie_gradient="none")))
-    lines = result.stdout.splitlines()
-    assert result.exit_code == 1
-    assert lines[0].startswith("Verdict     FAILED")
-    labels = ("Parity", "Diverges", "Step time", "Memory", "Throughput", "device", "Bottleneck")
-    places = [result.stdout.index(f"\n{label}") for label in labels]
-    assert places == sorted(places)
-    assert max(map(len, lines)) <= 80
-    assert "\x1b" not in result.stdout
-
-
 def test_the_strip_draws_the_schedule():
     spans = Spans.of(pipesim.estimate(unit_costs(2, 3)))
     _, first, second, legend, _ = (line.plain for line in strip(spans, 13 + 24))
@@ -50,7 +38,9 @@ def test_the_strip_draws_the_schedule():
 
 
 def test_64_devices_get_a_row_each(as_file):
-    lines = shown("estimate", as_file(unit_costs(64, 128, "zb-h1"))).stdout.splitlines()
+    lines = shown(
+        "estimate", as_file(unit_costs(64, 128, "zb-h1")), "--verbose"
+    ).stdout.splitlines()
     rows = [line for line in lines if re.fullmatch(r" +\d+ \S+ +\d+%", line)]
     assert [int(row.split()[0]) for row in rows] == list(range(64))
     assert max(map(len, lines)) <= 80
@@ -65,11 +55,12 @@ def test_an_overflow_is_explained(as_file):
     small = tiny_lm(hardware__device={"preset": "h100-sxm", "memory": "1 KiB"})
     output = " ".join(shown("estimate", as_file(small)).stdout.split())
     assert "DOES NOT FIT" in output
-    assert pipesim.estimate(small).overflow.message in output
+    assert "Devices 0 and 1 overflow." in output
+    assert pipesim.estimate(small).overflow.finding in output
 
 
 def test_names_stay_text_on_an_ascii_terminal(as_file, hostile_scenario):
-    result = CliRunner(charset="ascii").invoke(main, ["run", as_file(hostile_scenario)])
+    result = CliRunner(charset="ascii").invoke(main, ["run", "-v", as_file(hostile_scenario)])
     assert result.exit_code == 0
     assert "\x1b" not in result.stdout
     assert r"[bold]$x^$\x1b[2J" in result.stdout
@@ -127,7 +118,7 @@ LM = tiny_lm(
 )
 def test_the_bottleneck_is_named_and_its_remedy_helps(scenario, words, remedy):
     before = pipesim.estimate(scenario)
-    assert words in bottleneck(Spans.of(before))
+    assert words in bottleneck(Spans.of(before)).finding
     assert pipesim.estimate(with_keys(scenario, **remedy)).samples_per_s > before.samples_per_s
 
 

@@ -1,6 +1,7 @@
 """PyTorch's schedule files: their times, their faults and their deadlocks."""
 
 import csv
+import re
 from pathlib import Path
 
 import pytest
@@ -116,8 +117,10 @@ def test_a_wait_across_rows_is_reported_as_its_cycle():
     with pytest.raises(pipesim.DeadlockError) as caught:
         pipesim.estimate(from_rows("0F0 0B0 0F1 0B1", "1F0 1F1 1B0 1B1", micro_batches=2))
     assert caught.value.cycle == [
-        "device 0 waits at 0B0 for device 1 to run 1B0",
-        "device 1 waits at 1F1 for device 0 to run 0F1",
+        "device 0 waits at 0B0 (stage 0's backward pass for micro-batch 0) for device 1 to run "
+        "1B0 (stage 1's backward pass for micro-batch 0)",
+        "device 1 waits at 1F1 (stage 1's forward pass for micro-batch 1) for device 0 to run "
+        "0F1 (stage 0's forward pass for micro-batch 1)",
     ]
 
 
@@ -129,7 +132,7 @@ def test_two_sends_that_meet_deadlock_only_when_they_block():
     assert pipesim.estimate(from_rows(*rows, micro_batches=2)).step_time_s == 9
     with pytest.raises(pipesim.DeadlockError) as caught:
         pipesim.estimate(from_rows(*rows, micro_batches=2, runtime__sends="blocking"))
-    assert caught.value.cycle == [
+    assert [re.sub(r" \(.*?\)", "", link) for link in caught.value.cycle] == [
         "device 0 waits at 0SEND_F1 for device 1 to run 1RECV_F1",
         "device 1 waits at 1SEND_B0 for device 0 to run 0RECV_B0",
     ]

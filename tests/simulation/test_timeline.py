@@ -101,5 +101,5 @@ def test_collectives_entered_in_different_orders_deadlock():
     setup = pipesim.estimate(unit_costs(2, 1)).setup
     a, b = (Phase("reduce_tie", (0, 1), (name,)) for name in "AB")
     program = lower(setup.schedule, [[a, b], [b, a]], setup.partition, setup.layout.costs)
-    with pytest.raises(pipesim.DeadlockError, match=r"\(A\) waits for device 1 to enter"):
+    with pytest.raises(pipesim.DeadlockError, match="weight A waits for device 1 to enter"):
         program.run()

@@ -102,7 +102,8 @@ def unexercised(setup: Setup, feed: Feed) -> list[str]:
     present = set(_what_it_has(setup, feed))
     if earlier := before_resume(setup):
         present.update(_what_it_has(earlier, feed))
-    return [fault.cause.value for fault in COMMON_FAULTS if fault.needs not in present]
+    possible = (fault for fault in COMMON_FAULTS if _applies(setup.job, fault))
+    return [fault.cause.value for fault in possible if fault.needs not in present]
 
 
 def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:

@@ -2,8 +2,10 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
+from math import ceil
 from textwrap import wrap
 from typing import Any
 
@@ -12,20 +14,24 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pipesim.outcome import Expectation, Run
+from pipesim.outcome import Run
 from pipesim.parity.result import Parity
 from pipesim.report import summary, tables
 from pipesim.report.spans import Spans, served_in
 from pipesim.report.summary import Fact
 from pipesim.report.terminal.strip import strip
-from pipesim.report.text import one_line, printable
+from pipesim.report.text import count, one_line, printable
+from pipesim.results import Result
 from pipesim.simulation.estimate import Estimate
 
 _STYLES = {"plain": "", "good": "bold green", "doubtful": "bold yellow", "bad": "bold red"}
 _WARNING = "warning: "
 _LABEL_WIDTH = 12
 _WIDEST_PROSE = 100
-_MOST_STAGES = 8
+_MOST_LINES = 24
+"""A terminal's usual height. The timeline gives up rows so that a result takes no more."""
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:[mun]?s|[KMGT]iB)\b)")
+_GLUE = "\0"
 
 
 class _Console(Console):
@@ -60,65 +66,140 @@ def laid_out(content: tables.Table) -> Table:
 
 
 def show_facts(console: Console, facts: Iterable[Fact]) -> None:
+    _show(console, _lines_of(console, facts))
+
+
+def _show(console: Console, lines: Iterable[Text]) -> None:
+    for line in lines:
+        console.print(line, soft_wrap=True)
+
+
+def _lines_of(console: Console, facts: Iterable[Fact]) -> list[Text]:
     """Each beside its label, wrapped under itself."""
-    facts = list(facts)
+    facts, lines = list(facts), list[Text]()
     indent = max([_LABEL_WIDTH, *(len(fact.label) + 1 for fact in facts)])
     for fact in facts:
-        text = Text(fact.label.ljust(indent) + _hanging(console, fact.text, indent))
+        text = Text(fact.label.ljust(indent) + _hanging(console, fact.text, indent, fact.paste))
         text.stylize("bold", 0, len(fact.label))
         text.stylize(_STYLES[fact.tone], indent, indent + len(fact.value))
-        console.print(text, soft_wrap=True)
+        lines += text.split()
+    return lines
 
 
-def _hanging(console: Console, prose: str, indent: int) -> str:
-    """Names stay whole, so that they can be copied and searched for."""
+def _hanging(console: Console, prose: str, indent: int, paste: str = "") -> str:
+    """Names, quantities and `paste` stay whole, so that they can be copied and searched for."""
     width = max(min(console.width, _WIDEST_PROSE) - indent, 20)
-    lines = wrap(printable(prose), width, break_on_hyphens=False, break_long_words=False)
-    return ("\n" + " " * indent).join(lines)
+    glued = _BEFORE_A_UNIT.sub(_GLUE, printable(prose.removesuffix(paste)))
+    glued += paste.replace(" ", _GLUE)
+    lines = wrap(glued, width, break_on_hyphens=False, break_long_words=False)
+    return ("\n" + " " * indent).join(lines).replace(_GLUE, " ")
 
 
-def show_run(console: Console, run: Run) -> None:
-    verdict = summary.outcome(run)
-    show_facts(console, [verdict._replace(value=f"{verdict.value} for {one_line(run.name)}")])
-    if (parity := run.parity) is not None:
-        show_facts(console, [summary.parity_verdict(parity), *summary.diagnosis(parity)])
-    show_estimate(console, run.estimate)
-    if parity is not None:
-        show_facts(console, [*summary.notes(parity), *summary.unexercised(parity)])
+def _warning_lines(console: Console, warnings: Iterable[str]) -> list[Text]:
+    texts = (_WARNING + _hanging(console, warning, len(_WARNING)) for warning in warnings)
+    return [line for text in texts for line in Text(text, style="yellow").split()]
 
 
-def show_parity(console: Console, parity: Parity) -> None:
-    show_facts(console, [summary.parity_verdict(parity), *summary.diagnosis(parity)])
-    show_facts(
-        console, [*summary.losses(parity), *summary.notes(parity), *summary.unexercised(parity)]
-    )
-    if parity.checks:
-        console.print("", laid_out(tables.checks(parity)))
+def show_warnings(console: Console, warnings: Iterable[str]) -> None:
+    _show(console, _warning_lines(console, warnings))
 
 
-def show_estimate(console: Console, estimate: Estimate) -> None:
-    if served := served_in(estimate):
-        from pipesim.report.terminal.serving import show_served
+def show_title(console: Console, name: str, is_first: bool) -> None:
+    """Above each of several results."""
+    console.print("\n" * (not is_first) + f"== {one_line(name)}", style="bold", soft_wrap=True)
 
-        show_served(console, served)
+
+def show_run(console: Console, run: Run, verbose: bool = False) -> None:
+    _show_job(console, run, run.estimate, run.parity, verbose)
+
+
+def show_estimate(console: Console, estimate: Estimate, verbose: bool = False) -> None:
+    _show_job(console, estimate, estimate, None, verbose)
+
+
+def _show_job(
+    console: Console, result: Result, estimate: Estimate, parity: Parity | None, verbose: bool
+) -> None:
+    """The answers, and then what matters most: why it is wrong, or else where its time goes."""
+    head = _lines_of(console, [*summary.answers(result), *summary.expect_line(result)])
+    head.append(Text())
+    is_wrong = parity is not None and not parity
+    if parity is not None and is_wrong:
+        head += [
+            *_lines_of(console, [*summary.diagnosis(parity), *summary.mending(parity)]),
+            Text(),
+        ]
+    head += _lines_of(console, [Fact("Layout", summary.layout(estimate)), *summary.rates(estimate)])
+    has_advice = verbose or not is_wrong or estimate.overflow
+    tail = _lines_of(console, summary.advice(estimate) if has_advice else ())
+    warnings = _warning_lines(console, result.warnings)
+    strip_lines = _timeline(console, estimate) if verbose or not is_wrong else []
+    if verbose:
+        _show(console, [*head, *strip_lines, *tail])
+        _show_the_rest(console, estimate, parity)
+        _show(console, warnings)
         return
-    show_facts(console, summary.headline(estimate))
-    console.print()
-    for line in strip(Spans.of(estimate), console.width):
-        console.print(line)
-    console.print()
-    show_facts(console, [*summary.advice(estimate), *summary.particulars(estimate)])
-    if estimate.setup.graph and len(estimate.stages) <= _MOST_STAGES:
+    room = _MOST_LINES - 1 - sum(_height(console, line) for line in head + tail + warnings)
+    kept, closing = _thinned(strip_lines, estimate, room), "--verbose shows the rest."
+    if kept and (hidden := len(strip_lines) - len(kept)):
+        closing = f"--verbose shows the rest, with {count(hidden, 'more device')} in the timeline."
+    _show(console, [*head, *kept, *tail, *warnings, Text(closing, style="dim")])
+
+
+def _height(console: Console, line: Text) -> int:
+    return max(1, ceil(line.cell_len / console.width))
+
+
+def _timeline(console: Console, estimate: Estimate) -> list[Text]:
+    """A blank line, a ruler, a row for each device, a legend and a blank line."""
+    if served := served_in(estimate):
+        from pipesim.report.terminal.serving import served_strip
+
+        lines = list(served_strip(served, console.width))
+    else:
+        lines = list(strip(Spans.of(estimate), console.width))
+    return [Text(), *lines, Text()] if lines else []
+
+
+def _thinned(timeline: list[Text], estimate: Estimate, most_lines: int) -> list[Text]:
+    """Without room for every device: the fullest, the busiest, and others at even distances."""
+    devices = estimate.devices
+    if len(timeline) <= most_lines:
+        return timeline
+    if (rows := most_lines - len(timeline) + len(devices)) < 2:
+        return []
+    busiest = max(devices, key=lambda each: each.busy_s)
+    spaced = (round(index * (len(devices) - 1) / (rows - 1)) for index in range(rows))
+    wanted = [summary.fullest_device(estimate).rank, busiest.rank, len(devices) - 1, *spaced]
+    ranks = sorted(list(dict.fromkeys(wanted))[:rows])
+    return [*timeline[:2], *(timeline[2 + rank] for rank in ranks), *timeline[2 + len(devices) :]]
+
+
+def _show_the_rest(console: Console, estimate: Estimate, parity: Parity | None) -> None:
+    show_facts(console, [*summary.rival_schedules(estimate), *summary.details(estimate)])
+    if served := served_in(estimate):
+        from pipesim.report import serving
+
+        console.print("", laid_out(serving.stages(served)), "")
+    elif estimate.setup.graph:
         console.print("", laid_out(tables.stages(estimate)), "")
     show_facts(console, summary.notes(estimate))
+    if parity is not None:
+        _show_grounds(console, parity, verbose=True)
 
 
-def show_remarks(
-    console: Console, warnings: Iterable[str], expectations: Iterable[Expectation] = ()
-) -> None:
-    for warning in warnings:
-        text = _WARNING + _hanging(console, warning, len(_WARNING))
-        console.print(text, style="yellow", soft_wrap=True)
-    for each in expectations:
-        if not each.holds:
-            console.print(summary.unmet(each), style="red")
+def show_parity(console: Console, parity: Parity, verbose: bool = False) -> None:
+    show_facts(console, [*summary.answers(parity), *summary.expect_line(parity)])
+    if not parity or parity.basis == "tensors":
+        show_facts(console, [*summary.diagnosis(parity), *summary.mending(parity)])
+    _show_grounds(console, parity, verbose)
+    show_warnings(console, parity.warnings)
+
+
+def _show_grounds(console: Console, parity: Parity, verbose: bool) -> None:
+    """What the verdict rests on, and what it leaves open."""
+    show_facts(console, [*summary.notes(parity), *summary.unexercised(parity)])
+    if verbose:
+        show_facts(console, summary.losses(parity))
+    if verbose and parity.checks:
+        console.print("", laid_out(tables.checks(parity)))

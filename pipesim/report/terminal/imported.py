@@ -19,7 +19,7 @@ def show_imported(console: Console, imported: ImportedJob) -> None:
         assert estimated.setup.graph
         model = Fact("Model", f"{estimated.setup.graph.parameters:,} parameters")
         layout = Fact("Layout", summary.layout(estimated))
-        show_facts(console, [model, layout, *summary.headline(estimated)])
+        show_facts(console, [*summary.headline(estimated), model, layout])
     left_out = [Fact("Left out", f"{flag}: {why}") for flag, why in imported.left_out.items()]
     show_facts(console, [*left_out, *summary.notes(imported)])
 
@@ -35,6 +35,7 @@ def _show_traced(
     ]
     step = Fact("Step time", f"measured {format_seconds(measured_s)}", ", ".join(others))
     show_facts(console, [step, Fact("Layout", summary.layout(replayed)), *summary.advice(replayed)])
+    show_facts(console, summary.rival_schedules(replayed))
     headings = ["Stage", "Rank", "Forward", "Backward"]
     if imported.predicted_step_time_s is not None:
         headings += ["Predicted forward", "Predicted backward"]

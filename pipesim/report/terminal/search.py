@@ -11,7 +11,7 @@ from rich.table import Table
 
 from pipesim.report import summary, tables
 from pipesim.report.summary import Fact
-from pipesim.report.terminal import laid_out, show_facts, show_remarks, table
+from pipesim.report.terminal import laid_out, show_facts, show_warnings, table
 from pipesim.report.text import count, heading, value_of
 from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.search.results import SERVING_FIGURES, Plan, Plans, Row, Sweep
@@ -53,18 +53,20 @@ _PLAN_ROWS: dict[str, Callable[[Plan], object]] = {
 }
 
 
-def show_plans(console: Console, result: Plans) -> None:
+def show_plans(console: Console, result: Plans, verbose: bool = False) -> None:
+    show_facts(console, [*summary.answers(result), *summary.expect_line(result)])
     columns = {f"plan {number}": plan for number, plan in enumerate(result.plans, 1)}
     if result.baseline:
         columns[result.baseline_name] = result.baseline
     if result.shortfall:
         columns["leanest"] = result.shortfall.closest
-    console.print(_plans_table(columns), "")
+    console.print("", _plans_table(columns), "")
     for name, plan in columns.items():
         if plan is not result.baseline or result.improves:
             show_facts(console, _plan_facts(_LABELS.get(name, name.capitalize()), plan))
     console.print()
-    show_facts(console, _search_facts(result))
+    show_facts(console, _search_facts(result, verbose))
+    show_warnings(console, result.warnings)
 
 
 def _plans_table(columns: dict[str, Plan]) -> Table:
@@ -101,15 +103,12 @@ def _plan_facts(name: str, plan: Plan) -> Iterator[Fact]:
         yield Fact("", requirement, tone="doubtful")
 
 
-def _search_facts(result: Plans) -> Iterator[Fact]:
-    if result.shortfall:
-        yield summary.shortfall(result.shortfall)
-    if result.parity is not None:
-        yield summary.parity_verdict(result.parity)
-    if result.parity is not None and result.parity.verdict != "pass":
+def _search_facts(result: Plans, verbose: bool) -> Iterator[Fact]:
+    if result.parity is not None and not result.parity:
         yield from summary.diagnosis(result.parity)
-    yield summary.search_effort(result)
-    if result.memory_margin:
+    if verbose:
+        yield summary.search_effort(result)
+    if verbose and result.memory_margin:
         yield Fact("Margin", f"{result.memory_margin:.0%}", "more memory than estimated would fit")
     yield from summary.notes(result)
 
@@ -136,7 +135,7 @@ def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> No
     counts = [f"{len(sweep.rows):,} points", f"{sweep.failed:,} failed"]
     counts += [f"{sweep.resumed:,} resumed"] if sweep.resumed else []
     console.print(", ".join(counts) + (f". Every row is in {output}." if output else "."))
-    show_remarks(console, sweep.warnings[:_MOST_WARNINGS])
+    show_warnings(console, sweep.warnings[:_MOST_WARNINGS])
     if (more := len(sweep.warnings) - _MOST_WARNINGS) > 0:
         console.print(f"--json lists {more:,} more warnings.")
 
