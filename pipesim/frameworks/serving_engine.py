@@ -31,15 +31,26 @@ class Rules(NamedTuple):
     """Whether the batches in flight share `max_batch_requests` freely, have equal parts of it, or
     may each have that many."""
     victim: Literal["last admitted", "least output"] = "last admitted"
-    """Who is preempted when a request gets no block."""
+    """Who is preempted when a request gets no block: the first of all that run, the second of
+    that request's batch."""
+
+
+class HostLoop(NamedTuple):
+    """Where an engine schedules a batch, builds its inputs and takes in its tokens."""
+
+    on_every_stage: bool
+    """Whether each stage's process does all that again. Otherwise it counts on the last stage."""
+    overlap: Literal["never", "single stage", "last stage"]
+    """Where the host prepares a batch while the one before it runs."""
+    scans_all_requests: bool = False
+    """Whether each turn also walks over the requests of the other batches in flight."""
 
 
 class ServingEngine(Framework):
     rules: ClassVar[Rules]
+    host_loop: ClassVar[HostLoop]
     graph_tokens: ClassVar[int] = 0
     """The largest batch with prompts that has a CUDA graph. Those of decodes alone all have one."""
-    hides_host_work: ClassVar[bool] = True
-    """Whether, on a single stage, the host prepares a batch while the one before it runs."""
     deals_stages_in_order = True
 
     @property

@@ -1,21 +1,22 @@
-"""SGLang's server."""
+"""SGLang 1.0's server."""
 
 from bisect import bisect
 from typing import Any, ClassVar
 
-from pipesim.frameworks.serving_engine import GIB, Rules, ServingEngine, with_extra_blocks
+from pipesim.frameworks.serving_engine import GIB, HostLoop, Rules, ServingEngine, with_extra_blocks
 from pipesim.hardware.device import Device
 from pipesim.job import Job
 
 _MIB = 2**20
-_MEMORY_CLASSES_GIB = (20, 35, 60, 160)
-_CHUNK_TOKENS = (2048, 2048, 4096, 8192, 16384)
-_GRAPH_REQUESTS = ((8, 8), (24, 80), (32, 160), (256, 512), (512, 512))
+_MEMORY_CLASSES_GIB = (20, 60, 160)
+_CHUNK_TOKENS = (2048, 4096, 8192, 16384)
+_GRAPH_REQUESTS = ((8, 8), (128, 160), (256, 512), (512, 512))
 """The largest batch with a CUDA graph in each class: under four tensor ranks, and from four on."""
 
 
 class Sglang(ServingEngine):
     title = "SGLang"
+    host_loop = HostLoop(on_every_stage=True, overlap="single stage")
     fixes: ClassVar = {
         "tie-init-differs": "In `load_weights`, on `pp_group.is_last_rank`, load "
         "`model.embed_tokens.weight` into `lm_head.weight` before skipping other ranks' layers.",

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from pipesim import limits
-from pipesim.frameworks.serving_engine import Rules, ServingEngine
+from pipesim.frameworks.serving_engine import HostLoop, Rules, ServingEngine
 from pipesim.hardware.device import Device
 from pipesim.job import Job
 
@@ -11,6 +11,8 @@ from pipesim.job import Job
 class TensorRtLlm(ServingEngine):
     title = "TensorRT-LLM"
     switches: ClassVar = {"overlap": False}  # a stage sends on the stream that it computes on
+    # In `_executor_loop_pp`, every stage but the last waits for its GPU before it goes on.
+    host_loop = HostLoop(on_every_stage=True, overlap="last stage", scans_all_requests=True)
     rules = Rules(
         block_tokens=32,
         reserved_output=limits.DIMENSION,  # GUARANTEED_NO_EVICT

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pipesim.frameworks.serving_engine import GIB, Rules, ServingEngine, with_extra_blocks
+from pipesim.frameworks.serving_engine import GIB, HostLoop, Rules, ServingEngine, with_extra_blocks
 from pipesim.hardware.device import Device
 from pipesim.job import Job
 
@@ -10,7 +10,8 @@ from pipesim.job import Job
 class Vllm(ServingEngine):
     title = "vLLM"
     graph_tokens = 512
-    hides_host_work = False  # as in 0.10 and 0.12, the releases that its times are fitted to
+    # No asynchronous scheduling, as in 0.10 and 0.12, the releases that its times are fitted to.
+    host_loop = HostLoop(on_every_stage=False, overlap="never")
     fixes: ClassVar = {
         "tie-init-differs": "Build and load `embed_tokens` on the last rank too, where "
         "`config.tie_word_embeddings and get_pp_group().is_last_rank`, and tie `lm_head` to it.",

@@ -53,4 +53,4 @@ def _rows(deployment: Deployment, requests: int, keys: int, local_keys: int) -> 
                     seen * one.moved_bytes,
                 )
                 yield "block.attention.cache", "attention", (count, *figures)
-    yield "host", "host", (1, times.host_s(requests), 0, 0)
+    yield "host", "host", (1, times.host.trip_s(requests), 0, 0)

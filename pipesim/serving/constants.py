@@ -30,7 +30,10 @@ class ServingConstants(NamedTuple):
     request_s: float = 15e-6
     """The host's time for a batch, and for each request in it."""
     exposed_share: float = 0.3
-    """How much of that a single stage waits for, if its engine hides it."""
+    """How much of that a stage waits for, where its engine overlaps the two."""
+    scan_share: float = 0.3
+    """The part of `request_s` that an engine which scans all requests spends on those of other
+    batches too. The default is from counting the calls in TensorRT-LLM's loop."""
     launch_s: float = 30e-6
     """The host's time for each kernel of a batch that has no CUDA graph."""
     frontend_s: float = 0.02

@@ -9,7 +9,10 @@ from itertools import cycle
 from math import inf, sqrt
 
 Leg = tuple[int, float, float, float]
-"""A stage; a batch's time there; what each further decode step adds; and the way to the next."""
+"""A stage; a batch's time there; what each further decode step adds; and the way to the next.
+
+The way is negative where the next stage is taken up before this one is done, as by a transfer.
+"""
 
 _LONG_RUN = 24
 """The rounds from which a leap is quicker than taking each."""

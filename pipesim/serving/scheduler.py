@@ -8,6 +8,7 @@ A slot keeps sums over its requests, so a decode step costs the same however man
 """
 
 from collections import deque
+from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
@@ -19,8 +20,6 @@ class Request:
         *("admission", "cached", "final", "first_token_s", "growth", "index", "is_widening"),
         *("joined", "known", "last_token_s", "local_keys", "prompt", "reserved", "sent_s"),
     )
-    admission: int
-    """Its place in the order of admission."""
     reserved: int
     """The tokens that it got blocks for at admission."""
     joined: int
@@ -36,6 +35,9 @@ class Request:
         self.cached = 0
         """Tokens in the cache. While it decodes, as of when it joined its slot."""
         self.final = prompt + output - 1
+        """Tokens in the cache when it ends."""
+        self.admission = 0
+        """Its place in the order of admission, from 1."""
         self.first_token_s = self.last_token_s = 0.0
 
 
@@ -84,6 +86,8 @@ class BatchSlot:
         """A heap of all its requests, by the step at which each ends or changes its growth."""
         self.unfinished: Request | None = None
         """A prompt that was cut, where only this slot may go on with it."""
+        self.evicted: list[Request] = []
+        """Those that were preempted while a token of theirs is on its way in this slot."""
         self.chunks: list[Chunk] = []
         self.decodes = self.tokens = self.samples = 0
         """These four describe the batch in flight."""
@@ -151,9 +155,11 @@ class Scheduler:
             self._go_on(slot, request, now_s)
         for request, start, count in slot.chunks:
             if start + count == request.known:
-                if request.known == request.prompt:
-                    request.first_token_s = now_s
+                request.first_token_s = request.first_token_s or now_s
                 self._go_on(slot, request, now_s)
+        while slot.evicted:
+            request, self._refusals = slot.evicted.pop(), 0
+            request.first_token_s = request.first_token_s or now_s
         return running - self.running
 
     def safe_steps(self) -> int:
@@ -206,6 +212,8 @@ class Scheduler:
             return None
         if request.known > room and not (is_first or self.rules.cuts_to_fit):
             return None
+        if request.admission and any(request in each.evicted for each in self.slots):
+            return None
         self.free_blocks -= blocks
         self.running += 1
         self.admissions += 1
@@ -213,18 +221,42 @@ class Scheduler:
         return self.waiting.popleft()
 
     def _preempt(self, slot: BatchSlot) -> None:
-        """One of the slot's requests loses its blocks, and will recompute all that it had."""
+        """For the slot's sake a request loses its blocks, and will recompute all that it had."""
         if self.rules.victim == "least output":
-            entry = min(slot.due, key=lambda e: (slot.cached(e[2]) - e[2].prompt, -e[2].prompt))
+            own = (request for *_, request in slot.due)
+            home, request = slot, min(own, key=lambda r: (slot.cached(r) - r.prompt, -r.prompt))
         else:
-            entry = max(slot.due, key=lambda each: each[2].admission)
-        slot.due.remove(entry)
-        heapify(slot.due)
-        self._leave(slot, request := entry[2])
+            home, request = max(self._holders(slot), key=lambda each: each[1].admission)
+        if request is self.unfinished:
+            self.unfinished = None
+        else:
+            self._withdraw(home, request)
+            request.known = request.cached + 1
+            if home is not slot:
+                home.evicted.append(request)
         self._release(request)
-        request.known, request.cached = request.cached + 1, 0
+        request.cached = 0
         self.waiting.appendleft(request)
         self.preempted.append(request.index)
+
+    def _holders(self, filling: BatchSlot) -> Iterator[tuple[BatchSlot, Request]]:
+        """All running requests with their slots, but those whose last token is on its way."""
+        if self.unfinished:
+            yield filling, self.unfinished
+        for slot in self.slots:
+            yield from ((slot, each) for *_, each in slot.due if slot.cached(each) < each.final)
+            for request, start, count in slot.chunks:
+                if start + count == request.known < request.final:
+                    yield slot, request
+
+    def _withdraw(self, slot: BatchSlot, request: Request) -> None:
+        """From the slot in which it decodes, or which carries the end of its prompt."""
+        others = [each for each in slot.due if each[2] is not request]
+        if len(others) < len(slot.due):
+            heapify(others)
+            slot.due = others
+            self._leave(slot, request)
+        slot.chunks = [each for each in slot.chunks if each[0] is not request]
 
     def _release(self, request: Request) -> None:
         self.free_blocks += self.pool.blocks_for(max(request.cached, request.reserved))

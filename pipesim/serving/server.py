@@ -79,8 +79,11 @@ class Server:
 
     def _launch(self, turn: int) -> None:
         scheduler = self.scheduler
-        slot = scheduler.slots[turn]
+        slot, preemptions = scheduler.slots[turn], len(scheduler.preempted)
         scheduler.fill(slot)
+        if len(scheduler.preempted) > preemptions:  # the victim may be in any batch
+            for each in filter(None, self._flights):
+                each.last_step = each.step
         if not slot.tokens:
             return
         legs, repeats = self.times.legs(slot)

@@ -10,6 +10,7 @@ from functools import cache, partial
 
 from pipesim.cost.layers import LayerCosts
 from pipesim.formats import QUANTIZED_BYTES
+from pipesim.frameworks.serving_engine import HostLoop
 from pipesim.hardware.device import Device
 from pipesim.hardware.kernels import TENSOR_KINDS, kernel_s, throttled
 from pipesim.ops.base import Kernel
@@ -127,8 +128,38 @@ class StageParts:
         return total_s
 
 
+class HostTimes:
+    """What the engine's own loop adds to each stage."""
+
+    def __init__(self, loop: HostLoop, constants: ServingConstants, stages: int):
+        is_hidden = loop.overlap == "last stage" or (loop.overlap != "never" and stages == 1)
+        self.shares = [float(loop.on_every_stage)] * (stages - 1)
+        """By stage, how much of a turn its device waits for."""
+        self.shares.append(constants.exposed_share if is_hidden else 1.0)
+        # A stage with its own loop makes ready while the batch is still on the stage before.
+        self._early_shares = [each * loop.on_every_stage for each in self.shares[1:]] + [0.0]
+        # During one trip of a request, the loop takes a turn for each stage, and scans it in all.
+        scans = loop.scans_all_requests * (stages - 1)
+        self._step_s = constants.step_s
+        self._request_s = constants.request_s * (1 + scans * constants.scan_share)
+
+    def turn_s(self, requests: int) -> float:
+        return self._step_s + requests * self._request_s
+
+    def trip_s(self, requests: int) -> float:
+        """What it adds to the trip of a batch that finds every stage free."""
+        return self.turn_s(requests) * (sum(self.shares) - sum(self._early_shares))
+
+    def added_to(self, legs: list[Leg], requests: int) -> list[Leg]:
+        turn_s, shares, early = self.turn_s(requests), self.shares, self._early_shares
+        return [
+            (stage, own_s + turn_s * shares[stage], slope_s, hop_s - turn_s * early[stage])
+            for stage, own_s, slope_s, hop_s in legs
+        ]
+
+
 class BatchTimes:
-    """The last stage has the head, the sampling and the host's work, so it often sets the pace."""
+    """All the stages together, with the head, the sampling, the transfers and the host's work."""
 
     def __init__(
         self,
@@ -144,10 +175,9 @@ class BatchTimes:
             if costs.ranks[rank] not in timers:
                 timers[costs.ranks[rank]] = KernelTimer(costs, rank, constants[rank])
             self.stages.append(StageParts(own, timers[costs.ranks[rank]]))
-        self._costs, (self.head, self.heads), host = costs, head, constants[-1]
-        self.frontend_s = host.frontend_s
-        exposed = host.exposed_share if job.engine.hides_host_work and not self.stages[1:] else 1.0
-        self._step_s, self._request_s = exposed * host.step_s, exposed * host.request_s
+        self.head, self.heads = head
+        self.host = HostTimes(job.engine.host_loop, constants[-1], len(self.stages))
+        self.frontend_s = constants[-1].frontend_s
         self._has_graphs = job.runtime.cuda_graphs or not job.runtime.states("cuda_graphs")
         self._graph_tokens = job.engine.graph_tokens * self._has_graphs
         self._overlaps = job.runtime.overlaps("pipeline")
@@ -165,10 +195,7 @@ class BatchTimes:
     def lone_trip_s(self) -> float:
         """Of one token with an empty cache."""
         stages_s = sum(own_s + hop_s for _, own_s, _, _, hop_s in self._by_tokens(1))
-        return stages_s + self.head_s(1) + self.host_s(1)
-
-    def host_s(self, requests: float, steps: float = 1) -> float:
-        return steps * self._step_s + requests * self._request_s
+        return stages_s + self.head_s(1) + self.host.trip_s(1)
 
     def legs(self, slot: BatchSlot) -> tuple[list[Leg], int]:
         """Of the slot's batch, and for how many further steps they hold."""
@@ -188,9 +215,8 @@ class BatchTimes:
         if slot.chunks or not self._has_graphs:
             repeats = self._launch_by_hand(legs, slot)
         stage, own_s, slope_s, hop_s = legs[-1]
-        own_s += self._step_s + self._request_s * (decodes + len(slot.chunks))
         legs[-1] = stage, own_s + (slot.samples and self.head_s(slot.samples)), slope_s, hop_s
-        return legs, repeats
+        return self.host.added_to(legs, decodes + len(slot.chunks)), repeats
 
     def _launch_by_hand(self, legs: list[Leg], slot: BatchSlot) -> int:
         """Add the prompts. Without a CUDA graph, a stage is no faster than its host's launches."""
@@ -222,11 +248,14 @@ class BatchTimes:
         return size_bytes / ring.members / channel.bandwidth, delay_s
 
     def _for_tokens(self, tokens: int) -> list[tuple[int, float, float, float, float]]:
-        rows = []
+        """Legs with no cache, head or host, and with the time for each key in place of a slope."""
+        rows, receive_s = [], 0.0
         for index, stage in enumerate(self.stages):
             compute_s, (wire_s, delay_s) = stage.tokens_s(tokens), self.transfer_s(index, tokens)
-            # A send beside compute holds the stage up only if the link is the slower of the two.
-            hidden_s = min(compute_s, wire_s) if self._overlaps else 0.0
-            own_s = compute_s + wire_s - hidden_s
-            rows.append((index, own_s, stage.key_s, stage.local_key_s, delay_s + hidden_s))
+            if self._overlaps:  # the link holds the stage up only if it is the slower of the two
+                own_s, hop_s = max(compute_s, wire_s), delay_s + min(compute_s, wire_s)
+            else:  # it holds up both ends, at the same time
+                own_s, hop_s = receive_s + compute_s + wire_s, delay_s - wire_s
+            rows.append((index, own_s, stage.key_s, stage.local_key_s, hop_s))
+            receive_s = wire_s
         return rows

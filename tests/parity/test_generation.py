@@ -160,8 +160,18 @@ def test_a_block_that_two_requests_share_shows(monkeypatch):
 
 
 def test_a_window_that_is_one_token_short_shows(monkeypatch):
-    monkeypatch.setattr(attention, "_first_key", lambda op, first: max(0, first - op.window + 2))
+    monkeypatch.setattr(attention, "first_key", lambda op, first: max(0, first - op.window + 2))
     assert pipesim.verify(served("mistral")).verdict == "fail"
+
+
+def test_the_blocks_behind_a_window_are_freed_and_a_read_of_them_shows(monkeypatch):
+    keys = {"serving__requests": 1, "serving__output_tokens": 8, "runtime__framework": "sglang"}
+    scenario = served("mistral", {"sliding_window": 3}, **keys)
+    (last,) = trial.trial_for(prepare(pipesim.load(scenario))).batches[-1].segments
+    assert (np.count_nonzero(last.block_table), np.count_nonzero(last.window_table)) == (16, 3)
+    assert pipesim.verify(scenario).verdict == "pass"
+    monkeypatch.setattr(attention, "first_key", lambda op, first: 0)
+    assert pipesim.verify(scenario).verdict == "fail"
 
 
 def test_a_batch_that_leaves_before_its_token_is_back_shows(monkeypatch):

@@ -8,6 +8,7 @@ from family_kit import DECODERS, tiny_config
 from serving_kit import ENGINES, LLAMA_8B, served_8b
 
 import pipesim
+from pipesim.serving.scheduler import BatchSlot
 
 TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
 
@@ -42,6 +43,52 @@ def test_the_last_stage_limits_and_a_balanced_split_relieves_it():
     assert even.limiting_stage == 3
     assert balanced.output_tokens_per_s > even.output_tokens_per_s
     assert len(balanced.stages[3].layers) < len(even.stages[3].layers)
+
+
+def decode_legs(engine, stages, requests, **keys):
+    scenario = served_8b(runtime__framework=engine, parallel__pipeline=stages, **keys)
+    slot = BatchSlot(1)
+    slot.decodes = slot.tokens = slot.samples = slot.keys = requests
+    return pipesim.estimate(scenario).deployment.times.legs(slot)[0]
+
+
+@pytest.mark.parametrize(("engine", "grows"), [("sglang", False), ("tensorrt-llm", True)])
+def test_every_stage_pays_for_a_host_loop_of_its_own(engine, grows):
+    def host_s(stages):
+        """All else is the same for a middle stage of four blocks."""
+        keys = {"model__transformer__layers": 4 * stages, "hardware__link": "1e6 GB/s"}
+        own, plain = (decode_legs(each, stages, 256, **keys)[1][1] for each in (engine, "vllm"))
+        return own - plain
+
+    assert host_s(4) > 256 * 5e-6
+    assert (host_s(8) > 1.3 * host_s(4)) == grows
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_lone_request_waits_for_the_host_once_however_deep_the_pipeline(engine):
+    two, eight = (
+        serving(runtime__framework=engine, parallel__pipeline=stages, serving__requests=1).tpot_s
+        for stages in (2, 8)
+    )
+    assert 0 < eight - two < 2e-4
+
+
+def test_a_send_without_overlap_holds_both_of_its_ends():
+    quick, slow = (
+        np.array(decode_legs("tensorrt-llm", 4, 256, hardware__link=link))
+        for link in ("1e6 GB/s", "1 GB/s")
+    )
+    _, busy_s, _, hops_s = (slow - quick).T
+    assert busy_s / busy_s[0] == pytest.approx([1, 2, 2, 1])
+    assert busy_s.sum() + hops_s.sum() == pytest.approx(3 * busy_s[0])
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens"), [("v100", 4096), ("rtx-4090", 4096), ("h200", 8192), ("b200", 16384)]
+)
+def test_sglang_sizes_its_chunks_by_the_devices_memory(device, tokens):
+    keys = {"hardware__device": device, "model__dtype": "fp16", "runtime__framework": "sglang"}
+    assert pipesim.estimate(served_8b(**keys)).job.serving.max_batch_tokens == tokens
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,21 @@ def test_the_last_admitted_is_preempted_and_recomputes_its_output():
     assert second == [(0, 3), (3, 1), (0, 5), (5, 1), (6, 1), (7, 1)]
 
 
+def test_the_victim_may_be_in_another_batch():
+    """Each request has a batch to itself, and the first needs a block when there is none."""
+    found = batches(setup_of("vllm", stages=2, tokens=4), at_once((4, 9), (1, 9)), BlockPool(3, 4))
+    assert {request for batch in found for request in batch.preempted} == {1}
+    assert [p.start for batch in found for p in batch.pieces if p.request == 0] == [
+        0,
+        *range(4, 12),
+    ]
+
+
+def test_the_victim_may_be_half_way_through_its_prompt():
+    found = batches(setup_of("vllm", tokens=4), at_once((3, 4), (12, 1)), BlockPool(4, 4))
+    assert [batch.preempted for batch in found if batch.preempted] == [[1]]
+
+
 def test_sglang_retracts_only_outputs_past_what_it_reserves():
     def preemptions(output):
         server = Deployment.of(setup_of("sglang").layout).server(
@@ -92,12 +107,18 @@ def random_case(seed, longest_output):
 @pytest.mark.parametrize("seed", range(60))
 def test_every_token_is_computed_in_order_within_the_limits(seed):
     setup, workload, pool = random_case(seed, 30)
+    admitted = []
     cached, held, sampled_in, generated = {}, {}, {}, [0] * len(workload.prompt_tokens)
     for number, batch in enumerate(batches(setup, workload, pool)):
+        for request in batch.preempted:
+            going_on = [each for each in admitted if generated[each] < workload.output_tokens[each]]
+            assert request == going_on[-1]
+            admitted.remove(request)
         for request in batch.preempted + batch.finished:
             del cached[request], held[request]
         for request, start, tokens, samples, blocks in batch.pieces:
             assert start == cached.get(request, 0)
+            admitted += [request] * (start == 0)
             assert sampled_in.get(request, -1) < batch.returned
             cached[request], held[request] = start + tokens, blocks
             assert samples == (

@@ -42,6 +42,7 @@ _SHARED = {
     "quantized_streaming": Prior(1.0, 0.1, 1.0),
     "reduce_start_share": Prior(_USUAL.reduce_start_share, 0.4),
     "exposed_share": Prior(_USUAL.exposed_share, 0.5, 1.0),
+    "scan_share": Prior(_USUAL.scan_share, 0.3, 1.0),
     **{name: Prior(getattr(_USUAL, name), spread) for name, spread in _HOST.items()},
 }
 _OF_ENGINE = {name: Prior(1.0, 0.3) for name in ("step_s", "request_s", "frontend_s")}

@@ -14,7 +14,7 @@ import numpy as np
 from pipesim.model.attention import LATENTS
 from pipesim.model.graph import Body, Layer, Node, bindings, output_bindings
 from pipesim.numerics.dtensor import Parts
-from pipesim.numerics.generation.paging import PagedBatch, PagedCache
+from pipesim.numerics.generation.paging import PagedBatch, PagedCache, first_key
 from pipesim.numerics.passes import Executor, RankTensors
 from pipesim.ops.attention import Attention
 from pipesim.ops.tensors import Array
@@ -38,13 +38,14 @@ class CachingExecutor(NamedTuple):
         tensors |= {outer: local[name] for name, outer in output_bindings(layer)}
 
     def _attend(self, layer: Layer, node: Node, op: Attention, local: RankTensors) -> Parts:
-        seen = [self.batch.slots(each, _first_key(op, each.start)) for each in self.batch.segments]
-        slots = np.concatenate(seen)
+        batch = self.batch
+        seen = [batch.slots(op, each, first_key(op, each.start)) for each in batch.segments]
+        slots, new_slots = np.concatenate(seen), batch.new_slots(op)
 
         def through_cache(name: str, new: Parts) -> Parts:
             """From the batch's own tokens, all those that its segments see."""
             for cache, own in zip(self.caches, new, strict=True):
-                cache.write((layer.name, name), self.batch.new_slots, own)
+                cache.write((layer.name, name), new_slots, own)
             return [cache.read((layer.name, name), slots) for cache in self.caches]
 
         if expansion := _expansion(layer.body):
@@ -58,7 +59,7 @@ class CachingExecutor(NamedTuple):
             keys, values = through_cache("keys", keys), through_cache("values", values)
 
         sinks = [local[name] for name in node.operands[3:]]
-        own_runs = _runs([each.tokens for each in self.batch.segments])
+        own_runs = _runs([each.tokens for each in batch.segments])
         runs = [*zip(own_runs, _runs([len(each) for each in seen]), strict=True)]
         results = []
         ranks = zip(self.executor.contexts, queries, keys, values, *sinks, strict=True)
@@ -69,13 +70,6 @@ class CachingExecutor(NamedTuple):
             ]
             results.append(np.concatenate(parts, axis=1))
         return results
-
-
-def _first_key(op: Attention, first_query: int) -> int:
-    """No earlier token is read. The operator counts its chunks from the first key it is given."""
-    if op.chunk:
-        return first_query - first_query % op.chunk
-    return max(0, first_query - op.window + 1) if op.window else 0
 
 
 def _runs(lengths: Sequence[int]) -> Iterator[slice]:

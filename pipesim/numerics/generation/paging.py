@@ -1,6 +1,8 @@
 """A device's KV cache, and how a batch finds its tokens in it: through block tables, as in vLLM.
 
 slot = block table[position // block_tokens] * block_tokens + position % block_tokens
+
+Layers that see only a window have tables of their own, from which the blocks behind it are freed.
 """
 
 from collections.abc import Hashable
@@ -10,7 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipesim.ops.attention import Attention
 from pipesim.ops.tensors import Array
+
+NULL_BLOCK = 0
+"""Stands in a table for a block that was freed. Nothing is ever written to it."""
+
+
+def first_key(op: Attention, first_query: int) -> int:
+    """No earlier token is read. The operator counts its chunks from the first key it is given."""
+    if op.chunk:
+        return first_query - first_query % op.chunk
+    return max(0, first_query - op.window + 1) if op.window else 0
 
 
 class Segment(NamedTuple):
@@ -23,6 +36,7 @@ class Segment(NamedTuple):
     samples: bool
     """Whether the last one's logits give the request its next token."""
     block_table: tuple[int, ...]
+    window_table: tuple[int, ...]
 
     @property
     def end(self) -> int:
@@ -36,16 +50,22 @@ class PagedBatch:
     returned: int
     """How many batches had come back from the last stage when this one set out."""
 
-    def slots(self, segment: Segment, first: int) -> Array:
+    def slots(self, op: Attention, segment: Segment, first: int) -> Array:
         """Of the request's tokens from position `first` to the segment's end."""
+        table = segment.window_table if op.window or op.chunk else segment.block_table
         index, offset = np.divmod(np.arange(first, segment.end), self.block_tokens)
-        slots: Array = np.array(segment.block_table)[index] * self.block_tokens + offset
+        slots: Array = np.array(table)[index] * self.block_tokens + offset
         return slots
 
-    @cached_property
-    def new_slots(self) -> Array:
+    def new_slots(self, op: Attention) -> Array:
         """Where each of the batch's tokens is written: vLLM's `slot_mapping`."""
-        return np.concatenate([self.slots(each, each.start) for each in self.segments])
+        return np.concatenate([self.slots(op, each, each.start) for each in self.segments])
+
+    @property
+    def cache_slots(self) -> int:
+        """How many a cache needs for this batch."""
+        highest = max(max(each.block_table + each.window_table) for each in self.segments)
+        return (highest + 1) * self.block_tokens
 
     @cached_property
     def positions(self) -> Array:

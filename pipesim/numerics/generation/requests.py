@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import count
 
 import numpy as np
 
 from pipesim.errors import ScenarioError
 from pipesim.model.transformer import TOKENS
 from pipesim.numerics.data import stream
-from pipesim.numerics.generation.paging import PagedBatch, Segment
+from pipesim.numerics.generation.paging import NULL_BLOCK, PagedBatch, Segment, first_key
+from pipesim.ops.attention import Attention
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array
 from pipesim.serving.replay import ScheduledBatch
-from pipesim.serving.scheduler import BlockPool
 from pipesim.simulation.setup import Setup
 
 _KEY = "batch.data"
@@ -34,25 +35,50 @@ def prompts_for(setup: Setup, lengths: Sequence[int]) -> list[Array]:
     return prompts
 
 
-def paged(batches: Sequence[ScheduledBatch], pool: BlockPool) -> Iterator[PagedBatch]:
-    """The scheduler only counts blocks, and this says which they are.
+def windowed_attentions(setup: Setup) -> set[Attention]:
+    assert setup.graph
+    ops = (node.op for body in setup.graph.bodies for node in body.nodes)
+    return {op for op in ops if isinstance(op, Attention) and (op.window or op.chunk)}
 
-    The block that was freed last is used first, so a request that kept using it would show.
-    """
-    tables: defaultdict[int, list[int]] = defaultdict(list)
-    free: list[int] = []
-    used = 0
+
+class _BlockTables:
+    """The block that was freed last is used first, so a request that kept using it would show."""
+
+    def __init__(self, block_tokens: int):
+        self._block_tokens = block_tokens
+        self._tables: defaultdict[int, list[int]] = defaultdict(list)
+        self._free: list[int] = []
+        self._unused = count(NULL_BLOCK + 1)
+
+    def covering(self, request: int, first: int, end: int) -> tuple[int, ...]:
+        """The request's table, with blocks for its tokens from `first` to `end` and no others."""
+        table, behind = self._tables[request], first // self._block_tokens
+        self._give_back(table[:behind])
+        table[:behind] = [NULL_BLOCK] * behind
+        while len(table) * self._block_tokens < end:
+            table.append(self._free.pop() if self._free else next(self._unused))
+        return tuple(table)
+
+    def release(self, request: int) -> None:
+        self._give_back(self._tables.pop(request))
+
+    def _give_back(self, blocks: list[int]) -> None:
+        self._free += [each for each in blocks if each != NULL_BLOCK]
+
+
+def paged(
+    setup: Setup, batches: Sequence[ScheduledBatch], block_tokens: int
+) -> Iterator[PagedBatch]:
+    """The scheduler only counts blocks, and this says which they are."""
+    windowed = windowed_attentions(setup)
+    whole, local = _BlockTables(block_tokens), _BlockTables(block_tokens)
     for batch in batches:
         for request in (*batch.finished, *batch.preempted):
-            free += tables.pop(request)
+            whole.release(request)
+            local.release(request)
         segments = []
-        for request, start, tokens, samples, blocks in batch.pieces:
-            table = tables[request]
-            while len(table) < blocks:
-                if not free:
-                    assert used < pool.blocks, "the scheduler gave out more blocks than there are"
-                    free.append(used)
-                    used += 1
-                table.append(free.pop())
-            segments.append(Segment(request, start, tokens, samples, tuple(table)))
-        yield PagedBatch(tuple(segments), pool.block_tokens, batch.returned)
+        for request, start, tokens, samples, _ in batch.pieces:
+            first, end = min((first_key(op, start) for op in windowed), default=0), start + tokens
+            tables = whole.covering(request, 0, end), local.covering(request, first, end)
+            segments.append(Segment(request, start, tokens, samples, *tables))
+        yield PagedBatch(tuple(segments), block_tokens, batch.returned)

@@ -35,7 +35,7 @@ class GenerationRun:
         self._reuses_buffers = runtime.send_buffer == "freed" and runtime.overlaps("pipeline")
         if runtime.tie_init == "broadcast":
             self._share_ties()
-        slots = 1 + max(int(batch.new_slots.max()) for batch in batches)
+        slots = max(batch.cache_slots for batch in batches)
         self.caches = [[PagedCache(slots) for _ in own] for own in self.devices]
         self.texts: list[list[int]] = [prompt.tolist() for prompt in prompts]
         """Stage 0's: each request's prompt, and the tokens that have come back for it."""

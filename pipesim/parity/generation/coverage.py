@@ -2,14 +2,13 @@
 
 from collections import Counter
 
-from pipesim.ops.attention import Attention
+from pipesim.numerics.generation.requests import windowed_attentions
 from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.generation.trial import GenerationTrial
 
 
 def unexercised(trial: GenerationTrial) -> list[str]:
     setup, batches = trial.setup, trial.batches
-    assert setup.graph
     segments = [each for batch in batches for each in batch.segments]
     prompt_tokens = [len(prompt) for prompt in trial.prompts]
     prefills = [
@@ -17,8 +16,7 @@ def unexercised(trial: GenerationTrial) -> list[str]:
         for batch in batches
     ]
     starts = Counter(each.request for each in segments if each.start == 0)
-    ops = (node.op for body in setup.graph.bodies for node in body.nodes)
-    reach = max((op.window or op.chunk for op in ops if isinstance(op, Attention)), default=0)
+    reach = max((op.window or op.chunk for op in windowed_attentions(setup)), default=0)
     overlaps = any(batch.returned < index for index, batch in enumerate(batches))
     has = {
         "decoding": any(False in kinds for kinds in prefills),

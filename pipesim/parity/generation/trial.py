@@ -45,7 +45,7 @@ def trial_for(setup: Setup, shrink: bool = False) -> GenerationTrial:
     if not is_heavy or (graph.stored and job.batch.data):
         _require_room(need)
         pool = _own_pool(setup)
-        batches = [*paged(replay.batches(setup, workload, pool), pool)]
+        batches = [*paged(setup, replay.batches(setup, workload, pool), pool.block_tokens)]
         return GenerationTrial(setup, prompts_for(setup, workload.prompt_tokens), batches)
     small = miniature.shrunk(setup) or setup
     workload = _small_workload(small)
@@ -55,9 +55,9 @@ def trial_for(setup: Setup, shrink: bool = False) -> GenerationTrial:
     if small is not setup:
         note = f"Verified on a miniature ({miniature.sizes_of(setup, small)}, {requests})"
     note += ", with the same stages, ties and scheduler, and a small token budget and cache."
-    return GenerationTrial(
-        small, prompts_for(small, workload.prompt_tokens), _crowded(setup, workload), note
-    )
+    block_tokens = min(_SMALL_BLOCK, job.engine.rules.block_tokens)
+    batches = [*paged(small, _crowded(setup, workload, block_tokens), block_tokens)]
+    return GenerationTrial(small, prompts_for(small, workload.prompt_tokens), batches, note)
 
 
 def trial_footprint(setup: Setup, workload: RequestStream) -> Footprint:
@@ -89,10 +89,9 @@ def _require_room(need: Footprint) -> None:
 
 
 def _own_pool(setup: Setup) -> BlockPool:
-    """The deployment's, with every layer keeping all its tokens. The longest request fits it."""
-    own, serving = Deployment.of(setup.layout).pool, setup.job.serving
+    """The deployment's, enlarged if the longest request would not fit."""
+    pool, serving = Deployment.of(setup.layout).pool, setup.job.serving
     assert serving
-    pool = BlockPool(own.blocks // (own.full_blocks + own.local_blocks), own.block_tokens)
     return pool._replace(blocks=max(pool.blocks, pool.blocks_for(serving.longest_tokens)))
 
 
@@ -107,14 +106,16 @@ def _small_workload(setup: Setup) -> RequestStream:
     return RequestStream([prompt for prompt, _ in lengths], outputs, [0.0] * count)
 
 
-def _crowded(setup: Setup, workload: RequestStream) -> list[PagedBatch]:
+def _crowded(
+    setup: Setup, workload: RequestStream, block_tokens: int
+) -> list[replay.ScheduledBatch]:
     """With a budget that cuts prompts, and a pool that holds the prompts but no output."""
     assert setup.graph
     limits = {"max_batch_tokens": _SMALL_BUDGET, "max_batch_requests": 2 * len(workload.sent_s)}
     job = setup.job.changed(serving=limits)
     costs = StageCosts(cost_layers(job, setup.graph), setup.partition)
-    pool = BlockPool(0, min(_SMALL_BLOCK, job.engine.rules.block_tokens))
+    pool = BlockPool(0, block_tokens)
     blocks = sum(map(pool.blocks_for, workload.prompt_tokens))
     pool = pool._replace(blocks=max(blocks, pool.blocks_for(miniature.SERVED_TOKENS)))
     crowded = replace(setup, layout=replace(setup.layout, job=job, costs=costs))
-    return [*paged(replay.batches(crowded, workload, pool), pool)]
+    return replay.batches(crowded, workload, pool)
