@@ -47,12 +47,18 @@ class Policy(NamedTuple):
     """A stage may have this many forwards ahead of its backwards for each stage after it."""
 
 
+_WITH_ROOM = Policy("alternate", 0.5, 2)
+"""Nearest to the bound where a device may hold 2p micro-batches, as in ZB-H2."""
+
+
 def policies() -> Iterator[Policy]:
-    """The most promising first."""
+    """The most promising first, since a large step gets only a few."""
+    yield _WITH_ROOM
     for depth in (1e9, 2, 1.5, 1):
         for fills_from in (1.0, 0.0, 0.5):
             for prefers in ("alternate", "backward", "forward"):
-                yield Policy(prefers, fills_from, depth)
+                if (policy := Policy(prefers, fills_from, depth)) != _WITH_ROOM:
+                    yield policy
 
 
 @dataclass

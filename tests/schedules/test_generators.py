@@ -51,6 +51,11 @@ def test_auto_reaches_the_published_bubble_and_the_bound(row):
     assert roomy.peak_in_flight <= 2 * p
 
 
+def test_auto_reaches_the_bound_where_it_can_try_only_a_few_policies():
+    auto = profiled((32, 256, 10.4, 10.2, 7.7, 0.46), "auto", pipeline__max_in_flight=64)
+    assert auto.step_time_s == pytest.approx(31 * (10.4 + 0.46) + 256 * (10.4 + 10.2 + 7.7))
+
+
 @pytest.mark.parametrize(
     ("schedule", "makespans"),
     [

@@ -57,7 +57,7 @@ def _candidates(layout: Layout) -> Iterator[Schedule]:
             yield entry.schedule(placement, job.micro_batches, job.trains)
     if job.trains:
         problem = _problem(layout)
-        tries = max(2, _SEARCH_ACTIONS // (3 * len(placement) * job.micro_batches))
+        tries = 1 + max(2, _SEARCH_ACTIONS // (3 * len(placement) * job.micro_batches))
         for policy in islice(greedy.policies(), tries):
             yield greedy.play(problem, policy)
 
