@@ -135,7 +135,8 @@ def _parsed(text: _Text) -> WrittenSchedule:
         kind[kind == Kind.B] = Kind.I
         warnings = (
             "The schedule has B and W but no I, so it is read in PyTorch's old dialect, where B is "
-            "the input gradient and BW the full backward. PyTorch itself no longer loads that form.",
+            "the input gradient and BW the full backward. PyTorch itself no longer loads that "
+            "form.",
         )
     kind[kind == _BW] = Kind.B
     actions = Schedule.of(np.repeat(np.arange(len(lengths)), lengths), stage, kind, micro_batch)

@@ -158,5 +158,6 @@ def _check_reductions(written: WrittenSchedule) -> None:
     late = first_of(is_late & np.isin(actions.kind, (Kind.B, Kind.W, Kind.REDUCE_GRAD)))
     if late is not None:
         early, (_, column) = first_reduction[actions.stage[late]], written.cell(late)
-        message = f"{actions[early]} comes before {actions[late]} (cell {column + 1}). It belongs "
-        raise written.error(*written.cell(early), message + "once, after the stage's last backward.")
+        message = f"{actions[early]} comes before {actions[late]} (cell {column + 1})."
+        advice = "It belongs once, after the stage's last backward."
+        raise written.error(*written.cell(early), f"{message} {advice}")

@@ -1,6 +1,8 @@
 """PyTorch's schedule files: their times, their faults and their deadlocks."""
 
+import cProfile
 import csv
+import pstats
 import re
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import pytest
 from scenario_kit import tiny_lm, unit_costs
 
 import pipesim
+from pipesim.schedule.csv_format import read_csv, to_csv
+from pipesim.schedule.validate import validated
 
 DATA = Path(__file__).with_name("data")
 EXPECTED = list(csv.DictReader((DATA / "expected.csv").read_text().splitlines()))
@@ -153,3 +157,14 @@ def test_a_file_as_people_save_it_gives_the_same_result(tmp_path, content):
     path = tmp_path / "ordre é.csv"
     path.write_bytes(content)
     assert pipesim.estimate(unit_costs(2, 1, str(path))).step_time_s == 6
+
+
+def test_reading_a_file_takes_no_python_call_for_each_cell(tmp_path):
+    def calls(micro_batches):
+        named = pipesim.estimate(unit_costs(4, micro_batches, "zb-h1")).setup
+        (path := tmp_path / "order.csv").write_text(to_csv(named.schedule))
+        with cProfile.Profile(builtins=False) as profile:
+            validated(read_csv(path), named.partition, micro_batches, trains=True)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(8) >= calls(800)
