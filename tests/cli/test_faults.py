@@ -89,8 +89,7 @@ def test_standard_output_on_a_full_disk_is_reported():
     assert "No space left" in process.stderr
 
 
-@pytest.mark.slow
-def test_an_unreachable_hub_is_named(tmp_path):
+def test_an_unreachable_hub_is_named_and_not_tried_again(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         hub = f"http://127.0.0.1:{closed.getsockname()[1]}"
@@ -98,3 +97,4 @@ def test_an_unreachable_hub_is_named(tmp_path):
         process = call("estimate", "gpt2_pretrained", env=environment)
     assert process.returncode == 2
     assert "gpt2_pretrained.yaml:2: model.huggingface: cannot get config.json" in process.stderr
+    assert "Retrying" not in process.stderr

@@ -1,6 +1,7 @@
 """The files of a Hugging Face model, from a folder or from the hub. No code is ever fetched."""
 
 import json
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ def _download(repository: str, name: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
+        if not _is_cached(repository, name):
+            _ask_once(repository, name)
         return Path(hf_hub_download(repository, name))
     except Exception as error:  # the hub's client raises its transport's own errors too
         is_offline = isinstance(error, errors.LocalEntryNotFoundError)
@@ -55,6 +58,18 @@ def _download(repository: str, name: str) -> Path | None:
             "id and the network, log in if the model is gated, or give a local folder.",
             KEY,
         ) from None
+
+
+def _ask_once(repository: str, name: str) -> None:
+    """Raises what a download would raise only after minutes of trying again."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except errors.HfHubHTTPError as error:
+        # The hub is there. The download notes a missing file, and waits out a rate limit.
+        if error.response.status_code >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise
 
 
 def _is_cached(repository: str, name: str) -> bool:
