@@ -62,8 +62,9 @@ def among_ranks(run: RunFiles, stated: list[list[str]], framework: str) -> Parit
     if (gap := run.missing_rank) is not None:
         result.warnings.append(f"There is no file for rank {gap}, so its copies are not checked.")
     table, findings = ErrorTable(Precision("fp64", slack=math.inf)), []
+    tied = {tie[0] for tie in ties}
     for table.step in range(run.steps):
-        findings += [_drifted(g, kind, g in ties, table) for kind in _PHASES for g in groups]
+        findings += [_drifted(g, kind, g[0] in tied, table) for kind in _PHASES for g in groups]
     if finding := next(filter(None, findings), None):
         finding.write_to(result, framework)
     result.checks, result.unexercised = table.checks, [each.value for each in _NEED_A_REFERENCE]
@@ -85,11 +86,12 @@ def _constant_replicas(
     they count only if they are as wide as any vector, on ranks that are seen to be one stage.
     """
     alike = {(a.device, b.device) for a, b in links if a.name == b.name}
+    widths = {(each.device, each.shape[-1]) for each in weights if len(each.shape) > 1}
     found: dict[tuple[int, str], list[HeldWeight]] = {}
     for weight in weights:
         summary = weight.summary("weight")
-        widths = {each.shape[-1] for each in weight.rank.weights if len(each.shape) > 1}
-        if summary and summary.is_constant and summary.norm and weight.size in widths:
+        is_wide = (weight.device, weight.size) in widths
+        if summary and summary.is_constant and summary.norm and is_wide:
             found.setdefault((pp_rank[weight.device], weight.name), []).append(weight)
     return [
         (first, other)

@@ -33,9 +33,10 @@ class _Windows(NamedTuple):
 
 
 def bf16_codes(values: Array) -> Array:
-    from ml_dtypes import bfloat16
-
-    return values.astype(np.float32, copy=False).astype(bfloat16).view(np.uint16)
+    """The upper half of each fp32, rounded to even. ml_dtypes takes 0.4 s to import."""
+    bits = values.astype(np.float32, copy=False).view(np.uint32)
+    codes: Array = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    return codes
 
 
 def windows_of(

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from pipesim.errors import ScenarioError, suggest
+from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.names import block_of, is_in_a_block, pattern_of
 from pipesim.parity.real.dumps import Summary
 from pipesim.parity.real.runs import HeldWeight
@@ -16,6 +17,7 @@ _T = TypeVar("_T", bound=Hashable)
 
 _CHANCE_DEVIATIONS = 6
 _LEAST_CORRELATION, _ENOUGH_CORRELATION = 0.5, 0.999
+_PAIRS_AT_ONCE = 2**20
 
 
 def connected(items: Iterable[_T], links: Iterable[Sequence[_T]]) -> list[list[_T]]:
@@ -23,9 +25,9 @@ def connected(items: Iterable[_T], links: Iterable[Sequence[_T]]) -> list[list[_
     group_of = {item: [item] for item in items}
     for first, *others in filter(None, links):
         for other in others:
-            if (group := group_of[first]) is not group_of[other]:
-                group += group_of[other]
-                group_of |= dict.fromkeys(group, group)
+            if (group := group_of[first]) is not (joining := group_of[other]):
+                group += joining
+                group_of |= dict.fromkeys(joining, group)
     return list({id(group): group for group in group_of.values()}.values())
 
 
@@ -85,17 +87,35 @@ def _by_shape(weights: Sequence[HeldWeight]) -> list[list[tuple[HeldWeight, Summ
 def copies_among_ranks(weights: Sequence[HeldWeight]) -> Iterator[tuple[HeldWeight, HeldWeight]]:
     """With no reference: weights on different ranks that are far too alike for chance."""
     for group in _by_shape(weights):
-        samples = np.array([summary.sample for _, summary in group])
-        likeness = np.triu(np.atleast_2d(np.corrcoef(samples)), 1)
-        chance = _CHANCE_DEVIATIONS / math.sqrt(samples.shape[1])
-        for i, j in np.argwhere(
-            likeness > np.clip(chance, _LEAST_CORRELATION, _ENOUGH_CORRELATION)
-        ):
-            (a, of_a), (b, of_b) = group[i], group[j]
+        held = [weight for weight, _ in group]
+        ranks, names = _numbered(w.device for w in held), _numbered(w.name for w in held)
+        kinds = _numbered(_kind_of(weight) for weight in held)
+        values = _numbered((summary.norm, hash(summary.fingerprint)) for _, summary in group)
+        for a, b in _correlated([summary.sample for _, summary in group]):
             # Trained norms of neighbouring layers are much alike, so vectors need more than that.
-            is_sure = len(a.shape) > 1 or a.name == b.name or of_a.fingerprint == of_b.fingerprint
-            if a.rank is not b.rank and is_sure and not _may_be_clones(a, b):
-                yield a, b
+            is_sure = (len(held[0].shape) > 1) | (values[a] == values[b])
+            is_copy = (names[a] == names[b]) | (is_sure & (kinds[a] != kinds[b]))
+            is_copy &= ranks[a] != ranks[b]
+            yield from ((held[i], held[j]) for i, j in zip(a[is_copy], b[is_copy], strict=True))
+
+
+def _numbered(items: Iterable[Hashable]) -> Array:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(item, len(numbers)) for item in items])
+
+
+def _correlated(samples: Sequence[Array]) -> Iterator[tuple[Array, Array]]:
+    """The indices of such pairs, a few rows of the table of correlations at a time."""
+    units = np.empty((len(samples), len(samples[0])), np.float32)
+    for unit, sample in zip(units, samples, strict=True):
+        centred = sample - sample.mean()
+        unit[:] = centred / np.linalg.norm(centred)
+    chance = _CHANCE_DEVIATIONS / math.sqrt(units.shape[1])
+    least = min(max(chance, _LEAST_CORRELATION), _ENOUGH_CORRELATION)
+    rows = max(1, _PAIRS_AT_ONCE // len(units))
+    for first in range(0, len(units), rows):
+        a, b = np.nonzero(units[first : first + rows] @ units[first:].T > least)
+        yield first + a[a < b], first + b[a < b]
 
 
 def likely_pair(weights: Sequence[HeldWeight]) -> str | None:
@@ -110,8 +130,12 @@ def likely_pair(weights: Sequence[HeldWeight]) -> str | None:
 
 
 def _may_be_clones(a: HeldWeight, b: HeldWeight) -> bool:
+    return a.name != b.name and _kind_of(a) == _kind_of(b)
+
+
+def _kind_of(weight: HeldWeight) -> str:
     """Blocks made with deepcopy start out equal too, and then go their own ways."""
-    return a.name != b.name and is_in_a_block(a.name) and pattern_of(a.name) == pattern_of(b.name)
+    return pattern_of(weight.name) if is_in_a_block(weight.name) else weight.name
 
 
 def stages_by_overlap(held: dict[int, set[_T]]) -> dict[int, int]:
