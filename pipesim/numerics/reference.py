@@ -43,7 +43,7 @@ def run_reference(
     kept = {*graph.outputs, *keep}
     differentiable = set(graph.needs_gradient)
     wanted_later = kept | {layer.name for layer in graph.losses}
-    values, tape = _forward(graph, {**batch, **weights}, context, differentiable, wanted_later)
+    values, tape = forward(graph, {**batch, **weights}, context, differentiable, wanted_later)
     outputs = {name: values[name] for name in kept}
     if not graph.losses:
         return ReferencePass(outputs, None, {})
@@ -54,6 +54,13 @@ def run_reference(
         share = 1 / max(1, loss_of(layer).count(batch[layer.inputs[1]]))
         loss += float(values[layer.name]) * share
         gradients[layer.name] = np.asarray(share, values[layer.name].dtype)
+    backward(tape, gradients, differentiable)
+    in_order = {name: gradients[name] for name in graph.weights if name in gradients}
+    return ReferencePass(outputs, loss, in_order)
+
+
+def backward(tape: _Tape, gradients: dict[str, Gradient], differentiable: set[str]) -> None:
+    """Uses up the tape. `gradients` ends with those of the tensors that are not on it."""
     while tape:
         op, name, operands, saved = tape.pop()
         if name in gradients:
@@ -63,11 +70,9 @@ def run_reference(
                 if part is not None:
                     earlier = gradients.get(operand)
                     gradients[operand] = part if earlier is None else added(earlier, part)
-    in_order = {name: gradients[name] for name in graph.weights if name in gradients}
-    return ReferencePass(outputs, loss, in_order)
 
 
-def _forward(
+def forward(
     graph: Graph, values: dict[str, Any], context: Context, differentiable: set[str], keep: set[str]
 ) -> tuple[dict[str, Any], _Tape]:
     """`differentiable` gains the tensors inside layers that need a gradient."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipesim.errors import ScenarioError
 from pipesim.formats import ITEM_BYTES
-from pipesim.ops.base import Context, Kernel, Op, require
+from pipesim.ops.base import Context, Gradients, Kernel, Op, Wanted, require
 from pipesim.ops.matmul import matmul_kernel
 from pipesim.ops.tensors import Array, Spec
 
@@ -76,7 +76,11 @@ class QuantizedLinear(Op):
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
         x, weight, bias = operands
         codes, scale, offset = self.rows.parts(weight)
-        return x @ codes.astype(x.dtype).T * scale + x.sum(axis=1)[:, None] * offset + bias, None
+        return x @ codes.astype(x.dtype).T * scale + x.sum(axis=1)[:, None] * offset + bias, weight
+
+    def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
+        """Of the input alone. Fused rows never train."""
+        return [gradient @ self.rows.unpack(saved, gradient.dtype), None, None]
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
         product = matmul_kernel(1, output.rows, output.shape[1], operands[0].shape[1], output.dtype)

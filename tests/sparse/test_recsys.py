@@ -11,6 +11,7 @@ from pipesim.model.sources import build_graph
 from pipesim.numerics.data import Feed, initial_weights
 from pipesim.numerics.reference import run_reference
 from pipesim.ops.base import Context
+from pipesim.ops.lookups import DotInteraction
 
 FP32 = np.dtype(np.float32)
 
@@ -63,6 +64,27 @@ def test_bundled_scenarios_pass_and_respond_to_every_table(name, devices):
         cleared = weights | {table: np.zeros_like(weights[table])}
         output = run_reference(graph, cleared, batch, Context()).outputs["top.4"]
         assert abs(output - run.parity.outputs["top.4"][:4]).max() > 1e-3
+
+
+@pytest.mark.parametrize("quantize", ["none", "all"])
+def test_the_interaction_is_not_run_again_for_each_table(quantize, monkeypatch):
+    calls, forward = [], DotInteraction.forward
+    monkeypatch.setattr(
+        DotInteraction, "forward", lambda *given: calls.append(1) or forward(*given)
+    )
+    assert pipesim.verify(small({"tables": [50] * 40, "quantize": quantize})).verdict == "pass"
+    assert len(calls) < 10
+
+
+@pytest.mark.parametrize("scale", [0, 1e-14])
+def test_one_table_among_many_that_nothing_responds_to_is_found(scale, tmp_path):
+    scenario = small({"tables": [50] * 12})
+    weights = initial_weights(build_graph(pipesim.load(scenario)), 0, FP32)
+    weights["table.7"] *= scale
+    save_file(weights, path := tmp_path / "weights.safetensors")
+    parity = pipesim.verify(with_keys(scenario, model__weights=str(path)))
+    assert parity.verdict == "inconclusive"
+    assert "does not respond to the input 'feature.7'" in parity.message
 
 
 def test_a_dead_output_is_inconclusive_and_names_its_layer():

@@ -15,6 +15,7 @@ from pipesim.ops.base import Context
 from pipesim.ops.tensors import Array, is_csr, stored_values
 from pipesim.parity.diagnosis.measures import relative_error
 from pipesim.parity.simulated.footprint import tables
+from pipesim.parity.simulated.slopes import Slopes
 from pipesim.simulation.setup import Setup
 
 _PROBE_STREAM = (0, 1)
@@ -47,6 +48,8 @@ def why_vacuous(
     most = size if graph.traced else feed.samples  # a trace takes one batch size
     constant = _constant_output(graph, reference)
     for probe in _probes(graph, weights, feed, batch, reference):
+        if not (graph.traced or job.model.onnx) and prober.surely_lives(probe, size):
+            continue
         # One micro-batch is nearly always enough to see a response.
         if prober.dies_in(probe, size) and (layer := prober.dies_in(probe, most)):
             found = constant or "The reference's output"
@@ -133,17 +136,30 @@ class _Prober:
         self._context, self._tolerance = context, tolerance
         self._results = {*graph.outputs, *(loss.inputs[0] for loss in graph.losses)}
         self._usual: dict[int, Tensors] = {}
+        self._slopes: Slopes | None = None
 
-    def dies_in(self, probe: _Probe, samples: int) -> str | None:
-        """The last layer that the change reaches, unless it moves an output."""
+    def surely_lives(self, probe: _Probe, samples: int) -> bool:
+        """Tells without running the model again."""
+        if self._slopes is None:
+            usual = self._unprobed(samples)
+            self._slopes = Slopes(self._graph, usual, self._results, self._context)
+        return self._slopes.show_response(probe.name, self._value(probe, samples), self._tolerance)
+
+    def _value(self, probe: _Probe, samples: int) -> Any:
+        return probe.value[:samples] if probe.name in self._batch else probe.value
+
+    def _unprobed(self, samples: int) -> Tensors:
         if samples not in self._usual:
             inputs = {name: rows[:samples] for name, rows in self._batch.items()}
             self._usual[samples] = self._run(
                 {**self._weights, **inputs}, set(inputs) | set(self._weights)
             )
-        usual = self._usual[samples]
-        value = probe.value[:samples] if probe.name in self._batch else probe.value
-        probed = self._run(usual | {probe.name: value}, {probe.name})
+        return self._usual[samples]
+
+    def dies_in(self, probe: _Probe, samples: int) -> str | None:
+        """The last layer that the change reaches, unless it moves an output."""
+        usual = self._unprobed(samples)
+        probed = self._run(usual | {probe.name: self._value(probe, samples)}, {probe.name})
         moved = {probe.name}
         last_reached = None
         for layer in self._graph.layers:
