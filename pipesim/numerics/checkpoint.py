@@ -13,7 +13,7 @@ from pipesim.numerics.arithmetic import Arithmetic
 from pipesim.numerics.optimizers import AdamState
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.rank import PipelineRank
-from pipesim.ops.tensors import Array
+from pipesim.ops.tensors import Array, dense
 from pipesim.simulation.setup import Setup
 
 
@@ -58,5 +58,5 @@ def _whole_state(rank: PipelineRank, name: str) -> AdamState | None:
     if not shards:
         return None
     layout, (steps, *moments) = rank.blueprint.optimizer_layout(name), zip(*shards, strict=True)
-    mean, square = (layout.full(parts)[0] for parts in moments)
+    mean, square = (layout.full([*map(dense, parts)])[0] for parts in moments)
     return AdamState(steps[0], mean, square)

@@ -16,14 +16,43 @@ def added(a: Gradient, b: Gradient) -> Gradient:
     if isinstance(a, RowSparse):
         if not isinstance(b, RowSparse):
             return added(b, a)
-        rows, values = np.concatenate([a.rows, b.rows]), np.concatenate([a.values, b.values])
-        return RowSparse.summing(rows, values, a.shape) if len(rows) else a
-    return _add_into(a.copy(), b) if isinstance(b, RowSparse) else a + b
+        total = on_rows(a, rows_of_either(a, b))
+        add_to_rows(total.values, np.searchsorted(total.rows, b.rows), b.values)
+        return total
+    return add_into(a.copy(), b) if isinstance(b, RowSparse) else a + b
 
 
-def _add_into(total: Array, part: Gradient) -> Array:
+def rows_of_either(a: RowSparse, b: RowSparse) -> Array:
+    """Sorted. np.union1d is many times slower."""
+    is_stored = np.zeros(a.shape[0], bool)
+    is_stored[a.rows] = is_stored[b.rows] = True
+    return np.flatnonzero(is_stored)
+
+
+def on_rows(tensor: RowSparse, rows: Array) -> RowSparse:
+    """A copy that stores these rows, which include its own."""
+    values = np.zeros((len(rows), *tensor.shape[1:]), tensor.values.dtype)
+    values[np.searchsorted(rows, tensor.rows)] = tensor.values
+    return RowSparse(rows, values, tensor.shape)
+
+
+def row_blocks(values: Array) -> Iterator[slice]:
+    """A few rows at a time, since indexing by rows makes a copy of them."""
+    step = max(1, _CHUNK // max(1, math.prod(values.shape[1:])))
+    return (slice(first, first + step) for first in range(0, len(values), step))
+
+
+def add_to_rows(table: Array, rows: Array, values: Array, factor: float = 1.0) -> None:
+    for block in row_blocks(values):
+        table[rows[block]] += values[block] * factor
+
+
+def add_into(total: Gradient, part: Gradient) -> Gradient:
+    """Writes to the total, if that is dense."""
+    if isinstance(total, RowSparse):
+        return added(total, part)
     if isinstance(part, RowSparse):
-        total[part.rows] += part.values
+        add_to_rows(total, part.rows, part.values)
     else:
         total += part
     return total
@@ -79,7 +108,7 @@ class Accumulator:
         if total is None:
             self.totals[name] = part
         elif isinstance(total, np.ndarray) and self._made.get(name) is total:
-            _add_into(total, part)
+            add_into(total, part)
         else:
             self.totals[name] = self._made[name] = added(total, part)
 

@@ -1,20 +1,22 @@
 """SGD and AdamW with PyTorch's default settings, and clipping."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.ops.tensors import Array, Gradient, RowSparse, dense
+from pipesim.numerics.gradients import add_into, add_to_rows, scaled
+from pipesim.ops.tensors import Array, Gradient, RowSparse, map_values, stored_values
 from pipesim.scenario.runtime import Runtime
 from pipesim.scenario.training import Training
 
 
 class AdamState(NamedTuple):
     steps: int
-    mean: Array
-    square: Array
+    mean: Gradient
+    """The moments of a table are zero in the rows that never had a gradient, and leave them out."""
+    square: Gradient
 
 
 class WeightDecay(NamedTuple):
@@ -35,14 +37,14 @@ class Sgd:
     state: dict[str, AdamState] = field(default_factory=dict)
 
     def updated(self, name: str, weight: Array, gradient: Gradient) -> Array:
-        if rate := self.decay.rate_for(weight):  # it reaches the rows with no gradient too
-            gradient = dense(gradient) + rate * weight
-        if isinstance(gradient, RowSparse):
-            result = weight if self.writes_tables and weight.flags.writeable else weight.copy()
-            result[gradient.rows] += gradient.values * -self.lr
-        else:
-            result = gradient * -self.lr
+        rate = self.decay.rate_for(weight)
+        if not isinstance(gradient, RowSparse):
+            result: Array = (gradient + rate * weight if rate else gradient) * -self.lr
             result += weight
+            return result
+        is_in_place = self.writes_tables and weight.flags.writeable and not rate
+        result = weight if is_in_place else weight * (1 - self.lr * rate)
+        add_to_rows(result, gradient.rows, gradient.values, -self.lr)
         return result
 
 
@@ -57,22 +59,23 @@ class AdamW:
     WEIGHT_DECAY = 0.01
 
     def updated(self, name: str, weight: Array, gradient: Gradient) -> Array:
-        gradient, (first, second) = dense(gradient), self.BETAS
-        mean, square = gradient * (1 - first), gradient * (1 - second)
-        square *= gradient
+        first, second = self.BETAS
+        mean = scaled(gradient, 1 - first)
+        square = map_values(gradient, lambda values: values * (1 - second) * values)
         steps = 1
         if earlier := self.state.get(name):
             steps += earlier.steps
-            mean += first * earlier.mean
-            square += second * earlier.square
+            mean = add_into(mean, scaled(earlier.mean, first))
+            square = add_into(square, scaled(earlier.square, second))
         self.state[name] = AdamState(steps, mean, square)
-        step: Array = np.sqrt(square)
+        step: Array = np.sqrt(stored_values(square))
         step /= math.sqrt(1 - second**steps)
         step += self.EPSILON
-        np.divide(mean, step, out=step)
+        np.divide(stored_values(mean), step, out=step)
         step *= -self.lr / (1 - first**steps)
-        step += weight * (1 - self.lr * self.decay.rate_for(weight))
-        return step
+        result: Array = weight * (1 - self.lr * self.decay.rate_for(weight))
+        add_into(result, replace(mean, values=step) if isinstance(mean, RowSparse) else step)
+        return result
 
 
 Optimizer = Sgd | AdamW

@@ -112,7 +112,7 @@ class CsrTimesDense(Op):
         of_table = algebra.csr_transpose_dot_dense(x, gradient) if wanted[1] else None
         return [
             gradient @ table.T if wanted[0] else None,
-            of_table.to_dense().T if of_table and self.transpose else of_table,
+            of_table.transposed() if of_table and self.transpose else of_table,
             *(gradient.sum(axis=0) if bias_wanted else None for bias_wanted in wanted[2:]),
         ]
 

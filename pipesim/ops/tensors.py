@@ -81,6 +81,12 @@ class RowSparse:
         table[self.rows] = self.values
         return table
 
+    def transposed(self) -> Array:
+        """Dense, and laid out by its own rows, so that flattening it copies nothing."""
+        matrix = np.zeros(self.shape[::-1], self.values.dtype)
+        matrix[:, self.rows] = self.values.T
+        return matrix
+
 
 Gradient = Array | RowSparse
 

@@ -69,7 +69,7 @@ def test_replicas_need_their_collectives(monkeypatch, step, zero):
 
 
 def test_a_pattern_that_is_not_known_is_not_guessed(monkeypatch):
-    monkeypatch.setattr(gradients, "_add_into", lambda total, part: total)
+    monkeypatch.setattr(gradients, "add_into", lambda total, part: total)
     result = pipesim.verify(tiny_lm(pipeline__schedule="zb-v"))
     assert (result.verdict, result.cause, result.fix) == ("fail", "unknown", None)
 

@@ -13,6 +13,7 @@ import pipesim
 from pipesim import ScenarioError
 from pipesim.model.sparse.sparsity import PowerLaw, Uniform
 from pipesim.numerics.data import Feed
+from pipesim.parity.simulated.footprint import footprint
 from pipesim.schedule.actions import Kind
 
 SGD = {"optimizer": "sgd", "lr": 0.1}
@@ -172,6 +173,29 @@ def test_a_million_columns_are_never_densified(op, keys):
     )
     peak_bytes = 1024 * int(subprocess.check_output([sys.executable, "-c", program]))
     assert peak_bytes - 10**6 * 32 * 4 < 300e6
+
+
+@pytest.mark.parametrize(
+    ("op", "training", "most_weights"),
+    [
+        ("matmul", SGD, 1.7),
+        ("matmul", SGD | {"weight_decay": 0.1}, 3.7),
+        ("matmul", {"optimizer": "adamw"}, 5),
+        ("linear", SGD, 5.3),
+    ],
+    ids=str,
+)
+def test_training_a_wide_table_stays_within_its_footprint(op, training, most_weights):
+    batch = {"micro_batch_size": 32, "batches_per_step": 4}
+    x, layer = {"shape": [50_000], "density": 0.001}, {"op": op, "width": 64}
+    scenario = chain(x, layer, HEAD, batch=batch, training=training)
+    pipesim.verify(chain(CSR, PRODUCT, training=training))  # loads the modules
+    tracemalloc.start()
+    assert pipesim.verify(scenario).verdict == "pass"
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < most_weights * 50_000 * 64 * 4
+    assert peak_bytes < footprint(pipesim.estimate(scenario).setup).memory_bytes
 
 
 def test_an_npz_and_a_libsvm_file_feed_their_rows_in_order(tmp_path):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.numerics.gradients import chunks, norm
+from pipesim.numerics.gradients import chunks, norm, on_rows, rows_of_either
 from pipesim.ops.tensors import Array, Gradient, RowSparse, dense, stored_values
 
 _NOISE_SHARE = 0.1
@@ -24,12 +24,8 @@ def aligned(a: Gradient, b: Gradient) -> tuple[Array, Array]:
         return dense(a), dense(b)
     if np.array_equal(a.rows, b.rows):
         return a.values, b.values
-    rows = np.union1d(a.rows, b.rows)
-    first, second = (
-        RowSparse(np.searchsorted(rows, each.rows), each.values, (len(rows), *each.shape[1:]))
-        for each in (a, b)
-    )
-    return first.to_dense(), second.to_dense()
+    rows = rows_of_either(a, b)
+    return on_rows(a, rows).values, on_rows(b, rows).values
 
 
 def distance(a: Gradient, b: Gradient) -> float:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipesim.model.graph import Graph, bindings
+from pipesim.model.sparse.gradients import touched_rows
 from pipesim.numerics.device import sharded_graph
 from pipesim.numerics.optimizers import updates_only_touched_rows
 from pipesim.parallel.mesh import Mesh
@@ -93,7 +94,20 @@ def _weight_bytes(setup: Setup, graph: Graph, has_shards: bool) -> int:
             arrays = each * (replicas + (name not in seen))
         total_bytes += (arrays + has_shards) * size_bytes  # a shard is a copy of the reference's
         seen.add(name)
-    return total_bytes
+    return total_bytes + _table_gradient_bytes(setup, graph, updated_in_place)
+
+
+def _table_gradient_bytes(setup: Setup, graph: Graph, updated_in_place: list[str]) -> int:
+    """A table can be most of the model, so the temporaries of the largest count too."""
+    rows, kept_bytes, largest_bytes = touched_rows(graph, setup.job), 0, 0
+    for name in graph.needs_gradient.intersection(tables(graph)):
+        spec = graph.weights[name].spec
+        size_bytes = 4 * spec.elements
+        if name in updated_in_place:  # each run's gradient, and the rows as they were
+            size_bytes = size_bytes * rows.get(name, spec.shape[0]) // spec.shape[0]
+            kept_bytes += (2 + setup.job.weight_replicas) * size_bytes
+        largest_bytes = max(largest_bytes, size_bytes)
+    return kept_bytes + 2 * largest_bytes
 
 
 def has_room(size_bytes: int) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from pipesim.numerics.gradients import norm, scaled, summed
+from pipesim.numerics.gradients import norm, row_blocks, scaled, summed
 from pipesim.numerics.optimizers import clip_factor, make_optimizer, updates_only_touched_rows
 from pipesim.numerics.pipelined import PipelinedRun
 from pipesim.numerics.rank import PipelineRank
@@ -178,7 +178,10 @@ class UpdateChecks:
         scale += self._training.lr * factor * self._floors.get(name, 0.0)
 
         def error_of(value: Array, expected: Array = wanted) -> float:
-            return ratio(distance(value[old_rows.rows] if old_rows else value, expected), scale)
+            if not old_rows:
+                return ratio(distance(value, expected), scale)
+            gaps = (distance(value[old_rows.rows[at]], expected[at]) for at in row_blocks(expected))
+            return ratio(math.hypot(*gaps), scale)
 
         right_on = None
         for rank in self._holders[name]:
@@ -207,7 +210,7 @@ class UpdateChecks:
                     parts = [getattr(state, moment) for state in states if state]
                     copies = rank.blueprint.optimizer_layout(name).full(parts)
                     errors = [relative_error(each, getattr(wanted, moment)) for each in copies]
-                    error = max(errors, default=float(wanted.square.any()))
+                    error = max(errors, default=float(norm(wanted.mean) > 0))
                     if found := self._table.record("optimizer state", name, rank.number, error):
                         evidence = f"The weights are right, but Adam's {moment} for {name} is not."
                         if not parts:
