@@ -31,6 +31,18 @@ class Check:
 
 
 @dataclass(frozen=True)
+class TensorError:
+    """Of one weight on one rank of a real run, in one phase: the worst over all steps."""
+
+    phase: str
+    tensor: str
+    """Its name in the reference, since stages may number their own layers from 0."""
+    name_on_rank: str
+    rank: int
+    relative_error: float
+
+
+@dataclass(frozen=True)
 class Drift:
     """How far the pipeline in a 16-bit format is from the same model in fp32. It is no fault."""
 
@@ -87,6 +99,9 @@ class Parity(Result):
     strength: list[Planted] | None = None
     ties: list[list[str]] | None = None
     """From `compare`: the names that were taken to be one weight."""
+    tolerance: float | None = field(default=None, metadata=PYTHON_ONLY, repr=False)
+    """From `compare`: the relative error that rounding in the run's format stays under."""
+    errors: list[TensorError] = field(default_factory=list, metadata=PYTHON_ONLY, repr=False)
     scenario: Scenario | None = field(default=None, repr=False)
     outputs: dict[str, Array] = field(default_factory=dict, metadata=PYTHON_ONLY, repr=False)
     weights: dict[str, Array] = field(default_factory=dict, metadata=PYTHON_ONLY, repr=False)

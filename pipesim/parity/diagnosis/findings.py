@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipesim.parity.diagnosis.causes import ADVICE, Diagnosis, fix_for
 from pipesim.parity.diagnosis.precision import Precision
-from pipesim.parity.result import Check, Divergence, Parity
+from pipesim.parity.result import Check, Divergence, Parity, TensorError
 
 PHASES = (
     "initial weights",
@@ -44,12 +44,23 @@ class ErrorTable:
         self._tensors: dict[str, set[str]] = {}
         self._worst: dict[str, tuple[float, str]] = {}
         self._failed: set[str] = set()
+        self._located: dict[tuple[str, str, str, int], float] = {}
 
     def note(self, phase: str, tensor: str, error: float) -> None:
         """For an error that something else judges."""
         error = math.inf if math.isnan(error) else error
         self._tensors.setdefault(phase, set()).add(tensor)
         self._worst[phase] = max(self._worst.get(phase, (error, tensor)), (error, tensor))
+
+    def locate(self, phase: str, tensor: str, name_on_rank: str, rank: int, error: float) -> None:
+        """Keep where in the model, and on which rank, an error lies."""
+        place = phase, tensor, name_on_rank, rank
+        error = math.inf if math.isnan(error) else error
+        self._located[place] = max(self._located.get(place, error), error)
+
+    @property
+    def errors(self) -> list[TensorError]:
+        return [TensorError(*place, error) for place, error in self._located.items()]
 
     def record(
         self, phase: str, tensor: str, device: int | None, error: float

@@ -68,6 +68,7 @@ def among_ranks(run: RunFiles, stated: list[list[str]], framework: str) -> Parit
     if finding := next(filter(None, findings), None):
         finding.write_to(result, framework)
     result.checks, result.unexercised = table.checks, [each.value for each in _NEED_A_REFERENCE]
+    result.errors = table.errors
     return result
 
 
@@ -116,6 +117,8 @@ def _drifted(
         a, b = other.read(kind, step), first.read(kind, step)
         error = relative_error(a, b) if a.shape == b.shape else math.inf
         table.record(phase, other.name, other.device, error)
+        for each in (first, other):  # either may be the wrong one
+            table.locate(phase, each.name, each.name, each.device, error)
         if not error <= allowed:
             evidence = f"The {phase} of {other} and of {first} differ by {error:.2g} (relative)."
             cause = Cause.REPLICA_NOT_REDUCED if kind == "grad" else Cause.UNKNOWN

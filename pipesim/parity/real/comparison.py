@@ -56,6 +56,7 @@ class Comparison:
         result = remarks.result_for(self._matching, were_stated)
         finding = self._first_finding()
         result.checks = self._table.checks
+        result.errors, result.tolerance = self._table.errors, self._precision.tolerance
         result.unexercised = remarks.unexercised(self._matching, self._micro_batches)
         self._doubts += remarks.on_missing_ranks(self._matching)
         self._doubts += remarks.on_what_was_not_compared(self._run, self._reference)
@@ -103,7 +104,8 @@ class Comparison:
         for each in (
             matching.all if self._run.has("weight") and self._reference.has("weight") else ()
         ):
-            self._table.note("weights", each.weight.name, each.weight_error())
+            self._table.note("weights", each.weight.name, error := each.weight_error())
+            self._table.locate("weights", *each.place, error)
         lacking = initial_weights.unheld(matching)
         needed = [each for each in lacking if self._is_needed(each)]
         if finding := self._on_initial_weights(needed):
@@ -207,6 +209,7 @@ class Comparison:
         table, precision = self._table, evidence.precision
         for copy in evidence.copies:
             table.note("gradients", copy.name, copy.fit.error())
+            table.locate("gradients", copy.name, copy.name, copy.device, copy.fit.error())
         symptom = worst_symptom(evidence)
         differing = [each.copies[-1] for each in evidence.weights if each.copies_differ]
         is_failure = bool(symptom and symptom.is_failure) or bool(

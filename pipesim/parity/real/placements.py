@@ -23,6 +23,11 @@ class Placement:
     """Indices into the stored values of the two. None if they are stored alike."""
     is_sampled: bool = False
 
+    @property
+    def place(self) -> tuple[str, str, int]:
+        """Its name in the reference, its name on its rank, and that rank."""
+        return self.target.name, self.weight.name, self.weight.device
+
     def indices(self, kind: str, step: int) -> tuple[Array | None, Array | None]:
         """`own` and `wanted` for another kind of tensor, of which ZeRO leaves a rank a part."""
         span = self.weight.optimized(step)

@@ -61,6 +61,7 @@ class Updates:
             name, device, error = each.weight.name, each.weight.device, relative_error(now, wanted)
             if len(each.target.shape) > 1:  # a bias that began at zero is all update
                 self._table.note("weights", name, error)
+                self._table.locate("weights", *each.place, error)
             if stale >= max(_LEAST_VALUES, _STALE_SHARE * np.count_nonzero(should_move)):
                 evidence = (
                     f"Of the values of {each.weight} that the reference's last update changed, "
@@ -192,6 +193,7 @@ class Updates:
             error = relative_error(found, wanted, floor)
             phase = "updated weights" if kind == "update" else "optimizer state"
             self._table.note(phase, each.weight.name, error)
+            self._table.locate(phase, *each.place, error)
             # As for gradients, a factor shows well below the limit on the error.
             own, limit = fit(found, wanted, floor), self._limits[each]
             allowed = own.residual + limit * (_SCALE_SHARE * own.size + floor)
