@@ -30,14 +30,23 @@ this reference as a JSON Schema for editors.
 
 ## Limits
 
-Input past a limit is refused before any work on it. A scenario can run no code: YAML tags, pickles
-and a hub model's own code are all refused.
+Input past a limit is refused, and the message names it. A scenario can run no code: YAML tags,
+pickles and a hub model's own code are all refused.
 
 | What | Limit |
 |---|---|
-| A scenario or device file | {format_bytes(limits.FILE_BYTES)} |
+| A scenario, device file, script, TOML or DeepSpeed config | {format_bytes(limits.FILE_BYTES)} |
 | A schedule file | {format_bytes(limits.SCHEDULE_FILE_BYTES)} |
-| Traces | {limits.TRACE_FILES:,} files, each of {limits.TRACE_EVENTS:,} events |
+| A Hugging Face config, or torchtitan's printed one | {format_bytes(limits.CONFIG_BYTES)} |
+| A log, unpacked | {format_bytes(limits.LOG_BYTES)} |
+| What a gzipped file unpacks to | {limits.GZIP_EXPANSION} times its size |
+| Steps in following a launch script, loops included | {limits.SCRIPT_STEPS:,} |
+| Trace files | {limits.TRACE_FILES:,} |
+| Events in a trace | {limits.TRACE_EVENTS:,}, each of {format_bytes(limits.TRACE_EVENT_BYTES)} |
+| Distinct names in a trace | {limits.TRACE_NAMES:,} |
+| Requests, or rows of prompts | {limits.REQUESTS:,} |
+| Batches that prefill those prompts | {limits.PROMPT_BATCHES:,} |
+| Training steps | {limits.TRAINING_STEPS:,} |
 | Nesting | {limits.NESTING_DEPTH} levels |
 | Values, with aliases expanded | {limits.EXPANDED_NODES:,} |
 | Layers or blocks | {limits.LAYERS:,} |

@@ -16,6 +16,11 @@ DIMENSION = 2**31
 TRAINING_STEPS = 10_000
 REQUESTS = 1_000_000
 PROMPT_BATCHES = 5_000_000
+LOG_BYTES = 16 * 2**30
+"""Unpacked. A log is read a line at a time."""
+CONFIG_BYTES = 16 * 2**20
+"""A Hugging Face config, or torchtitan's printed one."""
+GZIP_EXPANSION = 500
 TRACE_FILES = 16_384
 TRACE_EVENTS = 20_000_000
 """In one file: operators, annotations, launches and kernels."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from pipesim import limits
 from pipesim.errors import ScenarioError, suggest
 
 NOT_OFFLOADED = "Nothing is moved to the host's memory here."
@@ -107,6 +108,9 @@ def typed(found: Any) -> Any:
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """By dotted name."""
+    if prefix.count(".") > limits.NESTING_DEPTH:
+        message = f"nests deeper than the limit of {limits.NESTING_DEPTH} levels."
+        raise ScenarioError(message, prefix.partition(".")[0])
     flat: dict[str, Any] = {}
     for name, found in config.items():
         is_table = isinstance(found, Mapping)

@@ -40,7 +40,7 @@ class Checked(Section):
     """How a device's predictions compared with measurements."""
 
     against: str = Field(description="What was measured, such as `27 training steps`.")
-    time_error: Amount = Field(description="Mean absolute relative error.")
+    time_error: Amount = Field(le=100, description="Mean absolute relative error.")
     memory_error: Amount | None = Field(None, description="The same for peak memory.")
     sources: list[str] = Field([], description="Of a preset: the bundled measurements on it.")
     steps: Whole = Field(0, description="Of a calibrated device: the measured steps in its fit.")

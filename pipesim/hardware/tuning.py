@@ -11,7 +11,7 @@ from pipesim.scenario.fields import Positive, Seconds, Section, Share
 
 FITTED_FILE = Path(__file__).with_name("fitted.json")
 
-Efficiency = Annotated[Positive, Field(le=1)]
+Efficiency = Annotated[Positive, Field(ge=1e-9, le=1)]
 Amount = Annotated[float, Field(ge=0)]
 
 

@@ -7,15 +7,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from math import prod
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
-from pipesim.importing.text import opened
+from pipesim.importing.text import opened, visible
 
 FrameworkName = Literal["megatron", "torchtitan"]
 
@@ -74,8 +73,7 @@ def read_runs(path: Path) -> list[LoggedRun]:
     """Empty if the file is no log. Steps before any settings are a run with none."""
     runs, in_arguments = [LoggedRun(path)], False
     with opened(path) as text:
-        raw_lines = iter(partial(text.readline, _LINE_CHARACTERS), "")
-        lines = (_COLOUR.sub("", line).replace("\xa0", " ").rstrip() for line in raw_lines)
+        lines = (visible(_COLOUR.sub("", line)).rstrip() for line in _raw_lines(text, path))
         for line in lines:
             if "elapsed time" in line and _read_figures(runs[-1], line):  # most of a long log
                 continue
@@ -94,6 +92,15 @@ def read_runs(path: Path) -> list[LoggedRun]:
                     runs[-1].settings.setdefault(argument[1], argument[2].strip())
                 in_arguments = len(runs[-1].settings) < limits.EXPANDED_NODES
     return [run for run in runs if run.settings or run.steps or run.tokens_per_s]
+
+
+def _raw_lines(text: TextIO, path: Path) -> Iterator[str]:
+    size = 0
+    while line := text.readline(_LINE_CHARACTERS):
+        if (size := size + len(line)) > limits.LOG_BYTES:
+            message = f"{path} is larger than the limit of {limits.LOG_BYTES:,} bytes."
+            raise ScenarioError(f"{message} Its start is enough: cut it with `head`.")
+        yield line
 
 
 def _read_figures(run: LoggedRun, line: str) -> bool:

@@ -45,6 +45,9 @@ class GatheredSettings:
 
 def from_log(run: LoggedRun, sources: Sources) -> GatheredSettings:
     settings = GatheredSettings(run.framework, run.settings, str(run.file), vocab=run.vocab)
+    if run.framework == "megatron" and "world_size" not in run.settings:  # among the last
+        message = "the arguments that this log prints are cut short. Give rank 0's whole log."
+        raise ScenarioError(message, file=settings.file)
     world_size = str(run.settings.get("world_size"))
     devices = int(world_size) if re.fullmatch("[0-9]{1,9}", world_size) else run.devices
     return replace(settings, devices=devices, deepspeed=run.deepspeed or _given_deepspeed(sources))

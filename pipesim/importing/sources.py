@@ -11,13 +11,18 @@ from typing import Any
 from pipesim import limits
 from pipesim.errors import ScenarioError
 from pipesim.importing.logs import LoggedRun, read_runs
-from pipesim.importing.text import opened
+from pipesim.importing.text import as_typed, opened
 from pipesim.scenario.document import Document
 
-_CONFIG_CHARACTERS = 16 * limits.FILE_BYTES
 _TOML_TABLE = re.compile(r"^[ \t]*\[(job|model|training|parallelism)\]", re.MULTILINE)
 _DEEPSPEED_KEY = re.compile(r"train_(micro_)?batch_size|zero_optimization|\"(bf|fp)16\"\s*:")
 _PRINTED_CONFIG = re.compile(r'^\{\s*"__class__"', re.MULTILINE)
+_NO_SCRIPT = {
+    "is not text": re.compile(r"(?:[^\x01-\x06]{0,200}[\x01-\x06]){4}"),
+    "is a web page, as a failed download leaves": re.compile(r"(?i)\s*<(!doctype html|html)"),
+    "is only Git LFS's pointer to the file": re.compile(r"version https://git-lfs"),
+}
+_DEEP_TOML_KEY = re.compile(rf"^(?:[^.=,#\n]*+\.){{{limits.NESTING_DEPTH}}}", re.MULTILINE)
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _CONFIG_SUFFIXES = (".json", ".toml")
 
@@ -42,7 +47,7 @@ class Sources:
                 return text
         beside = (each for script in self.scripts for each in script.parent.iterdir())
         found = [each for each in beside if each.name == name and each.suffix in _CONFIG_SUFFIXES]
-        return _text(found[0]) if found and found[0].is_file() else None
+        return as_typed(_text(found[0])) if found and found[0].is_file() else None
 
 
 def sort_files(paths: Iterable[Path]) -> Sources:
@@ -54,7 +59,9 @@ def sort_files(paths: Iterable[Path]) -> Sources:
         # A log may start with its script, and a script may quote a log's steps.
         if any(run.settings or not is_script for run in runs):
             sources.runs += runs
-        elif printed := _PRINTED_CONFIG.search(text):
+            continue
+        text = as_typed(text)
+        if printed := _PRINTED_CONFIG.search(text):
             sources.torchtitan[path] = text[printed.start() :]
         elif not is_script and text.lstrip().startswith("{") and suffix not in (".yaml", ".yml"):
             _sort_json(sources, path, text)
@@ -68,17 +75,23 @@ def sort_files(paths: Iterable[Path]) -> Sources:
                 f"{path} is Python, and only running it could tell its sizes. Give the job's log, "
                 "or what torchtitan prints with --print-config."
             )
+        elif what := next((what for what, start in _NO_SCRIPT.items() if start.match(text)), ""):
+            raise ScenarioError(f"{path} {what}. Give a launch script, a log, a config or traces.")
         elif len(text) > limits.FILE_BYTES:
             message = f"{path} has none of a log's settings or steps, and is too large for a script"
             raise ScenarioError(f"{message}: the limit is {limits.FILE_BYTES:,} bytes.")
         else:
             sources.scripts[path] = text
+    # Beside other files an empty one does no harm, as Slurm's .err beside its .out.
+    is_all_scripts = sources == Sources(scripts=sources.scripts)
+    if sources.scripts and is_all_scripts and not "".join(sources.scripts.values()).strip():
+        raise ScenarioError(f"{next(iter(sources.scripts))} is empty. Was it copied whole?")
     return sources
 
 
 def _text(path: Path) -> str:
     with opened(path) as text:
-        return text.read(_CONFIG_CHARACTERS)
+        return text.read(limits.CONFIG_BYTES + 1)
 
 
 def _sort_json(sources: Sources, path: Path, text: str) -> None:
@@ -105,8 +118,17 @@ def _check_scenario(path: Path) -> None:
         )
 
 
+def _check_size(text: str, most: int, file: str) -> None:
+    if len(text) > most:
+        raise ScenarioError(f"this is larger than the limit of {most:,} bytes.", file=file)
+
+
 def torchtitan_config(text: str, file: str) -> dict[str, Any]:
     is_json = text.lstrip().startswith("{")
+    _check_size(text, limits.CONFIG_BYTES if is_json else limits.FILE_BYTES, file)
+    if not is_json and _DEEP_TOML_KEY.search(text):  # parsing takes the square of a key's depth
+        message = f"a key nests deeper than the limit of {limits.NESTING_DEPTH} levels."
+        raise ScenarioError(message, file=file)
     try:
         config: dict[str, Any] = (
             json.JSONDecoder().raw_decode(text.lstrip())[0] if is_json else tomllib.loads(text)
@@ -119,6 +141,7 @@ def torchtitan_config(text: str, file: str) -> dict[str, Any]:
 
 def deepspeed_config(text: str, file: str) -> dict[str, Any]:
     """DeepSpeed forgives comments, bare words and a last comma, and so does YAML."""
+    _check_size(text, limits.FILE_BYTES, file)
     content = re.sub(r"(?m)(^|\s)//.*", "", text).expandtabs().encode()
     config = Document(file, content).parse()
     if not isinstance(config, dict):

@@ -47,7 +47,7 @@ def test_a_trace_is_read_in_pieces_however_it_is_saved(traces, monkeypatch, save
     [
         (lambda content: content[:2000], "cut short"),
         (lambda content: gzip.compress(content)[:400], "cannot read"),
-        (lambda content: b"", "neither a torch.profiler trace nor a scenario"),
+        (lambda content: b"", "rank-1.json is empty"),
         (lambda content: b'{"traceEvents": []}', "no forward pass"),
         (lambda content: b'{"traceEvents": [3]}', "not as torch.profiler writes"),
         (lambda content: content.replace(b'"dur": 4', b'"dur": null'), "not as torch.profiler"),

@@ -2,9 +2,12 @@
 
 from contextlib import suppress
 
-from hypothesis import HealthCheck, given, settings
+import pytest
+from fuzz_kit import joined, keys_of, quick, result_or_refusal
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scenario_kit import tiny_lm, unit_costs
+from serving_kit import served_8b
 
 import pipesim
 from pipesim.scenario import units
@@ -12,28 +15,9 @@ from pipesim.scenario.expect import parse_bounds
 from pipesim.scenario.loading import bundled_scenarios
 from pipesim.scenario.overrides import parse_assignment
 
-quick = settings(
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-
-
-def joined(*pieces):
-    return st.lists(st.sampled_from(pieces) | st.text(max_size=2), max_size=6).map("".join)
-
-
-def keys_of(node, prefix=""):
-    children = enumerate(node) if isinstance(node, list) else node.items()
-    for key, child in children:
-        yield f"{prefix}{key}"
-        if isinstance(child, dict | list):
-            yield from keys_of(child, f"{prefix}{key}.")
-
 
 def estimate_or_refuse(source, overrides=None):
-    with suppress(pipesim.ScenarioError, pipesim.DeadlockError):
+    with result_or_refusal():
         result = pipesim.estimate(pipesim.load(source, overrides))
         assert result.step_time_s >= 0
         assert result.to_json()
@@ -109,6 +93,42 @@ def test_any_value_at_any_key(data):
     filled = pipesim.estimate(base).scenario.model_dump(mode="json")
     keys = st.sampled_from(sorted(keys_of(filled)))
     estimate_or_refuse(base, data.draw(st.dictionaries(keys, VALUES, min_size=1, max_size=2)))
+
+
+HUGGING_FACE = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 32, "vocab_size": 37}
+HUGGING_FACE |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+HUGGING_FACE |= {"rope_scaling": {"rope_type": "linear", "factor": 2}, "head_dim": 8}
+CALIBRATED = {
+    "preset": "h100-sxm",
+    "tuning": {"matmul_efficiency": 0.8, "launch_s": 7e-6, "step_s": 0.01, "resident_bytes": 9},
+    "checked": {"against": "a step", "time_error": 0.01, "steps": 1, "features": ["1f1b"]},
+}
+SECTIONS = {
+    "serving": served_8b(serving__requests=4, serving__output_tokens=3),
+    "measured": tiny_lm(measured={"step_time_s": "2 s", "peak_memory_bytes": "1 GiB"}),
+    "model": tiny_lm(model={"huggingface": HUGGING_FACE}),
+    "hardware": tiny_lm(hardware__device=CALIBRATED),
+}
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+@settings(quick, max_examples=40)
+@given(data=st.data())
+def test_any_value_in_a_section_that_the_bases_lack(section, data):
+    base = pipesim.estimate(SECTIONS[section]).scenario
+    stated = SECTIONS[section] if section in ("model", "hardware") else base.model_dump(mode="json")
+    keys = st.sampled_from(sorted(keys_of(stated[section], f"{section}.")))
+    values = VALUES | st.sampled_from([1e-300, 1e300, 10**400])
+    changes = data.draw(st.dictionaries(keys, values, min_size=1, max_size=2))
+    estimate_or_refuse(SECTIONS[section], changes)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("tuning.matmul_efficiency", 1e-300), ("checked.time_error", 1e300)]
+)
+def test_a_devices_constant_that_would_overflow_is_refused(key, value):
+    with pytest.raises(pipesim.ScenarioError, match=key):
+        pipesim.estimate(pipesim.load(SECTIONS["hardware"], {f"hardware.device.{key}": value}))
 
 
 @quick

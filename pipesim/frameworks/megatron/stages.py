@@ -42,9 +42,11 @@ def read_stages(settings: JobSettings, is_deepspeed: bool) -> dict[str, Any]:
 
 def _expanded(settings: JobSettings) -> str:
     """`(...)*n` and `x*n` repeat, and commas are for the eye."""
+    added = 0
 
     def repeated(match: re.Match[str]) -> str:
-        if len(match[1]) * int(match[2]) > _LONGEST_LAYOUT:
+        nonlocal added
+        if (added := added + len(match[1]) * int(match[2])) > _LONGEST_LAYOUT:
             raise settings.refusal(LAYOUT, f"repeats {match[1][:20]!r} too often.")
         return match[1] * int(match[2])
 

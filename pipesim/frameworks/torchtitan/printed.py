@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import count
 from typing import Any
 
 from pipesim import limits
@@ -55,9 +56,13 @@ def _items(config: JobSettings, name: str) -> list[dict[str, Any]]:
     number = r"\d{1,6}(?:\.\.\d{1,6})?"
     pattern = re.compile(rf"{re.escape(name)}\.(\d{{1,6}}|\{{{number}(?:,{number})*\}})(?:\.(.+))?")
     items: dict[int, dict[str, Any]] = {}
+    values = count(1)
     for key, found in config.given.items():
         if match := pattern.fullmatch(key):
             for index in _indices(match[1]):
+                if next(values) > limits.EXPANDED_NODES:
+                    message = f"is past the limit of {limits.EXPANDED_NODES:,} values."
+                    raise config.refusal(name, message)
                 items.setdefault(index, {})[match[2] or ""] = found
     return [items[index] for index in sorted(items)]
 
@@ -176,8 +181,9 @@ def translate(config: JobSettings) -> dict[str, Any]:
     size, rest = divmod(config.count(name := "training.num_tokens_per_microbatch_per_dp_rank"), seq)
     if rest:
         raise config.refusal(name, f"is no multiple of the {seq} tokens of a sequence.")
-    count = config.count("parallelism.num_pp_microbatches", 1) if config.count(RANKS, 1) > 1 else 1
-    given["training.local_batch_size"] = size * count
+    is_pipelined = config.count(RANKS, 1) > 1
+    micro_batches = config.count("parallelism.num_pp_microbatches", 1) if is_pipelined else 1
+    given["training.local_batch_size"] = size * micro_batches
     given["parallelism.pipeline_parallel_microbatch_size"] = size
     if config.get(name := "training.num_tokens_per_train_step", -1) != -1:
         given["training.global_batch_size"] = config.count(name) // seq

@@ -44,6 +44,7 @@ class Expander:
         arguments: list[str] = []
         for raw in raw_words:
             for word in words.with_braces_expanded(raw):
+                self.ledger.spend(0.1 * (word != raw), len(raw))
                 for text, is_quoted in self._split(word):
                     if is_quoted or plain(text):
                         arguments.append(text)

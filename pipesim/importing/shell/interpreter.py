@@ -15,8 +15,8 @@ from pipesim.importing.shell.syntax import Statement
 _DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _JUMPS = ("exit", "return", "break", "continue")
 _PLACEHOLDER = re.compile(r"(?<=[=\s])<[A-Za-z][^<>\n'\"$`]{0,200}(?<! )>(?: \(e\.g\..*\))?")
-_PIPE = re.compile(r"(?<!\|)\|(?!\|)")
-_STRAY_CHARACTERS = str.maketrans("\xa0\u202f", "  ", "\0")
+_PIPE = re.compile(r"(?<!\|)\|(?!\|)|<<")
+_STRAY_CHARACTERS = str.maketrans("\u202f", " ", "\0")
 
 
 class _JumpError(Exception):
@@ -72,7 +72,7 @@ class Shell:
 
     def run_text(self, text: str, file: str = "") -> Status:
         """Without a file, the text is a command that was built, and lines are its builder's."""
-        # Parsing a pipeline takes time with the square of its length.
+        # Parsing takes time with the square of a command's pipes and here-documents.
         self.ledger.spend(5 + len(_PIPE.findall(text)) ** 2 / 100, 20 * len(text))
         outer = self.file, self.line
         self.file = file or self.file

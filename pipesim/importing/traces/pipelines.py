@@ -177,4 +177,4 @@ def _is_whole(reading: TracedOrder) -> bool:
     stages, batches = len(reading.placement), reading.micro_batches
     is_grid = all(stage < stages and batch < batches for stage, batch in forwards)
     is_grid &= len(forwards) == forwards.total() == stages * batches
-    return is_grid and (not backwards or backwards == forwards)
+    return all(reading.rows) and is_grid and (not backwards or backwards == forwards)

@@ -5,12 +5,12 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+from pipesim import limits
 from pipesim.errors import ScenarioError
 from pipesim.files import read_bytes
 
 KEY = "model.huggingface"
 _INDEX = "model.safetensors.index.json"
-_JSON_LIMIT_BYTES = 16 * 2**20
 
 
 class _UnreachableError(ScenarioError):
@@ -79,7 +79,7 @@ def _is_cached(repository: str, name: str) -> bool:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    content = read_bytes(path, _JSON_LIMIT_BYTES, KEY)
+    content = read_bytes(path, limits.CONFIG_BYTES, KEY)
     try:
         data = json.loads(content)
     except (ValueError, RecursionError) as error:
