@@ -4,6 +4,13 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 
+EXTRAS = {
+    "onnx": ["onnx>=1.17"],
+    "dask": ["dask[distributed]>=2025.1"],
+    "torch": ["torch>=2.6", "transformers>=5"],
+}
+"""As in pyproject.toml. Whoever installed a wheel or a git URL has no clone to take them from."""
+
 
 class ScenarioError(ValueError):
     """Bad input. Raise it with the dotted `key` at fault; the API adds the file and the line."""
@@ -42,7 +49,8 @@ def suggest(found: object, choices: Iterable[str], most: int = 30) -> str:
 def require_extra(module: str, extra: str, purpose: str) -> None:
     """Refuse, with the way to install it, a feature whose optional dependency is absent."""
     if find_spec(module) is None:
+        packages = " ".join(f'"{each}"' for each in EXTRAS[extra])
         raise ScenarioError(
-            f"{purpose} needs the {module} package. In a clone of pipesim, install it with: "
-            f'pip install ".[{extra}]"'
+            f"{purpose} needs the {module} package. Install it with: pip install {packages} "
+            f'(in a clone of pipesim: pip install ".[{extra}]")'
         )

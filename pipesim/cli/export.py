@@ -24,6 +24,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Write a layout in a framework's own terms."""
+    from pipesim.report.text import printable
+
     result = pipesim.export(load_scenario(file, assignments, module), to, output)
     if as_json:
         click.echo(result.to_json())
@@ -31,6 +33,6 @@ def command(
     if not output:
         click.echo(result.text, nl=False)
     for note in result.notes:
-        click.echo(f"note: {note}", err=True)
+        click.echo(printable(f"note: {note}"), err=True)
     for warning in result.warnings:
-        click.echo(f"warning: {warning}", err=True)
+        click.echo(printable(f"warning: {warning}"), err=True)
