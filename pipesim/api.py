@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from pipesim.arguments import type_checked
 from pipesim.outcome import Run, judge
 from pipesim.progress import Progress, silent
 from pipesim.scenario import Scenario
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from pipesim.parity.result import Parity
 
 
+@type_checked
 def estimate(source: Source) -> Estimate:
     """How fast is a step, and does it fit? Allocates no tensor."""
     scenario = load(source)
@@ -22,6 +24,7 @@ def estimate(source: Source) -> Estimate:
         return estimated(prepare(scenario), remedies)
 
 
+@type_checked
 def verify(source: Source, *, strength: bool = False, progress: Progress = silent) -> "Parity":
     """Does the pipeline compute what one device computes?
 
@@ -34,6 +37,7 @@ def verify(source: Source, *, strength: bool = False, progress: Progress = silen
         return verification.verify(prepare(scenario), progress, strength=strength)
 
 
+@type_checked
 def run(source: Source, *, progress: Progress = silent) -> Run:
     """The estimate, the parity check and the `expect` block, from one program."""
     from pipesim.parity.simulated import verification

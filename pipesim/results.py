@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import numpy as np
 from pydantic import BaseModel
 
+from pipesim.arguments import type_checked
 from pipesim.version import __version__
 
 if TYPE_CHECKING:
@@ -30,6 +31,20 @@ class Result:
     derived: ClassVar[tuple[str, ...]] = ()
     """Properties that JSON includes. They are worked out only when asked for."""
 
+    def __init_subclass__(cls) -> None:
+        # `dataclass` writes a repr of every field, unless the class itself has one.
+        cls.__repr__ = Result.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        from pipesim.report.brief import as_repr
+
+        return as_repr(self)
+
+    def __str__(self) -> str:
+        from pipesim.report.brief import as_str
+
+        return as_str(self)
+
     def to_dict(self) -> dict[str, Any]:
         record: dict[str, Any] = plain(self)
         return record
@@ -37,12 +52,14 @@ class Result:
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
 
+    @type_checked
     def records(self, table: str | None = None) -> list[dict[str, Any]]:
         """One of the result's tables as flat rows, for `pandas.DataFrame`. `summary` is one row."""
         from pipesim.report.records import records
 
         return records(self, table)
 
+    @type_checked
     def figure(self, kind: str | None = None, **options: Any) -> "Picture":
         """A Matplotlib figure. A step has a `timeline`, which takes `micro_batch`, `critical_path`
         and `until_s`, and `memory`, which takes `device`."""
@@ -50,16 +67,19 @@ class Result:
 
         return figure(self, kind, **options)
 
+    @type_checked
     def save_figure(self, path: str | Path, kind: str | None = None, **options: Any) -> None:
         """As PNG, SVG or PDF, by the path's ending."""
         self.figure(kind, **options).save(path)
 
+    @type_checked
     def save_report(self, path: str | Path, beside: "Sequence[Result]" = ()) -> None:
         """One HTML file that works offline, with other results side by side if any are given."""
         from pipesim.report.html.page import save_report
 
         save_report([self, *beside], path)
 
+    @type_checked
     def save_trace(self, path: str | Path, beside: "Sequence[Result]" = ()) -> None:
         """The step as Chrome trace events, for Perfetto."""
         from pipesim.report.trace import save_trace

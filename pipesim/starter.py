@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipesim import api
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError
 from pipesim.frameworks.generic import usual_framework
 from pipesim.hardware.device import PRESETS, Device, find_device
@@ -106,6 +107,7 @@ class _Degrees(NamedTuple):
         return self.devices, self.recompute != "none"
 
 
+@type_checked
 def init(
     model: str | os.PathLike[str], path: str | Path | None = None, *, device: str | None = None
 ) -> Starter:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError, require_extra, suggest
 from pipesim.files import replacing
 from pipesim.recording.hooks.protocol import METADATA_KEY
@@ -34,6 +35,7 @@ class Tie:
     """If so, each rank holds a copy, and their gradients must be summed."""
 
 
+@type_checked
 def snapshot(module: Modules, path: str | Path) -> None:
     """Write the weights and their gradients. Call it just before `optimizer.step()`.
 
@@ -66,6 +68,7 @@ def _world_size() -> int:
     return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 1
 
 
+@type_checked
 def find_ties(module: torch.nn.Module, split: Split = ()) -> list[Tie]:
     """The shared parameters of an unsplit model, and the ranks that a split puts them on.
 

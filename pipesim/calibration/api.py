@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 from threadpoolctl import threadpool_limits
 
 from pipesim import files
+from pipesim.arguments import type_checked
 from pipesim.calibration.kernel_fit import burst_times_s, fit_kernels
 from pipesim.calibration.measuring import NumpyBackend, measure
 from pipesim.calibration.runs import SiteCalibration, calibrate_site
@@ -54,6 +55,7 @@ class Calibration(Result):
 _Fitted = TypeVar("_Fitted", Calibration, SiteCalibration)
 
 
+@type_checked
 def calibrate(
     timings: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = None,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError, suggest
 from pipesim.exporting import deepspeed, pytorch, retargeting
 from pipesim.exporting.result import Export
@@ -23,6 +24,7 @@ def targets() -> dict[str, Callable[[Setup], Export]]:
     return {**{each.name: partial(_launch, each) for each in launchers}, **_MODULES}
 
 
+@type_checked
 def export(source: Source, to: str, output: str | Path | None = None) -> Export:
     """The scenario in a framework's own terms. What cannot run there as planned is an error."""
     if to.lower() not in targets():

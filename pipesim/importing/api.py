@@ -9,6 +9,7 @@ from typing import Any
 
 from pipesim import limits
 from pipesim.api import load
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError
 from pipesim.files import write_text
 from pipesim.importing import jobs
@@ -45,18 +46,20 @@ class ImportedJob(Result):
     ranks: list[int] = field(default_factory=list)
     """The global rank of each device."""
 
+    @type_checked
     def save(self, path: File) -> None:
         notes = [*self.notes, *self.warnings]
         write_text(Path(path), scenario_text(self.scenario, notes, self.left_out))
 
 
+@type_checked
 def import_job(
     files: File | Iterable[File],
     *,
     devices: int | None = None,
     device: str | None = None,
     vocab: int | None = None,
-    variables: Mapping[str, object] | None = None,
+    variables: Mapping[Any, object] | None = None,
     progress: Progress = silent,
 ) -> ImportedJob:
     """The scenario of a job's launch scripts, log or config, or of its torch.profiler traces.

@@ -4,12 +4,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError
 from pipesim.progress import Progress, silent
 from pipesim.recording.launcher import Command, Recorded, record_into, words_of
 from pipesim.recording.processes import cleaning_up_on_signals
 
 
+@type_checked
 def record(
     command: Command,
     output: str | os.PathLike[str],

@@ -22,7 +22,7 @@ from pipesim.recording.hooks.protocol import (
 )
 from pipesim.recording.processes import UserProgram, running
 
-Command = str | Sequence[str | os.PathLike[str]]
+Command = str | Sequence[str | os.PathLike[str] | float]
 
 BUSY_TIMEOUT_S, IDLE_TIMEOUT_S = 600.0, 60.0
 """How long a program may go without a step; and without output or CPU time either."""

@@ -18,6 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError, suggest
 from pipesim.files import replacing
 from pipesim.ops.tensors import Array
@@ -105,6 +106,7 @@ def figure(result: Result, kind: str | None = None, **options: Any) -> Picture:
     return kinds[kind or next(iter(kinds))](**options)
 
 
+@type_checked
 def timeline(
     estimate: Estimate,
     *,
@@ -188,6 +190,7 @@ def _transfer_lines(axes: Axes, spans: Spans, batch: int | None, unit_s: float) 
     return [Line2D([], [], color=palette.SLATE, lw=0.7, label="transfer")]
 
 
+@type_checked
 def memory(estimate: Estimate, *, device: int | None = None) -> Picture:
     """Of one device: by default, the fullest."""
     if device is not None and device not in range(len(estimate.devices)):

@@ -5,6 +5,7 @@ from functools import partial
 
 from matplotlib.ticker import MaxNLocator
 
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError
 from pipesim.report import palette, serving
 from pipesim.report.figures import Picture, canvas
@@ -23,6 +24,7 @@ def kinds_of(result: Served) -> dict[str, Callable[..., Picture]]:
     }
 
 
+@type_checked
 def _timeline(result: Served, *, batches: int = 100) -> Picture:
     spans, stages = serving.spans_of(result, max(batches, 1)), len(result.stages)
     unit, unit_s = time_unit(spans[-1].end_s)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError, suggest
 from pipesim.scenario.document import Document
 from pipesim.scenario.overrides import overridden
@@ -22,6 +23,7 @@ def bundled_scenarios() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.rglob("*.yaml"))}
 
 
+@type_checked
 def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Scenario:
     """Read a scenario. `overrides` replaces nodes by dotted key, as `--set` does."""
     overrides = overrides or {}

@@ -73,6 +73,13 @@ class Scenario(Section):
             raise ValueError("takes the place of `training`. Remove one of them.")
         return {} if serving is None else serving
 
+    def __repr__(self) -> str:
+        """Every default would fill pages. `stated()` and `shown()` have the values."""
+        sections = (key for key, value in self if self.states(key) and isinstance(value, Section))
+        return f"<Scenario {self.name[:60]!r} with {', '.join(sections)}>"
+
+    __str__ = __repr__
+
     @property
     def folder(self) -> Path:
         """Where its relative paths start."""

@@ -9,6 +9,7 @@ import os
 from concurrent.futures import Executor
 from pathlib import Path
 
+from pipesim.arguments import type_checked
 from pipesim.progress import Progress, silent
 from pipesim.scenario.loading import Source, load
 from pipesim.search.plan import planning
@@ -18,6 +19,7 @@ from pipesim.search.sweep.grid import Axes
 from pipesim.search.workers import Workers
 
 
+@type_checked
 def plan(
     source: Source,
     *,
@@ -53,6 +55,7 @@ def plan(
     return result
 
 
+@type_checked
 def sweep(
     source: Source,
     vary: Axes | None = None,

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ruamel.yaml import YAML
 
+from pipesim.arguments import type_checked
 from pipesim.files import write_text
 from pipesim.outcome import Expectation, judge
 from pipesim.parity.result import Parity
 from pipesim.results import PYTHON_ONLY, Result
 from pipesim.scenario import Scenario
 from pipesim.scenario.runtime import Traffic
+from pipesim.scenario.units import format_seconds
 from pipesim.simulation.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -88,6 +90,13 @@ class Plan:
     def step_time_range_s(self) -> list[float]:
         return self.estimate.step_time_range_s
 
+    def __repr__(self) -> str:
+        degrees = (f"{key} {getattr(self, key)}" for key in ("pipeline", "tensor", "data", "zero"))
+        batches = f"{self.batches_per_step} micro-batches of {self.micro_batch_size}"
+        layout = ", ".join([*degrees, self.schedule, batches, f"recompute {self.recompute}"])
+        return f"<Plan: step time {format_seconds(self.step_time_s)}, {layout}>"
+
+    @type_checked
     def save(self, path: str | Path) -> None:
         """As a scenario file whose paths start from its own folder. JSON if the name ends so."""
         is_json = Path(path).suffix.lower() == ".json"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError, suggest
 from pipesim.frameworks import FRAMEWORKS
 from pipesim.parity.diagnosis.precision import TOLERANCES
@@ -25,6 +26,7 @@ from pipesim.recording.processes import cleaning_up_on_signals
 File = str | os.PathLike[str]
 
 
+@type_checked
 def check(
     command: Command,
     reference: Command,
@@ -51,6 +53,7 @@ def check(
     return result
 
 
+@type_checked
 def compare(
     ranks: File | Iterable[File],
     reference: File | None = None,
