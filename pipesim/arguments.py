@@ -35,7 +35,10 @@ def type_checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @wraps(function)
     def checking(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
-        bound = _signature(function).bind(*arguments, **keywords)
+        try:
+            bound = _signature(function).bind(*arguments, **keywords)
+        except TypeError as error:
+            raise TypeError(f"{function.__name__}() {error}") from None
         for name, hint in _hints(function).items():
             if name in bound.arguments:
                 bound.arguments[name] = _checked(name, bound.arguments[name], hint)
@@ -85,7 +88,8 @@ def _fits(value: Any, hint: Any) -> bool:
 def _in_words(hint: Any) -> str:
     kind, parts = get_origin(hint) or hint, get_args(hint)
     if kind in (Union, UnionType):
-        return " or ".join(dict.fromkeys(map(_in_words, parts)))
+        *others, last = dict.fromkeys(map(_in_words, parts))
+        return f"{', '.join(others)} or {last}" if others else last
     if kind is Mapping:
         return "a dict" + " with strings for keys" * (parts[0] is str)
     if kind in (Sequence, Iterable):

@@ -60,7 +60,7 @@ def calibrate(
     timings: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = None,
     *,
-    runs: Sequence[Source] | None = None,
+    runs: Sequence[Source] | Source | None = None,
     preset: str | None = None,
     backend: str = "auto",
     threads: int | None = None,

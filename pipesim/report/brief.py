@@ -31,7 +31,7 @@ def _facts(result: Result) -> list[Fact]:
     facts = [*summary.answers(result), *summary.expect_line(result)] or list(_contents(result))
     parity = getattr(result, "parity", result)
     if isinstance(parity, Parity) and parity.cause:
-        facts.append(Fact("Cause", parity.cause, parity.message))
+        facts.append(Fact("Cause", parity.cause))
     return facts
 
 

@@ -77,8 +77,11 @@ def _of_best_plan(result: "Plans") -> Iterator[Fact]:
     if result.parity is not None:
         yield parity_verdict(result.parity)
     yield from answers(best.estimate)
-    gain = f" is {best.speedup:.3g} times as fast as {result.baseline_name}" if best.speedup else ""
-    yield Fact("Best", f"plan 1{gain}", "and no layout is faster" if result.optimal else "")
+    details = ["and no layout is faster"] * result.optimal
+    if best.speedup:
+        gain = f"{best.speedup:.3g} times as fast as {result.baseline_name}"
+        details.insert(0, gain.removeprefix("1 times "))
+    yield Fact("Best", "plan 1", ", ".join(details))
 
 
 def expect_line(result: Result) -> list[Fact]:

@@ -63,7 +63,7 @@ class ServingEstimate:
     """What the pool holds, in requests of the greatest length."""
     cache_limiting_stage: int
     """The one with the least room, which sizes the pool of all."""
-    stages: list[ServingStage]
+    stages: list[ServingStage] = field(repr=False)
 
 
 @dataclass(kw_only=True)

@@ -57,7 +57,7 @@ def check(
 def compare(
     ranks: File | Iterable[File],
     reference: File | None = None,
-    ties: Iterable[str | Sequence[str]] | None = None,
+    ties: str | Iterable[str | Sequence[str]] | None = None,
     micro_batches: int | None = None,
     *,
     precision: str | None = None,

@@ -206,4 +206,6 @@ def unexercised(matching: Matching, micro_batches: int | None) -> list[str]:
         Cause.CLIP_NORM_PER_STAGE: len(run.ranks) > 1 and trains,
         Cause.RECOMPUTE_RNG_DIFFERS: trains and not run.is_recording,
     }
+    if run.is_recording and not run.has("grad"):  # inference, which has no training faults
+        could_show = {Cause.TIE_INIT_DIFFERS: could_show[Cause.TIE_INIT_DIFFERS]}
     return [cause.value for cause, shows in could_show.items() if not shows]

@@ -1,23 +1,28 @@
 """What `calibrate` found, as text."""
 
+import shlex
+
 from rich.console import Console
 
 from pipesim.calibration.api import Calibration
 from pipesim.calibration.runs import SiteCalibration
 from pipesim.calibration.sparse import BreakEven, Shape, SparseBenchmark
-from pipesim.report.terminal import table
+from pipesim.report.summary import Fact
+from pipesim.report.terminal import show_facts, table
 from pipesim.report.text import one_line, value_of
 from pipesim.scenario.units import format_seconds
 
 
 def show_calibration(console: Console, result: Calibration) -> None:
+    _show_error(console, result.mean_error, "timings")
     rows = ((op.op, op.timings, f"{op.before:.1%}", f"{op.after:.1%}") for op in result.errors)
     console.print(table(("operator", "timings", "error before", "error after"), rows))
-    console.print(f"Mean error {result.mean_error:.1%}.")
     _show_path(console, result)
 
 
 def show_site(console: Console, result: SiteCalibration) -> None:
+    if result.mean_error is not None:
+        _show_error(console, result.mean_error, "runs")
     rows = []
     for run in result.runs:
         figures = {
@@ -38,10 +43,17 @@ def show_site(console: Console, result: SiteCalibration) -> None:
     _show_path(console, result)
 
 
+def _show_error(console: Console, error: float, evidence: str) -> None:
+    detail = f"in time, on the {evidence} that the device was fitted to"
+    show_facts(console, [Fact("Mean error", f"{error:.1%}", detail)])
+    console.print()
+
+
 def _show_path(console: Console, result: Calibration | SiteCalibration) -> None:
     if result.path:
-        path = one_line(result.path)
-        console.print(f"Wrote {path}. Use it with hardware: {{device: {path}}}", soft_wrap=True)
+        option = shlex.quote(f"hardware.device={result.path.absolute()}")
+        text = f"Wrote {result.path}. Use it with: --set {option}"
+        console.print(one_line(text), soft_wrap=True)
 
 
 def show_sparse_benchmark(console: Console, result: SparseBenchmark) -> None:

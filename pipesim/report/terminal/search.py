@@ -29,6 +29,8 @@ _SWEEP_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bubble_fraction": ("bubble", "{:.1%}".format),
     "peak_memory_bytes": ("memory", format_bytes),
 }
+_FIRST_TO_GO = ("step_time_range_s", "bubble_fraction", "mfu", "preemptions", "tpot_p99_s")
+"""Where the terminal is too narrow for a row on one line."""
 _SERVING_COLUMNS = {key: (heading(key), partial(value_of, key)) for key in SERVING_FIGURES}
 
 _PLAN_ROWS: dict[str, Callable[[Plan], object]] = {
@@ -121,13 +123,21 @@ def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> No
         if any(getattr(row, name) is not None for row in rows)
     }
 
+    names = _short_names(list(sweep.grid))
+
     def cells(row: Row) -> list[str]:
         figures = ((getattr(row, name), show) for name, (_, show) in columns.items())
         shown = ["" if value is None else show(value) for value, show in figures]
         return [*map(_value, row.point.values()), *shown, _outcome(row)]
 
-    headings = [*_short_names(list(sweep.grid)), *(title for title, _ in columns.values()), ""]
-    console.print(table(headings, map(cells, rows)))
+    def text() -> list[list[str]]:
+        return [[*names, *(title for title, _ in columns.values()), ""], *map(cells, rows)]
+
+    for name in _FIRST_TO_GO:
+        if name in columns and _width(text()) > console.width:
+            del columns[name]
+    headings, *body = text()
+    console.print(table(headings, body))
     for row in rows:
         if row.error:
             point = ", ".join(f"{key}={_value(value)}" for key, value in row.point.items())
@@ -138,6 +148,10 @@ def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> No
     show_warnings(console, sweep.warnings[:_MOST_WARNINGS])
     if (more := len(sweep.warnings) - _MOST_WARNINGS) > 0:
         console.print(f"--json lists {more:,} more warnings.")
+
+
+def _width(rows: list[list[str]]) -> int:
+    return sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) - 2
 
 
 def _short_names(keys: list[str]) -> list[str]:
