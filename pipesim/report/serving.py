@@ -7,7 +7,7 @@ from pipesim.report.spans import rows
 from pipesim.report.summary import Fact, hardware
 from pipesim.report.tables import Table, tabulate
 from pipesim.report.text import count, layer_ranges, one_line, quantity
-from pipesim.scenario.units import format_seconds
+from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.search.results import SERVING_FIGURES, Plan
 from pipesim.serving import timeline
 from pipesim.serving.results import Served, ServingEstimate
@@ -24,6 +24,14 @@ def throughput(result: Served) -> Fact:
     factor = max(each.time_factor for each in result.validation)
     likely = f"likely {quantity(rate / factor)} to {quantity(rate * factor)}"
     return Fact("Throughput", f"{quantity(rate)} output tokens/s", likely)
+
+
+def room(result: Served) -> str:
+    """An engine's cache takes whatever the weights leave, so a peak would say little."""
+    index = result.serving.cache_limiting_stage or 0
+    stage = result.serving.stages[index]
+    weights, cache = format_bytes(stage.weights_bytes), format_bytes(stage.cache_bytes)
+    return f"{weights} of weights leave {cache} of KV cache on stage {index}"
 
 
 def rates(result: Served) -> Iterator[Fact]:
@@ -71,8 +79,14 @@ def _bottleneck(result: Served) -> Iterator[str]:
     tokens = max(1, round(flights.tokens @ flights.busy_s[stage] / history.busy_s[stage]))
     if times.transfer_s(stage, tokens)[0] > times.stages[stage].tokens_s(tokens):
         yield f"Stage {stage} waits for its link to the next."
+    elif stage == last > 0 and result.job.engine.host_loop.on_every_stage:
+        yield "The last stage also has the head and the sampling."
     elif stage == last > 0:
         yield "The last stage also has the head, the sampling and the host's work."
+    elif stage < last and result.job.engine.host_loop.on_every_stage:
+        decodes = round(flights.steps @ flights.decodes / history.batches)
+        share = history.batches * times.host.turn_s(decodes) / history.busy_s[stage]
+        yield f"It waits for its own host in every batch, for {share:.0%} of its busy time."
     if serving.peak_waiting and history.peak_cache_share >= _FULL:
         yield f"Requests wait for the KV cache, which stage {serving.cache_limiting_stage} limits."
 

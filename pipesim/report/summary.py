@@ -144,9 +144,7 @@ def parity_verdict(parity: Parity) -> Fact:
 
 def unexercised(parity: Parity) -> Iterator[Fact]:
     if parity.unexercised:
-        yield Fact(
-            "Not tested", f"these could not have shown here: {', '.join(parity.unexercised)}"
-        )
+        yield Fact("Not tested", f"this run had no chance to show: {', '.join(parity.unexercised)}")
 
 
 def losses(parity: Parity) -> Iterator[Fact]:
@@ -234,6 +232,10 @@ def memory(estimate: Estimate) -> Fact:
     fullest = fullest_device(estimate)
     peak, capacity = fullest.peak_memory_bytes or 0, fullest.capacity_bytes or 0
     detail = f"{format_bytes(peak)} of {format_bytes(capacity)} on device {fullest.rank}"
+    if estimate.fits and (served := served_in(estimate)):
+        from pipesim.report import serving
+
+        detail = serving.room(served)
     if estimate.fit_is_close:
         detail += f"; a real run {'may not' if estimate.fits else 'just might'}"
     detail += measured(estimate, "peak_memory_bytes")

@@ -151,7 +151,7 @@ def test_a_peak_within_its_error_of_the_capacity_is_close(room, fits, is_close):
     memory = room * estimate().peak_memory_bytes
     found = estimate(hardware__device={"preset": "b200", "memory": memory, "reserved": 0})
     assert (found.fits, found.to_dict()["fit_is_close"]) == (fits, is_close)
-    assert ("that is close" in found._repr_html_()) == is_close
+    assert ("; a real run " in found._repr_html_()) == is_close
 
 
 def test_the_range_and_a_measured_figure_are_shown_beside_the_time(tmp_path):
@@ -162,8 +162,8 @@ def test_the_range_and_a_measured_figure_are_shown_beside_the_time(tmp_path):
     likely = value_of("step_time_range_s", found.step_time_range_s)
     assert likely in shown
     assert likely in found._repr_html_()
-    assert "the estimate is -20.0% off" in shown
-    assert "Measured peak 50" in shown
+    assert "(estimate -20.0%)" in shown
+    assert "measured 50 GiB" in shown
     assert json.loads(found.to_json())["step_time_range_s"] == found.step_time_range_s
 
 

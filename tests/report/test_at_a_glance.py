@@ -202,7 +202,7 @@ def test_each_of_several_files_is_named_and_a_deadlock_is_in_words():
 
 
 def test_a_plan_opens_with_its_answers(as_file):
-    text = shown("plan", as_file(tiny_lm()), "--workers", "1").stdout
+    text = shown("plan", as_file(tiny_lm(hardware__count=2)), "--workers", "1").stdout
     assert [label.strip() for label, _ in facts(text)[:4]] == [
         "Parity",
         "Step time",
@@ -217,3 +217,10 @@ def test_a_sweep_keeps_each_point_on_one_line():
     assert (
         len(re.findall(r"^[01] +[12] +[\d.]+ s .* GiB +(ok|overflows)$", text, re.MULTILINE)) == 4
     )
+
+
+def test_a_serving_sweep_breaks_no_word(as_file):
+    file = as_file(with_keys(pipesim.load("serve_llama").stated(), serving__requests=8))
+    vary = ("--vary", "runtime.framework=vllm,tensorrt-llm", "--vary", "serving.memory_share=.1,.9")
+    text = shown("sweep", file, *vary).stdout
+    assert re.search(r"^tensorrt-llm +0.1 +overflows$", text, re.MULTILINE)

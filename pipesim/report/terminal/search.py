@@ -29,7 +29,14 @@ _SWEEP_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bubble_fraction": ("bubble", "{:.1%}".format),
     "peak_memory_bytes": ("memory", format_bytes),
 }
-_FIRST_TO_GO = ("step_time_range_s", "bubble_fraction", "mfu", "preemptions", "tpot_p99_s")
+_FIRST_TO_GO = (
+    "step_time_range_s",
+    "bubble_fraction",
+    "mfu",
+    "preemptions",
+    "tpot_p99_s",
+    "ttft_p99_s",
+)
 """Where the terminal is too narrow for a row on one line."""
 _SERVING_COLUMNS = {key: (heading(key), partial(value_of, key)) for key in SERVING_FIGURES}
 
@@ -127,7 +134,8 @@ def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> No
 
     def cells(row: Row) -> list[str]:
         figures = ((getattr(row, name), show) for name, (_, show) in columns.items())
-        shown = ["" if value is None else show(value) for value, show in figures]
+        never_ran = sweep.scenario.serving and not row.fits
+        shown = ["" if value is None or never_ran else show(value) for value, show in figures]
         return [*map(_value, row.point.values()), *shown, _outcome(row)]
 
     def text() -> list[list[str]]:
