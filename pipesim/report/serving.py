@@ -86,7 +86,7 @@ def _bottleneck(result: Served) -> Iterator[str]:
     elif stage < last and result.job.engine.host_loop.on_every_stage:
         decodes = round(flights.steps @ flights.decodes / history.batches)
         share = history.batches * times.host.turn_s(decodes) / history.busy_s[stage]
-        yield f"It waits for its own host in every batch, for {share:.0%} of its busy time."
+        yield f"Stage {stage} waits for its host in every batch, for {share:.0%} of its busy time."
     if serving.peak_waiting and history.peak_cache_share >= _FULL:
         yield f"Requests wait for the KV cache, which stage {serving.cache_limiting_stage} limits."
 
