@@ -1,13 +1,23 @@
 """Emulated arithmetic. 16-bit formats are computed in fp32 and then rounded, as accelerators do."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipesim.formats import FORMATS
 from pipesim.ops.tensors import Array, map_values
+
+
+def as_bf16(values: Array) -> Array:
+    """In fp32, with the lower 16 bits rounded to even. ml_dtypes takes 0.4 s to import."""
+    bits = values.astype(np.float32, copy=False).view(np.uint32)
+    rounded: Array = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded &= 0xFFFF0000
+    return rounded.view(np.float32)
 
 
 @dataclass(frozen=True)
@@ -22,16 +32,9 @@ class Rounding:
     def _rounded(self, values: Array) -> Array:
         if values.dtype.kind != "f":
             return values
-        return values.astype(self._numpy_type).astype(values.dtype)
-
-    @cached_property
-    def _numpy_type(self) -> Any:
-        name = FORMATS[self.format].numpy_name
-        if hasattr(np, name):
-            return np.dtype(getattr(np, name))
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, name))
+        if self.format == "bf16":
+            return as_bf16(values).astype(values.dtype, copy=False)
+        return values.astype(FORMATS[self.format].numpy_name).astype(values.dtype)
 
 
 class Arithmetic(NamedTuple):

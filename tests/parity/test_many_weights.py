@@ -39,7 +39,11 @@ def test_bf16_codes_round_as_the_format_does():
     assert np.array_equal(bf16_codes(values), values.astype(bfloat16).view(np.uint16))
 
 
-def test_files_in_fp32_do_not_wait_for_ml_dtypes(tmp_path):
+def test_neither_fp32_files_nor_a_simulated_bf16_run_wait_for_ml_dtypes(tmp_path):
     run, reference = map(str, ranks(tmp_path, 1))
-    program = f"import sys, pipesim; pipesim.compare({run!r}, {reference!r}); print(*sys.modules)"
+    program = (
+        f"import sys, pipesim; pipesim.compare({run!r}, {reference!r});"
+        "assert pipesim.verify(pipesim.load('weight_sharing', {'model.dtype': 'bf16'})).drift;"
+        "print(*sys.modules)"
+    )
     assert b"ml_dtypes" not in subprocess.check_output([sys.executable, "-c", program])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipesim.numerics.arithmetic import as_bf16
 from pipesim.ops.tensors import Array
 from pipesim.parity.real.placements import Placement, at_positions, weight_tolerance
 from pipesim.parity.real.runs import HeldWeight
@@ -33,10 +34,7 @@ class _Windows(NamedTuple):
 
 
 def bf16_codes(values: Array) -> Array:
-    """The upper half of each fp32, rounded to even. ml_dtypes takes 0.4 s to import."""
-    bits = values.astype(np.float32, copy=False).view(np.uint32)
-    codes: Array = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
-    return codes
+    return (as_bf16(values).view(np.uint32) >> 16).astype(np.uint16)
 
 
 def windows_of(
