@@ -16,7 +16,13 @@ from pipesim.cli.options import (
     status_of,
     verbose_option,
 )
-from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
+from pipesim.cli.outputs import (
+    check_distinct,
+    report_option,
+    reporting_deadlock,
+    save_outputs,
+    trace_option,
+)
 
 
 @click.command("estimate")
@@ -42,7 +48,9 @@ def command(
     from pipesim.outcome import judge
 
     check_distinct([file], report, trace)
-    result = pipesim.estimate(load_scenario(file, assignments, module))
+    scenario = load_scenario(file, assignments, module)
+    with reporting_deadlock(file, scenario, report):
+        result = pipesim.estimate(scenario)
     present(result, "show_estimate", as_json, verbose)
     if by_op and not as_json:  # JSON always has it
         from pipesim.report import terminal

@@ -1,16 +1,22 @@
 """The `--report` and `--trace` options. Nothing heavy is imported until a file is written."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pipesim.errors import ScenarioError
+from pipesim.errors import DeadlockError, ScenarioError
 
 if TYPE_CHECKING:
     from pipesim.results import Result
+    from pipesim.scenario import Scenario
+
+_WRITTEN = "pipesim.written"
+"""Where click's context lists the files that the command wrote."""
 
 
 def _checking(*endings: str) -> Callable[[Any, click.Parameter, Path | None], Path | None]:
@@ -31,9 +37,16 @@ def _checking(*endings: str) -> Callable[[Any, click.Parameter, Path | None], Pa
         except OSError as error:
             message = f"cannot write {path}: {error.strerror}. Check its folder."
             raise ScenarioError(message, option.opts[0]) from None
+        if path.is_file() and path.stat().st_size:
+            context.call_on_close(partial(_warn_if_stale, context, path))
         return path
 
     return check
+
+
+def _warn_if_stale(context: click.Context, path: Path) -> None:
+    if path not in context.meta.get(_WRITTEN, ()):
+        click.echo(f"warning: {path} was not written, and is still from an earlier run.", err=True)
 
 
 report_option = click.option(
@@ -61,12 +74,35 @@ def check_distinct(inputs: Sequence[str], *outputs: Path | None) -> None:
         taken.add(path.resolve())
 
 
+def failure(
+    file: str, scenario: "Scenario | None", error: DeadlockError | ScenarioError
+) -> "Result":
+    from pipesim.report.failure import Failure
+
+    return Failure(name=scenario.name if scenario else file, error=error, scenario=scenario)
+
+
+@contextmanager
+def reporting_deadlock(file: str, scenario: "Scenario", report: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except DeadlockError as error:
+        save_outputs([failure(file, scenario, error)], report)
+        raise
+
+
 def save_outputs(
     results: Sequence["Result"], report: Path | None, trace: Path | None = None
 ) -> None:
-    if report and results:
+    """A deadlock is a finding, and gets a report. Bad input alone replaces no file."""
+    written = click.get_current_context().meta.setdefault(_WRITTEN, [])
+    errors = [getattr(each, "error", None) for each in results]
+    if report and not all(isinstance(error, ScenarioError) for error in errors):
         results[0].save_report(report, beside=results[1:])
+        written.append(report)
         click.echo(f"Wrote the report to {report}", err=True)
-    if trace and results:
-        results[0].save_trace(trace, beside=results[1:])
+    steps = [each for each, error in zip(results, errors, strict=True) if error is None]
+    if trace and steps:
+        steps[0].save_trace(trace, beside=steps[1:])
+        written.append(trace)
         click.echo(f"Wrote the trace to {trace}. Open it at ui.perfetto.dev.", err=True)

@@ -18,7 +18,7 @@ from pipesim.cli.options import (
     verbose_option,
     workers_option,
 )
-from pipesim.cli.outputs import check_distinct, report_option, save_outputs
+from pipesim.cli.outputs import check_distinct, report_option, reporting_deadlock, save_outputs
 
 
 @click.command("plan")
@@ -70,7 +70,7 @@ def command(
     """Find the fastest layouts that fit. What FILE states stays fixed; the rest is searched."""
     check_distinct([file], output, report)
     scenario = load_scenario(file, assignments, module)
-    with progress_bar() as progress:
+    with reporting_deadlock(file, scenario, report), progress_bar() as progress:
         result = pipesim.plan(
             scenario,
             improve=improve,

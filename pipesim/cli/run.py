@@ -18,7 +18,7 @@ from pipesim.cli.options import (
     status_of,
     verbose_option,
 )
-from pipesim.cli.outputs import check_distinct, report_option, save_outputs, trace_option
+from pipesim.cli.outputs import check_distinct, failure, report_option, save_outputs, trace_option
 from pipesim.errors import DeadlockError, ScenarioError
 
 
@@ -51,11 +51,14 @@ def command(
             from pipesim.report.terminal import make_console, show_title
 
             show_title(make_console(), file, is_first=not index)
+        scenario = None
         try:
+            scenario = load_scenario(file, assignments, module)
             with progress_bar() as progress:
-                result = pipesim.run(load_scenario(file, assignments, module), progress=progress)
+                result = pipesim.run(scenario, progress=progress)
         except (ScenarioError, DeadlockError) as error:
             status = max(status, report_failure(error))
+            kept.append(failure(file, scenario, error))
             continue
         present(result, "show_run", as_json, verbose)
         status = max(status, status_of(result.expectations))

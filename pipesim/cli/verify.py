@@ -17,7 +17,7 @@ from pipesim.cli.options import (
     status_of,
     verbose_option,
 )
-from pipesim.cli.outputs import report_option, save_outputs
+from pipesim.cli.outputs import report_option, reporting_deadlock, save_outputs
 
 
 @click.command("verify")
@@ -43,7 +43,7 @@ def command(
     from pipesim.outcome import judge
 
     scenario = load_scenario(file, assignments, module)
-    with progress_bar() as progress:
+    with reporting_deadlock(file, scenario, report), progress_bar() as progress:
         result = pipesim.verify(scenario, strength=strength, progress=progress)
     present(result, "show_parity", as_json, verbose)
     if result.strength is not None and not as_json:

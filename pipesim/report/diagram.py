@@ -9,7 +9,7 @@ import numpy as np
 
 from pipesim.partition.stages import Partition
 from pipesim.report import palette
-from pipesim.report.html.charts import Chart, as_text, axis, device_axis
+from pipesim.report.html.charts import Chart, as_text, numbered_axis
 from pipesim.report.text import count, layer_ranges, listing, shortened
 from pipesim.scenario.units import format_seconds
 from pipesim.simulation.estimate import Estimate
@@ -30,11 +30,11 @@ def stages_and_ties(estimate: Estimate) -> Chart:
     points = [(stage, device) for stage, held in enumerate(partition.placement) for device in held]
     top = 0.15 + _tie_bend(partition)
     layout = {
-        "height": 150 + min((72 if has_boxes else 30) * devices, 520),
-        "xaxis": axis("stage", dtick=-(-stages // 24), range=[-0.6, stages - 0.4], showgrid=False),
-        "yaxis": device_axis(devices) | {"range": [devices - 0.4, -top], "showgrid": True},
+        "height": 80 + min((64 if has_boxes else 30) * devices, 600),
+        "xaxis": numbered_axis("stage", stages) | {"range": [-0.6, stages - 0.4]},
+        "yaxis": numbered_axis("device", devices)
+        | {"range": [devices - 0.4, -top], "showgrid": True},
         "annotations": [_box(estimate, point) for point in points] if has_boxes else [],
-        "showlegend": True,
     }
     dots = {
         "x": [stage for stage, _ in points],
@@ -60,7 +60,7 @@ def _box(estimate: Estimate, point: Point) -> dict[str, Any]:
         "text": "<br>".join(as_text(shortened(name, _LONGEST_NAME)) for name in names),
         "hovertext": _describe(estimate, point),
         "showarrow": False,
-        "bgcolor": "#E8F4FC",
+        "bgcolor": "var(--wash)",
         "bordercolor": palette.BLUE,
         "borderpad": 6,
     }

@@ -1,7 +1,7 @@
 """Still pictures, drawn with Matplotlib: for files, notebooks and papers."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from io import BytesIO
@@ -25,7 +25,15 @@ from pipesim.ops.tensors import Array
 from pipesim.report import palette
 from pipesim.report.palette import LOOKS
 from pipesim.report.plots import Plot, plans_plot, sweep_plot
-from pipesim.report.spans import NONE, Spans, estimate_in, memory_steps, rows, served_in
+from pipesim.report.spans import (
+    NONE,
+    Spans,
+    estimate_in,
+    memory_steps,
+    overflows_of,
+    rows,
+    served_in,
+)
 from pipesim.report.summary import capacity_is_in_view, fullest_device
 from pipesim.report.text import heading, one_line, size_unit, time_unit
 from pipesim.results import Result
@@ -141,11 +149,20 @@ def timeline(
             times = np.column_stack([spans.start_s[path], spans.end_s[path]]).ravel() / unit_s
             heights = np.repeat(spans.device[path], 2) + _BAR_HEIGHT / 2
             keys += axes.plot(times, heights, color=palette.INK, lw=1.4, label="critical path")
+        moments = [(each.time_s / unit_s, each.device) for each in overflows_of(estimate)]
+        keys += _overflow_marks(axes, moments)
         axes.set(xlim=(0, until_s / unit_s), ylim=(spans.devices - 0.5, -0.5))
         axes.set(xlabel=f"time ({unit})", ylabel="device")
         axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
         picture.legend(handles=keys, loc="outside lower center", ncols=7, handlelength=1.2)
     return picture
+
+
+def _overflow_marks(axes: Axes, points: Sequence[tuple[float, float]]) -> list[Line2D]:
+    look: dict[str, Any] = {"color": palette.VERMILION, "mec": "white", "ms": 10, "clip_on": False}
+    return (
+        axes.plot(*zip(*points, strict=True), "X", label="out of memory", **look) if points else []
+    )
 
 
 def _blended(spans: Spans, colours: Array) -> Array:
@@ -217,6 +234,8 @@ def memory(estimate: Estimate, *, device: int | None = None) -> Picture:
         )
         if capacity_is_in_view(peak, capacity):
             axes.axhline(capacity / unit_bytes, color=palette.INK, ls="--", lw=1, label="capacity")
+        own = [each for each in overflows_of(estimate) if each.device == chosen.rank]
+        _overflow_marks(axes, [(each.time_s / unit_s, capacity / unit_bytes) for each in own])
         axes.set(xlabel=f"time ({time_name})", ylabel=f"memory ({size_name})")
         axes.margins(x=0)
         picture.legend(loc="outside lower center", ncols=8, handlelength=1.2, columnspacing=1.2)

@@ -8,6 +8,8 @@ BLUE, VERMILION, PURPLE = "#0072B2", "#D55E00", "#CC79A7"
 INK, SLATE, GREY, MIST = "#1F2328", "#59636E", "#A8B0B9", "#E6E9ED"
 
 SERIES = (BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION, SLATE, YELLOW, GREY)
+ERRORS = ("#A6D6F2", "#F7EE8A", "#F3C14F", "#EB9433", "#E2662B")
+"""For what rounding explains, and then for ever larger errors. Dark text is legible on each."""
 
 
 class Activity(IntEnum):

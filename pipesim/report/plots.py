@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pipesim.errors import ScenarioError, suggest
@@ -19,6 +20,7 @@ METRICS = (
     "peak_memory_bytes",
 )
 _MOST_CURVES = 18
+_ALL = "all points"
 
 
 class Point(NamedTuple):
@@ -95,7 +97,7 @@ def metrics_of(sweep: Sweep) -> list[str]:
 def sweep_plot(sweep: Sweep, metric: str | None = None, across: str | None = None) -> Plot:
     """Across one key, with a curve for each choice of the others."""
     grid, metrics = sweep.grid, metrics_of(sweep)
-    across = across or max(grid, key=lambda key: (_are_numbers(grid[key]), len(grid[key])))
+    across = across or keys_of(sweep)[0]
     if not metrics:
         raise ScenarioError("no point of this sweep has figures. Its rows give the reasons.")
     metric = metric or metrics[0]
@@ -103,17 +105,30 @@ def sweep_plot(sweep: Sweep, metric: str | None = None, across: str | None = Non
         if name not in choices:
             raise ScenarioError(f"this sweep has no {name!r}. {suggest(name, choices)}")
     rows = [row for row in sweep.rows if getattr(row, metric) is not None]
-    y_title, unit = _scale(metric, max(getattr(row, metric) for row in rows))
-    ticks = None if _are_numbers(grid[across]) else [setting(each) for each in grid[across]]
+    y_title, unit = scale_of(metric, max(getattr(row, metric) for row in rows))
+    heights = [getattr(row, metric) / unit for row in rows]
+    return curves_across(across, grid[across], rows, heights)._replace(y_title=y_title)
+
+
+def keys_of(sweep: Sweep) -> list[str]:
+    """Those that make the best axis come first: numbers, and then those with many values."""
+    grid = sweep.grid
+    return sorted(grid, key=lambda key: (not _are_numbers(grid[key]), -len(grid[key])))
+
+
+def curves_across(
+    key: str, values: list[Any], rows: Sequence[Row], heights: Sequence[float]
+) -> Plot:
+    ticks = None if _are_numbers(values) else [setting(each) for each in values]
     series: defaultdict[str, list[Point]] = defaultdict(list)
-    for row in rows:
-        x = ticks.index(setting(row.point[across])) if ticks else row.point[across]
-        point = Point(x, getattr(row, metric) / unit, row.fits is not False, settings(row))
-        series[settings(row, but=across) or heading(metric)].append(point)
+    for row, y in zip(rows, heights, strict=True):
+        x = ticks.index(setting(row.point[key])) if ticks else row.point[key]
+        point = Point(x, y, row.fits is not False, settings(row))
+        series[settings(row, but=key) or _ALL].append(point)
     if len(series) > _MOST_CURVES:
         points = [point for curve in series.values() for point in curve]
-        return Plot(across, y_title, {"all points": points}, x_ticks=ticks)
-    return Plot(across, y_title, {name: sorted(each) for name, each in series.items()}, True, ticks)
+        return Plot(key, "", {_ALL: points}, x_ticks=ticks)
+    return Plot(key, "", {name: sorted(each) for name, each in series.items()}, True, ticks)
 
 
 def setting(value: Any) -> str:
@@ -128,7 +143,7 @@ def _are_numbers(values: list[Any]) -> bool:
     return len(values) > 1 and all(type(value) in (int, float) for value in values)
 
 
-def _scale(metric: str, largest: float) -> tuple[str, float]:
+def scale_of(metric: str, largest: float) -> tuple[str, float]:
     if metric.endswith(("_per_s", "preemptions")):
         return heading(metric), 1
     if metric.endswith("_s"):

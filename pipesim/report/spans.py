@@ -12,6 +12,7 @@ from pipesim.report.palette import Activity
 from pipesim.results import Result
 from pipesim.schedule.actions import Kind
 from pipesim.simulation.estimate import Estimate
+from pipesim.simulation.overflow import Overflow, overflow_of
 
 if TYPE_CHECKING:
     from pipesim.serving.results import Served
@@ -184,6 +185,16 @@ def served_in(result: Result) -> "Served | None":
     """The same, if it is of serving. What shows one is imported only then."""
     estimate = estimate_in(result)
     return cast("Served", estimate) if estimate and estimate.serving else None
+
+
+def overflows_of(estimate: Estimate) -> list[Overflow]:
+    """When and where each device that is past its capacity first runs out."""
+    return [
+        overflow_of(curve, estimate.setup.program, device.rank, list)
+        for device in estimate.devices
+        if (device.peak_memory_bytes or 0) > (device.capacity_bytes or 0)
+        and (curve := device.memory)
+    ]
 
 
 def rows(*columns: Array) -> "zip[tuple[Any, ...]]":

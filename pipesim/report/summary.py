@@ -107,15 +107,6 @@ def expected(expect: Expect, expectations: Sequence[Expectation]) -> list[Fact]:
     return [Fact("Expect", "met", f"the scenario expects {held}")] if held else []
 
 
-def outcome(run: Run) -> Fact:
-    missed = [each.key for each in run.expectations if not each.holds]
-    if missed:
-        return Fact("Verdict", "FAILED", f"not as expected: {listing(missed)}", "bad")
-    held = [f"{one_line(each.key)} {_expected(each)}" for each in run.expectations]
-    detail = f"as expected: {listing(held)}" if held else "nothing was expected of it"
-    return Fact("Verdict", "OK", detail, "good")
-
-
 def unmet(expectation: Expectation) -> str:
     key, found = one_line(expectation.key), expectation.found
     return f"expected {key} {_expected(expectation)}, found {as_written(key, found)}"

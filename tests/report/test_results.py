@@ -109,7 +109,7 @@ def test_run_sets_several_scenarios_side_by_side(tmp_path):
     assert result.exit_code == 0
     names = [json.loads(line)["name"] for line in result.stdout.splitlines()]
     page = Page(report.read_text(encoding="utf-8"))
-    assert {"Side by side", *(f"Timeline of {name}" for name in names)} <= set(page.texts)
+    assert {"Side by side", *names} <= set(page.texts) and page.texts.count("Timeline") == 2
     addresses = [each.get("src") or each.get("href") for _, each in page.tags]
     assert all(each.startswith(("#", "data:")) for each in addresses if each)
     assert json.loads(trace.read_text())["otherData"]["scenario"] == ", ".join(names)

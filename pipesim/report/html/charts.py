@@ -5,6 +5,7 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from html import escape
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,24 @@ from pipesim.ops.tensors import Array
 from pipesim.report import palette
 from pipesim.report.palette import LOOKS, Activity
 from pipesim.report.plots import Plot
-from pipesim.report.spans import NONE, Spans, memory_steps
-from pipesim.report.summary import capacity_is_in_view, fullest_device
-from pipesim.report.text import heading, one_line, shortened, size_unit, time_unit
-from pipesim.scenario.units import format_bytes
-from pipesim.simulation.estimate import DeviceEstimate, Estimate
+from pipesim.report.spans import NONE, Spans
+from pipesim.report.text import heading, one_line, shortened, time_unit
+from pipesim.scenario.units import format_seconds
+from pipesim.simulation.estimate import Estimate
+from pipesim.simulation.overflow import Overflow
 
 Chart = dict[str, Any]
-"""`data` and `layout`, or a `choice` of several, or a `timeline` that the page draws as needed."""
+"""`data` and `layout`, with what changes on a `narrow` page. Or it is a `choice` of several, a
+sweep's `curves` or a timeline's `spans`, from which the page makes figures as it needs them."""
 
-_MEMORY_POINTS = 10_000
-"""Over all devices."""
+INK, PAPER, BAD = "var(--ink)", "var(--paper)", "var(--bad)"
+"""The page gives these the colours of its theme."""
+CAPACITY_LINE = {"color": INK, "dash": "dash", "width": 1.5}
+OPEN_MARKS = "An open mark does not fit in memory."
+
+_MOST_TICKS = 16
+_LONGEST_NAME = 40
 _MOST_OPERATORS = 12
-_CAPACITY_LINE = {"color": palette.INK, "dash": "dash", "width": 1.5}
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down")
 _IDLE_CAUSES = {
     "warm_up_s": ("warm-up", palette.SKY),
@@ -45,52 +51,70 @@ def axis(title: str, **options: Any) -> dict[str, Any]:
     return {"title": {"text": as_text(title)}, **options}
 
 
-def device_axis(devices: int) -> dict[str, Any]:
-    return axis("device", tick0=0, dtick=-(-devices // 16), showgrid=False, zeroline=False)
+def numbered_axis(title: str, count: int) -> dict[str, Any]:
+    """Of devices or stages. It shows only numbers that exist, however far one zooms or pans."""
+    numbers = list(range(0, count, -(-count // _MOST_TICKS)))
+    return axis(title, tickvals=numbers, showgrid=False, zeroline=False)
 
 
-def _rounded(values: Array, unit: float, digits: int = 5) -> list[float]:
-    scaled: list[float] = np.round(values / unit, digits).tolist()
-    return scaled
+def ticks(names: Sequence[str]) -> dict[str, Any]:
+    return {"tickvals": list(range(len(names))), "ticktext": [as_text(each) for each in names]}
 
 
-def timeline(spans: Spans, until_s: float | None = None) -> Chart:
+def with_short_names(names: Sequence[str]) -> dict[str, Any]:
+    """For a narrow page, where the names of rows would leave no room for the data."""
+    return {"yaxis": ticks([shortened(name, 17) for name in names])}
+
+
+def key(name: str, colour: str) -> dict[str, Any]:
+    """An entry in the legend, with nothing drawn."""
+    marker = {"color": colour, "symbol": "square", "size": 12}
+    return {"name": name, "mode": "markers", "x": [None], "y": [None], "marker": marker}
+
+
+def overflow_marks(x: Sequence[float], y: Sequence[float]) -> list[dict[str, Any]]:
+    marker = {"symbol": "x", "size": 14, "color": BAD, "line": {"color": PAPER, "width": 1.5}}
+    marks = {"name": "out of memory", "x": x, "y": y, "mode": "markers", "marker": marker}
+    return [marks | {"hoverinfo": "skip", "cliponaxis": False}] if x else []
+
+
+def timeline(spans: Spans, overflows: Sequence[Overflow], until_s: float | None = None) -> Chart:
     """Columns of numbers. The page draws only those in view, so a large step stays quick."""
     estimate, transfers = spans.estimate, spans.transfers
     until_s = until_s or estimate.step_time_s or 1
     unit, unit_s = time_unit(until_s)
     label = estimate.setup.program.label
     others = np.flatnonzero(spans.micro_batch == NONE).tolist()
+    moments = [each.time_s / unit_s for each in overflows]
     return {
-        "timeline": {
-            "unit": unit,
-            "until": until_s / unit_s,
-            "devices": spans.devices,
-            "microBatches": estimate.job.step_micro_batches,
-            "yaxis": device_axis(spans.devices),
-            "looks": [{"label": each.label, **look._asdict()} for each, look in LOOKS.items()],
-            "activities": spans.activities,
-            "rowStarts": np.searchsorted(spans.device, np.arange(spans.devices + 1)).tolist(),
-            "names": {span: one_line(label(spans.task[span])) for span in others},
-            "critical": spans.critical.tolist(),
-            "spans": {
-                "start": _packed(spans.start_s / unit_s, "f8"),
-                "end": _packed(spans.end_s / unit_s, "f8"),
-                "device": _packed(spans.device, "i2"),
-                "activity": _packed(spans.activity, "i1"),
-                "stage": _packed(spans.stage, "i2"),
-                "batch": _packed(spans.micro_batch, "i4"),
-                "opacity": _packed(spans.opacity, "f4"),
-            },
-            "transfers": {
-                "start": _packed(transfers.start_s / unit_s, "f8"),
-                "end": _packed(transfers.end_s / unit_s, "f8"),
-                "source": _packed(transfers.source_device, "i2"),
-                "target": _packed(transfers.target_device, "i2"),
-                "batch": _packed(transfers.micro_batch, "i4"),
-                "isGradient": _packed(transfers.is_gradient, "i1"),
-            },
-        }
+        "overflows": overflow_marks(moments, [each.device for each in overflows]),
+        "unit": unit,
+        "until": until_s / unit_s,
+        "devices": spans.devices,
+        "microBatches": estimate.job.step_micro_batches,
+        "yaxis": numbered_axis("device", spans.devices),
+        "looks": [{"label": each.label, **look._asdict()} for each, look in LOOKS.items()],
+        "activities": spans.activities,
+        "rowStarts": np.searchsorted(spans.device, np.arange(spans.devices + 1)).tolist(),
+        "names": {span: one_line(label(spans.task[span])) for span in others},
+        "critical": spans.critical.tolist(),
+        "spans": {
+            "start": _packed(spans.start_s / unit_s, "f8"),
+            "end": _packed(spans.end_s / unit_s, "f8"),
+            "device": _packed(spans.device, "i2"),
+            "activity": _packed(spans.activity, "i1"),
+            "stage": _packed(spans.stage, "i2"),
+            "batch": _packed(spans.micro_batch, "i4"),
+            "opacity": _packed(spans.opacity, "f4"),
+        },
+        "transfers": {
+            "start": _packed(transfers.start_s / unit_s, "f8"),
+            "end": _packed(transfers.end_s / unit_s, "f8"),
+            "source": _packed(transfers.source_device, "i2"),
+            "target": _packed(transfers.target_device, "i2"),
+            "batch": _packed(transfers.micro_batch, "i4"),
+            "isGradient": _packed(transfers.is_gradient, "i1"),
+        },
     }
 
 
@@ -99,72 +123,6 @@ def _packed(values: Array, number_type: str) -> dict[str, str]:
         "type": number_type,
         "base64": b64encode(values.astype(f"<{number_type}").data).decode(),
     }
-
-
-def memory_over_time(estimate: Estimate) -> Chart:
-    figures = {f"device {each.rank}": _memory_of(each, estimate) for each in estimate.devices}
-    return {"choice": figures, "chosen": f"device {fullest_device(estimate).rank}"}
-
-
-def _memory_of(device: DeviceEstimate, estimate: Estimate) -> Chart:
-    curve = device.memory
-    assert curve  # every device of a model has one
-    most = min(1000, max(50, _MEMORY_POINTS // len(estimate.devices)))
-    times_s, by_kind = memory_steps(curve, estimate.step_time_s, most)
-    peak, capacity = device.peak_memory_bytes or 0, curve.capacity_bytes
-    (time_name, unit_s), (size_name, unit_bytes) = time_unit(times_s[-1]), size_unit(peak)
-    times = _rounded(times_s, unit_s)
-    data = [
-        {
-            "name": heading(kind),
-            "x": times,
-            "y": _rounded(held, unit_bytes, 4),
-            "stackgroup": "held",
-            "mode": "lines",
-            "line": {"shape": "hv", "width": 0, "color": palette.memory_colour(kind)},
-            "fillcolor": palette.memory_colour(kind),
-            "hovertemplate": f"%{{y:.4~g}} {size_name}",
-        }
-        for kind, held in by_kind.items()
-    ]
-    if capacity_is_in_view(peak, capacity):
-        data.append(_capacity([0, times[-1]], [capacity / unit_bytes] * 2, size_name))
-    title = f"Peak {format_bytes(peak)} of {format_bytes(capacity)}"
-    layout = {
-        "title": {"text": title},
-        "xaxis": axis(f"time ({time_name})", range=[0, times[-1]]),
-        "yaxis": axis(f"memory ({size_name})", rangemode="tozero"),
-        "hovermode": "x unified",
-    }
-    return {"data": data, "layout": layout}
-
-
-def _capacity(x: Sequence[float], y: Sequence[float], unit: str) -> dict[str, Any]:
-    return {
-        "name": "capacity",
-        "x": x,
-        "y": y,
-        "mode": "lines",
-        "line": _CAPACITY_LINE,
-        "hovertemplate": f"%{{y:.4~g}} {unit}",
-    }
-
-
-def memory_peaks(estimate: Estimate) -> Chart:
-    devices, fullest = estimate.devices, fullest_device(estimate)
-    unit, unit_bytes = size_unit(estimate.peak_memory_bytes or 0)
-    parts = {
-        (heading(kind), palette.memory_colour(kind)): [
-            (each.peak_by_kind_bytes or {}).get(kind, 0) / unit_bytes for each in devices
-        ]
-        for kind in fullest.peak_by_kind_bytes or ()
-    }
-    chart = _stacked_by_device(parts, f"peak memory ({unit})", unit)
-    if capacity_is_in_view(fullest.peak_memory_bytes or 0, fullest.capacity_bytes or 0):
-        edges = [each.rank + side for each in devices for side in (-0.5, 0.5)]
-        capacities = [(each.capacity_bytes or 0) / unit_bytes for each in devices for _ in "lr"]
-        chart["data"].append(_capacity(edges, capacities, unit) | {"hoverinfo": "skip"})
-    return chart
 
 
 def idle_time(estimate: Estimate) -> Chart:
@@ -176,12 +134,10 @@ def idle_time(estimate: Estimate) -> Chart:
         ]
         for key in accounts[0]
     }
-    return _stacked_by_device(parts, f"idle time ({unit})", unit)
+    return stacked_by_device(parts, f"idle time ({unit})", unit)
 
 
-def _stacked_by_device(
-    parts: Mapping[tuple[str, str], list[float]], title: str, unit: str
-) -> Chart:
+def stacked_by_device(parts: Mapping[tuple[str, str], list[float]], title: str, unit: str) -> Chart:
     """`parts` has each device's value, by name and colour."""
     data = [
         {
@@ -195,8 +151,12 @@ def _stacked_by_device(
         if max(values) > 1e-9
     ]
     devices = max(map(len, parts.values()))
-    layout = {"xaxis": device_axis(devices), "yaxis": axis(title), "hovermode": "x unified"}
-    return {"data": data, "layout": layout | {"barmode": "stack", "showlegend": True}}
+    layout = {
+        "xaxis": numbered_axis("device", devices),
+        "yaxis": axis(title),
+        "hovermode": "x unified",
+    }
+    return {"data": data, "layout": layout | {"barmode": "stack"}}
 
 
 def operators(estimate: Estimate) -> Chart:
@@ -207,13 +167,14 @@ def operators(estimate: Estimate) -> Chart:
         Activity.WEIGHT_GRADIENT: [each.weight_grad_s for each in longest],
     }
     parts = {(each.label, LOOKS[each].colour): times_s for each, times_s in passes.items()}
-    return ranked_times([shortened(each.name, 40) for each in longest], parts)
+    return ranked_times([each.name for each in longest], parts)
 
 
 def ranked_times(names: Sequence[str], parts: Mapping[tuple[str, str], Sequence[float]]) -> Chart:
     """A bar of seconds for each name, from the top down. `parts` is by name and colour."""
-    unit, unit_s = time_unit(max(map(sum, zip(*parts.values(), strict=True))))
-    data = [
+    totals_s = [sum(each) for each in zip(*parts.values(), strict=True)]
+    unit, unit_s = time_unit(max(totals_s))
+    data: list[dict[str, Any]] = [
         {
             "type": "bar",
             "orientation": "h",
@@ -225,24 +186,37 @@ def ranked_times(names: Sequence[str], parts: Mapping[tuple[str, str], Sequence[
         for (part, colour), times_s in parts.items()
         if any(times_s)
     ]
+    totals = {
+        "mode": "text",
+        "x": [each / unit_s for each in totals_s],
+        "y": list(range(len(names))),
+        "text": [f" {format_seconds(each)}" for each in totals_s],
+        "textposition": "middle right",
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+        "showlegend": False,
+    }
+    rows = ticks([shortened(name, _LONGEST_NAME) for name in names])
     layout = {
         "barmode": "stack",
-        "height": 120 + 24 * len(names),
-        "xaxis": axis(f"time ({unit})"),
-        "yaxis": _ticks(names) | {"autorange": "reversed", "showgrid": False, "zeroline": False},
+        "height": 64 + 26 * len(names),
+        "margin": {"r": 64},
+        "xaxis": axis(f"time ({unit})", range=[0, max(totals_s) / unit_s or 1]),
+        "yaxis": rows | {"range": [len(names) - 0.5, -0.5], "showgrid": False},
     }
-    return {"data": data, "layout": layout}
+    return {"data": [*data, totals], "layout": layout, "narrow": with_short_names(names)}
 
 
 def points(plot: Plot) -> Chart:
     """Marks differ in shape as well as in colour. An open one does not fit in memory."""
-    data = [
+    data: list[dict[str, Any]] = [
         {
             "name": as_text(name),
             "x": [point.x for point in series],
             "y": [point.y for point in series],
             "text": [point.label for point in series],
             "textposition": "top center",
+            "cliponaxis": False,
             "hovertext": [as_text(point.about) for point in series],
             "hovertemplate": "%{hovertext}<br>%{y:,.4~r}<extra></extra>",
             "mode": "lines+markers" if plot.is_joined else "markers+text",
@@ -258,19 +232,27 @@ def points(plot: Plot) -> Chart:
         for index, (name, series) in enumerate(plot.series.items())
     ]
     layout: dict[str, Any] = {
-        "height": 440,
+        "height": 380,
         "xaxis": axis(plot.x_title),
         "yaxis": axis(plot.y_title, rangemode="tozero" if plot.is_joined else "normal"),
-        "legend": {"orientation": "v", "yref": "paper", "y": 1, "yanchor": "top"},
     }
     if plot.x_ticks:
-        layout["xaxis"] |= _ticks(plot.x_ticks)
+        layout["xaxis"] |= ticks(plot.x_ticks)
+    elif plot.is_joined:
+        layout["xaxis"] |= _at_values(sorted({p.x for each in plot.series.values() for p in each}))
     if plot.capacity:
-        line = {"type": "line", "x0": plot.capacity, "x1": plot.capacity, "line": _CAPACITY_LINE}
+        line = {"type": "line", "x0": plot.capacity, "x1": plot.capacity, "line": CAPACITY_LINE}
         whole_height = {"yref": "paper", "y0": 0, "y1": 1}
-        layout["shapes"] = [line | whole_height | {"name": "capacity", "showlegend": True}]
+        layout["shapes"] = [line | whole_height]
+        at_capacity = {"x": [plot.capacity], "y": [None], "mode": "lines", "line": CAPACITY_LINE}
+        data.append({"name": "capacity", **at_capacity})
     return {"data": data, "layout": layout}
 
 
-def _ticks(names: Sequence[str]) -> dict[str, Any]:
-    return {"tickvals": list(range(len(names))), "ticktext": [as_text(each) for each in names]}
+def _at_values(values: Sequence[float]) -> dict[str, Any]:
+    """Ticks at the values that were tried. Those that grow by factors get a logarithmic axis."""
+    if len(values) > _MOST_TICKS:
+        return {}
+    grows = values[0] > 0 and all(high >= 1.5 * low for low, high in pairwise(values))
+    scale = "log" if grows and len(values) > 3 else "linear"
+    return {"tickvals": values, "ticktext": [f"{each:,}" for each in values], "type": scale}

@@ -42,10 +42,13 @@ def _with_code(text: str) -> Markup:
 
 
 def save_report(results: Sequence[Result], path: str | Path) -> None:
-    plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
     template = _templates().get_template("report.html")
     views = side_by_side(results)
-    write_text(path, template.render(views=views, plotly=Markup(plotly), version=__version__))
+    write_text(path, template.render(views=views, plotly=_plotly, version=__version__))
+
+
+def _plotly() -> Markup:
+    return Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
 
 
 def cell_html(result: Result) -> str:
@@ -58,7 +61,7 @@ def display(result: Result) -> None:
     """The picture is an output of its own, which every viewer of saved notebooks shows."""
     publish = import_module("IPython.display").publish_display_data
     view = view_of(result)
-    lines = [view.title, *(f"{fact.label}: {fact.value}" for fact in view.tiles + view.facts)]
+    lines = [view.title, *(f"{fact.label}: {fact.value}" for fact in view.opening)]
     publish({"text/html": _cell(view), "text/plain": printable("\n".join(lines))})
     if png := _png(view):
         publish({"image/png": png, "text/plain": printable(f"<picture of {view.title}>")})

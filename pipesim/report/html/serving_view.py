@@ -1,14 +1,13 @@
-"""The view of a serving run."""
+"""The sections of a serving run's view."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from pipesim.report import palette, serving, summary, tables
-from pipesim.report.html import charts
-from pipesim.report.html.charts import Chart, axis, device_axis
-from pipesim.report.html.view import PageSection, ResultView
-from pipesim.report.html.views import remarks, scenario_section
+from pipesim.report import palette, serving, tables
+from pipesim.report.html import charts, memory_charts
+from pipesim.report.html.charts import Chart, axis, numbered_axis
+from pipesim.report.html.view import PageSection, marked
 from pipesim.report.text import time_unit
 from pipesim.serving import timeline
 from pipesim.serving.history import History
@@ -18,24 +17,16 @@ _MOST_BARS = 1600
 _MOST_POINTS = 1000
 
 
-def served_view(result: Served) -> ResultView:
-    scenario = result.scenario
+def served_sections(result: Served) -> list[PageSection]:
     stages = PageSection(
         "Stages",
         "Sizes are for each device. The engine allocates the whole cache at the start.",
-        charts=lambda: [charts.memory_peaks(result)],
-        tables=[serving.stages(result)],
+        charts=lambda: [memory_charts.peaks(result)],
+        tables=[marked(serving.stages(result), memory_charts.which_overflow(result))],
         in_notebook=True,
     )
     timed = list(_timed_sections(result, result.history)) if result.history else []
-    return ResultView(
-        title=scenario.name,
-        subtitle=scenario.description or "",
-        tiles=list(summary.headline(result)),
-        facts=[*serving.advice(result), *summary.particulars(result), *remarks(result)],
-        sections=[*timed[:1], stages, *timed[1:], scenario_section(scenario)],
-        picture=result.figure if result.history else None,
-    )
+    return [*timed[:1], stages, *timed[1:]]
 
 
 def _timed_sections(result: Served, history: History) -> Iterator[PageSection]:
@@ -67,7 +58,7 @@ def _batches(result: Served) -> Chart:
             "y": [each.stage for each in own],
             "base": [each.start_s / unit_s for each in own],
             "x": [(each.end_s - each.start_s) / unit_s for each in own],
-            "marker": {"color": colour, "line": {"color": "white", "width": 0.5}},
+            "marker": {"color": colour, "line": {"color": charts.PAPER, "width": 0.5}},
             "hovertext": [
                 f"slot {each.slot}: {each.prompt_tokens:,} prompt tokens, {each.decodes:,} decodes"
                 for each in own
@@ -81,16 +72,23 @@ def _batches(result: Served) -> Chart:
     layout = {
         "title": {"text": serving.shown_part(result, spans).capitalize()},
         "barmode": "overlay",
-        "showlegend": True,
+        "height": 64 + min(44 * stages, 480),
         "xaxis": axis(f"time ({unit})", range=extent),
-        "yaxis": device_axis(stages) | {"autorange": "reversed"},
+        "yaxis": numbered_axis("stage", stages)
+        | {"range": [stages - 0.5, -0.5], "fixedrange": True},
     }
     return {"data": data, "layout": layout}
 
 
 def _lines(x_title: str, y_title: str, x: list[float], series: dict[str, list[float]]) -> Chart:
     data = [
-        {"name": name, "x": x, "y": y, "mode": "lines", "line": {"color": palette.series_colour(n)}}
+        {
+            "name": name,
+            "x": x,
+            "y": y,
+            "mode": "lines",
+            "line": {"color": palette.series_colour(n), "shape": "hv"},
+        }
         for n, (name, y) in enumerate(series.items())
     ]
     axes = {"xaxis": axis(x_title), "yaxis": axis(y_title, rangemode="tozero")}

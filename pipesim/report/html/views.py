@@ -1,23 +1,31 @@
 """The views of one scenario's results."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from io import StringIO
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 
-from ruamel.yaml import YAML
-
+from pipesim import api
+from pipesim.errors import DeadlockError
+from pipesim.importing.api import ImportedJob
 from pipesim.outcome import Run
-from pipesim.parity.result import Parity
 from pipesim.report import records, summary, tables
 from pipesim.report.diagram import stages_and_ties
-from pipesim.report.html import charts
-from pipesim.report.html.view import PageSection, ResultView
-from pipesim.report.spans import Spans, served_in
+from pipesim.report.failure import Failure
+from pipesim.report.html import charts, memory_charts
+from pipesim.report.html.common import (
+    details_section,
+    findings,
+    remarks,
+    scenario_section,
+    warnings,
+)
+from pipesim.report.html.parity_view import checks_section
+from pipesim.report.html.view import PageSection, ResultView, marked
+from pipesim.report.spans import Spans, overflows_of, served_in
 from pipesim.report.summary import Fact
 from pipesim.report.text import heading, value_of
-from pipesim.results import Result, plain
-from pipesim.scenario import Scenario
+from pipesim.results import Result
 from pipesim.simulation.estimate import Estimate
+from pipesim.simulation.overflow import Overflow
 
 MOST_SPANS = 1_000_000
 """Past so many, a page would be too large for a browser."""
@@ -40,60 +48,49 @@ def plain_view(result: Result) -> ResultView:
     return view
 
 
-def remarks(result: Result) -> list[Fact]:
-    return summary.notes(result) + _warnings(result)
-
-
-def _warnings(result: Result) -> list[Fact]:
-    return [Fact("Warning", warning, tone="doubtful") for warning in result.warnings]
-
-
-def scenario_section(scenario: Scenario) -> PageSection:
-    writer, text = YAML(typ="safe", pure=True), StringIO()
-    writer.representer.sort_base_mapping_type_on_output = False
-    writer.dump(plain(scenario), text)
-    return PageSection("Scenario", "With its defaults filled in.", code=text.getvalue())
-
-
 def estimate_view(estimate: Estimate) -> ResultView:
-    if served := served_in(estimate):
-        from pipesim.report.html.serving_view import served_view
-
-        return served_view(served)
-    spans, scenario = Spans.of(estimate), estimate.scenario
+    scenario, served = estimate.scenario, served_in(estimate)
     return ResultView(
         title=scenario.name,
         subtitle=scenario.description or "",
-        tiles=list(summary.headline(estimate)),
-        facts=[*summary.advice(estimate), *summary.particulars(estimate), *remarks(estimate)],
-        sections=[
-            timeline_section(spans),
-            *_estimate_sections(estimate),
-            scenario_section(scenario),
-        ],
-        picture=estimate.figure,
+        tiles=summary.answers(estimate),
+        expect=summary.expect_line(estimate),
+        facts=findings(estimate),
+        sections=[*sections_of(estimate), scenario_section(scenario)],
+        picture=None if served and not served.history else estimate.figure,
     )
 
 
+def sections_of(estimate: Estimate) -> list[PageSection]:
+    if served := served_in(estimate):
+        from pipesim.report.html.serving_view import served_sections
+
+        return [*served_sections(served), details_section(estimate)]
+    return [*_step_sections(estimate), details_section(estimate)]
+
+
 def timeline_section(
-    spans: Spans, title: str = "Timeline", until_s: float | None = None
+    spans: Spans,
+    overflows: Sequence[Overflow] = (),
+    title: str = "Timeline",
+    until_s: float | None = None,
 ) -> PageSection:
     if len(spans) > MOST_SPANS:
         size = f"This step has {len(spans):,} actions, and a page holds {MOST_SPANS:,}."
         return PageSection(title, f"{size} Open its trace in Perfetto, or use fewer micro-batches.")
     caption = "Drag to zoom, double-click to zoom out, and click a pass to follow its micro-batch."
     if len(spans.estimate.stages) > spans.devices:
-        caption += " A device's later stages are paler."
-    return PageSection(title, caption, charts=lambda: [charts.timeline(spans, until_s)])
+        caption += " A device's later stages are fainter."
+    return PageSection(title, caption, charts=lambda: [charts.timeline(spans, overflows, until_s)])
 
 
-def _estimate_sections(estimate: Estimate) -> Iterator[PageSection]:
+def _step_sections(estimate: Estimate) -> Iterator[PageSection]:
+    """An overflow comes before the timeline."""
+    overflows = overflows_of(estimate)
+    opening = [timeline_section(Spans.of(estimate), overflows)]
     if estimate.fits is not None:
-        yield PageSection(
-            "Memory",
-            "What tensors take. The capacity leaves out what the runtime reserves.",
-            charts=lambda: [charts.memory_over_time(estimate), charts.memory_peaks(estimate)],
-        )
+        opening.insert(0 if overflows else 1, _memory_section(estimate, overflows))
+    yield from opening
     yield PageSection(
         "Stages and ties" if estimate.ties else "Stages",
         "Times and activations are for one micro-batch.",
@@ -104,7 +101,7 @@ def _estimate_sections(estimate: Estimate) -> Iterator[PageSection]:
         "Idle time by cause",
         "With a device's busy time, it adds up to the step.",
         charts=lambda: [charts.idle_time(estimate)],
-        tables=[tables.devices(estimate)],
+        tables=[marked(tables.devices(estimate), memory_charts.which_overflow(estimate))],
         in_notebook=True,
     )
     if estimate.by_op:
@@ -116,40 +113,89 @@ def _estimate_sections(estimate: Estimate) -> Iterator[PageSection]:
         )
 
 
-def parity_view(parity: Parity) -> ResultView:
-    scenario = parity.scenario
-    return ResultView(
-        title=scenario.name if scenario else "Tensors of a real run",
-        subtitle=(scenario and scenario.description) or "",
-        tiles=[summary.parity_verdict(parity)],
-        facts=[*summary.diagnosis(parity), *_warnings(parity)],
-        sections=[_checks(parity), *([scenario_section(scenario)] if scenario else [])],
+def _memory_section(estimate: Estimate, overflows: Sequence[Overflow]) -> PageSection:
+    table = tables.tabulate(
+        {
+            "device": each.device,
+            "runs_out_at_s": each.time_s,
+            "needs_bytes": each.peak_bytes,
+            "has_bytes": each.capacity_bytes,
+            "over_by_bytes": each.peak_bytes - each.capacity_bytes,
+        }
+        for each in overflows
     )
-
-
-def _checks(parity: Parity) -> PageSection:
     return PageSection(
-        "Parity",
-        "Each phase's largest relative error against the reference, in the order of events.",
-        facts=[*summary.losses(parity), *summary.unexercised(parity), *summary.notes(parity)],
-        tables=[tables.checks(parity), tables.strength(parity)],
-        in_notebook=True,
+        "Memory",
+        "What tensors take. The capacity leaves out what the runtime reserves.",
+        charts=lambda: [
+            memory_charts.over_time(estimate, overflows),
+            memory_charts.peaks(estimate),
+        ],
+        tables=[marked(table, [True] * len(overflows))],
     )
 
 
 def run_view(run: Run) -> ResultView:
-    """The estimate's view, under the verdicts. A failed parity comes before all else."""
+    """The estimate's view, with the parity check. One that did not pass comes before all else."""
     view = estimate_view(run.estimate)
-    closing = [PageSection("Expectations", tables=[tables.expectations(run)]), view.sections.pop()]
+    view.tiles, view.expect = summary.answers(run), summary.expect_line(run)
     if (parity := run.parity) is not None:
-        view.tiles.insert(0, summary.parity_verdict(parity))
-        view.facts = list(
-            dict.fromkeys([*summary.diagnosis(parity), *view.facts, *_warnings(parity)])
-        )
-        if parity.verdict == "pass":
-            view.sections.append(replace(_checks(parity), in_notebook=False))
+        view.facts = list(dict.fromkeys([*view.facts, *warnings(parity)]))
+        if parity.verdict in ("pass", None):
+            view.sections.insert(-2, replace(checks_section(parity), in_notebook=False))
         else:
-            view.sections.insert(0, _checks(parity))
-    view.tiles.insert(0, summary.outcome(run))
-    view.sections += closing
+            view.facts[:0] = [*summary.diagnosis(parity), *summary.mending(parity)]
+            view.sections.insert(0, checks_section(parity))
+    if view.expect:
+        table = marked(tables.expectations(run), [not each.holds for each in run.expectations])
+        view.sections.insert(-2, PageSection("Expectations", tables=[table]))
+    return view
+
+
+def failure_view(failure: Failure) -> ResultView:
+    error, scenario = failure.error, failure.scenario
+    view = ResultView(title=failure.name, subtitle=(scenario and scenario.description) or "")
+    if isinstance(error, DeadlockError):
+        view.tiles = [Fact("Schedule", "DEADLOCKS", "devices wait for each other for ever", "bad")]
+        if error.expected:
+            view.expect = [Fact("Expect", "met", "the scenario expects deadlock true")]
+        elif scenario and scenario.expect.given():
+            view.expect = [Fact("Expect", "NOT MET", "the step never ends", "bad")]
+        caption = "Each waits for the next, and the last for the first."
+        view.sections = [PageSection("Wait cycle", caption, cycle=error.cycle)]
+    else:
+        view.tiles = [Fact("Scenario", "DID NOT RUN", str(error), "bad")]
+    view.sections += [scenario_section(scenario)] if scenario else []
+    return view
+
+
+def imported_view(imported: ImportedJob) -> ResultView:
+    """The imported scenario's estimate, and for traces, what they measured."""
+    view = estimate_view(api.estimate(imported.scenario))
+    if measured_s := imported.measured_step_time_s:
+        times_s = {
+            "Replayed": imported.replayed_step_time_s,
+            "Predicted": imported.predicted_step_time_s,
+        }
+        view.tiles = (
+            [Fact("Measured step", value_of("time_s", measured_s), "in the traces")]
+            + [
+                Fact(how, value_of("time_s", time_s), f"{time_s / measured_s - 1:+.1%} from that")
+                for how, time_s in times_s.items()
+                if time_s
+            ]
+            + [tile for tile in view.tiles[1:] if tile.tone != "plain"]
+        )
+        table = tables.tabulate(
+            {"stage": index, "rank": imported.ranks[stage.device]}
+            | asdict(stage)
+            | {"device": None}
+            for index, stage in enumerate(imported.stages)
+        )
+        measured = PageSection(
+            "Measured stages", "For one micro-batch.", tables=[table], in_notebook=True
+        )
+        view.sections.insert(1, measured)
+    left_out = [Fact("Left out", f"{flag}: {why}") for flag, why in imported.left_out.items()]
+    view.facts = list(dict.fromkeys([*view.facts, *left_out, *remarks(imported)]))
     return view

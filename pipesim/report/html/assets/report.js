@@ -1,53 +1,57 @@
-// Draws each figure of the page from the JSON inside it.
+// Draws each figure of the page from the JSON inside it, and again when the width or theme changes.
 
-const AXIS = { automargin: true, gridcolor: "#e6e9ed", zeroline: false, title: { standoff: 8 } };
-const TEMPLATE = {
-  layout: {
-    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#1f2328" },
-    margin: { l: 56, r: 12, t: 32, b: 44 },
-    title: { x: 0.5, font: { size: 13 } },
-    legend: { orientation: "h", traceorder: "normal", yref: "container", y: 0, yanchor: "bottom" },
-    hoverlabel: { bgcolor: "white", font: { color: "#1f2328" }, namelength: -1 },
-    xaxis: AXIS,
-    yaxis: AXIS,
-  },
-};
-const CONFIG = {
-  responsive: true,
-  displaylogo: false,
-  showTips: false,
-  doubleClick: "reset",
-  modeBarButtons: [["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d", "toImage"]],
-  toImageButtonOptions: { scale: 2 },
-};
+const drawn = [...document.querySelectorAll(".table")].map((box) => new Table(box));
+const drawAll = () => drawn.forEach((each) => each.draw());
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-function add(parent, tag, properties = {}) {
-  return parent.appendChild(Object.assign(document.createElement(tag), properties));
-}
-
-function draw(plot, { data, layout }) {
-  const height = layout.height ?? 380;
-  plot.style.height = `${height}px`;
-  return Plotly.react(plot, data, { template: TEMPLATE, ...layout, height }, CONFIG);
-}
-
-function showChoice(figure, { choice, chosen }) {
-  const menu = add(add(figure, "div", { className: "controls" }), "select", { ariaLabel: "Show" });
-  const plot = add(figure, "div");
-  for (const name of Object.keys(choice)) menu.add(new Option(name, name, false, name === chosen));
-  menu.onchange = () => draw(plot, choice[menu.value]);
-  return menu.onchange();
+function chartOf(figure) {
+  const content = JSON.parse(figure.firstElementChild.textContent);
+  const Kind = content.spans ? Timeline : content.choice ? Choice : content.curves ? Curves : Chart;
+  return new Kind(figure, content);
 }
 
 async function showAll() {
+  drawAll();
   for (const figure of document.querySelectorAll("figure")) {
-    const chart = JSON.parse(figure.firstElementChild.textContent);
-    if (chart.timeline) await new Timeline(figure, chart.timeline).show();
-    else if (chart.choice) await showChoice(figure, chart);
-    else await draw(add(figure, "div"), chart);
+    const chart = chartOf(figure);
+    await chart.show();
+    drawn.push(chart);
     await new Promise((resume) => setTimeout(resume)); // lets the browser paint what is ready
   }
   document.body.dataset.ready = "true";
 }
+
+async function copy(button) {
+  const source = button.parentElement.querySelector(button.dataset.copies);
+  const label = (button.dataset.label ??= button.textContent);
+  try {
+    await navigator.clipboard.writeText(source.textContent);
+    button.textContent = "Copied";
+  } catch {
+    // A page that is served without HTTPS has no clipboard.
+    source.closest("details")?.setAttribute("open", "");
+    getSelection().selectAllChildren(source);
+    button.textContent = "Selected: copy it";
+  }
+  setTimeout(() => (button.textContent = label), 2000);
+}
+
+for (const button of document.querySelectorAll("[data-copies]")) button.onclick = () => copy(button);
+
+document.querySelector("#theme").onclick = () => {
+  const { style } = document.documentElement;
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : prefersDark.matches;
+  style.colorScheme = isDark ? "light" : "dark";
+  drawAll();
+};
+prefersDark.onchange = matchMedia("print").onchange = drawAll;
+
+let [drawnWidth, resizing] = [document.body.clientWidth, 0];
+new ResizeObserver(() => {
+  if (document.body.clientWidth === drawnWidth) return;
+  drawnWidth = document.body.clientWidth;
+  clearTimeout(resizing);
+  resizing = setTimeout(drawAll, 100);
+}).observe(document.body);
 
 showAll();

@@ -6,7 +6,10 @@ const MOST_BARS = 2500;
 const MOST_TRANSFERS = 1500;
 const BAR = 0.72;
 const ROW_PIXELS = 7;
+const DARK_INK = "#1f2328";
 const DIMMED = 0.18;
+const NEAR_PIXELS = 5;
+const DOUBLE_CLICK_MS = 250;
 
 const TYPES = { i1: Int8Array, i2: Int16Array, i4: Int32Array, f4: Float32Array, f8: Float64Array };
 
@@ -33,83 +36,108 @@ function firstAbove(values, limit, low, high) {
   return low;
 }
 
-class Timeline {
+class Timeline extends Chart {
   constructor(figure, step) {
+    super(figure, step);
     this.step = { ...step, spans: decoded(step.spans), transfers: decoded(step.transfers) };
-    this.range = [0, step.until];
-    const controls = add(figure, "div", { className: "controls" });
+    this.plot.classList.add("timeline");
+    this.tip = add(figure, "div", { className: "tip", hidden: true });
+    this.plot.onmousemove = (event) => this.showTip(event);
+    this.plot.onmouseleave = () => (this.tip.hidden = true);
+    addEventListener("scroll", this.plot.onmouseleave, { passive: true });
+    addEventListener("keydown", ({ key }) => key === "Escape" && this.follow(null));
+  }
+
+  addControls() {
     const input = (text, properties) => {
-      const label = add(controls, "label");
-      const field = add(label, "input", { ...properties, oninput: () => this.redraw() });
+      const label = add(this.controls, "label");
+      const field = add(label, "input", { ...properties, oninput: () => this.draw() });
       label.insertAdjacentText(field.type === "number" ? "afterbegin" : "beforeend", ` ${text} `);
       return field;
     };
-    const batches = { min: 0, max: step.microBatches - 1, placeholder: "all" };
+    const batches = { min: 0, max: this.content.microBatches - 1, placeholder: "all" };
     this.batchField = input("Follow micro-batch", { type: "number", ...batches });
+    this.clearButton = add(this.controls, "button", { textContent: "Clear", onclick: () => this.follow(null) });
     this.transfersBox = input("Transfers", { type: "checkbox", checked: true });
     this.criticalBox = input("Critical path", { type: "checkbox" });
-    this.status = add(controls, "output");
-    this.plot = add(figure, "div", { className: "timeline" });
-    this.tip = add(figure, "div", { className: "tip", hidden: true });
+    this.status = add(this.controls, "output");
+  }
+
+  get range() {
+    return this.ranges.xaxis ?? [0, this.step.until];
   }
 
   get followed() {
     return this.batchField.value === "" ? null : Number(this.batchField.value);
   }
 
-  async show() {
-    await this.redraw();
-    this.plot.on("plotly_relayout", (change) => {
-      const whole = change["xaxis.autorange"] || change["xaxis.range"];
-      if (!whole && !("xaxis.range[0]" in change || "xaxis.range[1]" in change)) return;
-      this.range = [...this.plot.layout.xaxis.range];
-      this.redraw();
-    });
-    this.plot.on("plotly_hover", ({ points: [point], event }) => {
-      const span = this.spanAt(point);
-      this.tip.hidden = span === NONE;
-      if (span === NONE) return;
-      this.tip.textContent = this.describe(span);
-      const left = Math.min(event.clientX + 12, innerWidth - this.tip.offsetWidth - 24);
-      Object.assign(this.tip.style, { left: `${left}px`, top: `${event.clientY + 16}px` });
-    });
-    this.plot.on("plotly_unhover", () => (this.tip.hidden = true));
-    this.plot.on("plotly_click", ({ points: [point] }) => {
-      const batch = this.step.spans.batch[this.spanAt(point)] ?? NONE;
-      this.batchField.value = batch === NONE || batch === this.followed ? "" : batch;
-      this.redraw();
-    });
+  follow(batch) {
+    if (batch === this.followed) return;
+    this.batchField.value = batch ?? "";
+    this.draw();
   }
 
-  redraw() {
-    this.tip.hidden = true;
-    const { devices, unit, until, yaxis } = this.step;
+  // A click waits to see whether a second one follows. One that was too slow for that is undone.
+  onPress(press) {
+    if (press.button) return;
+    if (press.detail > 1) {
+      clearTimeout(this.pendingClick);
+      this.batchField.value = this.followedBefore ?? "";
+      return super.onPress(press);
+    }
+    this.followedBefore = this.followed;
+    const batch = this.step.spans.batch[this.spanAt(this.pointOf(press))] ?? NONE;
+    const chosen = batch === NONE || batch === this.followed ? null : batch;
+    const onRelease = ({ clientX, clientY }) => {
+      if (Math.hypot(clientX - press.clientX, clientY - press.clientY) > NEAR_PIXELS) return;
+      this.pendingClick = setTimeout(() => this.follow(chosen), DOUBLE_CLICK_MS);
+    };
+    addEventListener("mouseup", onRelease, { capture: true, once: true });
+  }
+
+  // The pointer's time and height in rows, and the time that one pixel covers.
+  pointOf({ clientX, clientY }) {
+    const { left, top, width, height } = this.area();
+    const perPixel = (this.range[1] - this.range[0]) / width;
+    const row = ((clientY - top) / height) * this.step.devices - 0.5;
+    return { time: this.range[0] + (clientX - left) * perPixel, row, perPixel };
+  }
+
+  showTip(event) {
+    const text = event.buttons ? "" : this.describe(this.pointOf(event));
+    Object.assign(this.tip, { textContent: text, hidden: !text });
+    const left = Math.max(0, Math.min(event.clientX + 12, innerWidth - this.tip.offsetWidth - 24));
+    Object.assign(this.tip.style, { left: `${left}px`, top: `${event.clientY + 16}px` });
+  }
+
+  current() {
+    const { devices, unit, until, yaxis, overflows } = this.step;
     const rows = this.rowsInView();
     const shown = rows.reduce((sum, [first, last]) => sum + last - first, 0);
     const isCrowded = shown > MOST_BARS;
     const transfers = this.transfersBox.checked ? this.transfersInView() : [];
-    const hidesTransfers = transfers.length > MOST_TRANSFERS;
+    const hidesTransfers = transfers.length > Math.min(MOST_TRANSFERS, this.plot.clientWidth);
+    this.drawnTransfers = hidesTransfers ? [] : transfers;
+    this.clearButton.disabled = this.followed === null;
     this.status.value = `${shown.toLocaleString("en")} actions in view`;
     if (isCrowded) this.status.value += ", in blended colours";
     if (hidesTransfers) this.status.value += "; zoom in to see transfers";
     const data = [
       ...(isCrowded ? [this.image(rows)] : []),
       ...this.bars(rows, isCrowded),
-      ...(transfers.length && !hidesTransfers ? [this.transferLines(transfers)] : []),
+      ...(this.drawnTransfers.length ? [this.transferLines(transfers)] : []),
       ...(this.criticalBox.checked ? [this.criticalLine()] : []),
+      ...overflows,
     ];
-    const title = { text: `time (${unit})` };
     const layout = {
-      height: 130 + Math.min(44 * devices, Math.max(400, Math.min(10 * devices, 800))),
+      height: 56 + Math.min(44 * devices, Math.max(400, Math.min(10 * devices, 800))),
       barmode: "overlay",
-      hovermode: "closest",
-      showlegend: true,
-      legend: { itemclick: false, itemdoubleclick: false },
+      hovermode: false,
       uniformtext: { mode: "hide", minsize: 9 },
-      xaxis: { title, range: [...this.range], minallowed: 0, maxallowed: until },
+      xaxis: { title: { text: `time (${unit})` }, range: this.range, minallowed: 0, maxallowed: until },
       yaxis: { ...yaxis, range: [devices - 0.5, -0.5], fixedrange: true, scaleanchor: false },
     };
-    return draw(this.plot, { data, layout });
+    return { data, layout };
   }
 
   // For each device, its first span in view and the one after its last.
@@ -131,16 +159,47 @@ class Timeline {
     return chosen;
   }
 
-  // The span under a point of a bar or of the image, or NONE.
-  spanAt({ data, customdata, x, y }) {
-    if (data.type !== "image") return customdata ?? NONE;
-    const { rowStarts, spans } = this.step;
-    const [first, last] = rowStarts.slice(Math.round(y));
-    const span = firstAbove(spans.end, x - data.dx / 2, first, last);
-    return span < last && spans.start[span] < x + data.dx / 2 ? span : NONE;
+  // The span under the pointer, or NONE.
+  spanAt({ time, row, perPixel }) {
+    const { devices, rowStarts, spans } = this.step;
+    const device = Math.round(row);
+    if (!(device >= 0 && device < devices && time >= this.range[0] && time <= this.range[1])) return NONE;
+    const span = firstAbove(spans.end, time, rowStarts[device], rowStarts[device + 1]);
+    const isHit = (each) =>
+      spans.device[each] === device && spans.start[each] - perPixel < time && time < spans.end[each] + perPixel;
+    return [span, span - 1].find(isHit) ?? NONE;
   }
 
-  describe(span) {
+  // A pass takes precedence over the transfers that cross its bar.
+  describe(point) {
+    const span = this.spanAt(point);
+    const isOnABar = span !== NONE && Math.abs(point.row - Math.round(point.row)) <= BAR / 2;
+    const transfer = isOnABar ? undefined : this.drawnTransfers.find((each) => this.passesBy(each, point));
+    if (transfer !== undefined) return this.describeTransfer(transfer);
+    return span === NONE ? "" : this.describeSpan(span);
+  }
+
+  // The heights at which a transfer's line starts and ends.
+  heightsOf(transfer) {
+    const [source, target] = [this.step.transfers.source[transfer], this.step.transfers.target[transfer]];
+    const toEdge = (Math.sign(target - source) * BAR) / 2;
+    return [source + toEdge, target - toEdge];
+  }
+
+  passesBy(transfer, { time, row, perPixel }) {
+    const [{ start, end }, [from, to]] = [this.step.transfers, this.heightsOf(transfer)];
+    const [share, duration] = [(row - from) / (to - from), end[transfer] - start[transfer]];
+    const reach = NEAR_PIXELS * perPixel + duration / 4;
+    return share >= 0 && share <= 1 && Math.abs(start[transfer] + share * duration - time) < reach;
+  }
+
+  describeTransfer(each) {
+    const { start, end, source, target, batch, isGradient } = this.step.transfers;
+    const what = `${isGradient[each] ? "gradient" : "activation"} of micro-batch ${batch[each]}`;
+    return `${what}\ndevice ${source[each]} to ${target[each]}, ${short(end[each] - start[each])} ${this.step.unit}`;
+  }
+
+  describeSpan(span) {
     const { looks, names, spans, unit } = this.step;
     const { label, letter } = looks[spans.activity[span]];
     const [stage, batch, start] = [spans.stage[span], spans.batch[span], spans.start[span]];
@@ -165,7 +224,8 @@ class Timeline {
     const pixels = this.plot.clientWidth / (this.range[1] - this.range[0]);
     const duration = (span) => spans.end[span] - spans.start[span];
     const hasRoom = (span) => spans.batch[span] !== NONE && duration(span) * pixels > 8;
-    const isDimmed = (span) => followed !== null && spans.batch[span] !== followed;
+    const opacity = (span) => (followed === null || spans.batch[span] === followed ? spans.opacity[span] : DIMMED);
+    const ink = getComputedStyle(this.plot).color;
     return activities.flatMap((activity) => {
       const { label, colour } = looks[activity];
       const own = chosen[activity];
@@ -177,19 +237,17 @@ class Timeline {
         base: own.map((span) => spans.start[span]),
         x: own.map(duration),
         y: own.map((span) => spans.device[span]),
-        customdata: own,
         text: own.map((span) => (hasRoom(span) ? String(spans.batch[span]) : "")),
         textposition: "inside",
         insidetextanchor: "middle",
         textangle: 0,
-        textfont: { size: 11, color: "#1f2328" },
-        hoverinfo: "none",
+        textfont: { size: 11, color: own.map((span) => (opacity(span) > 0.6 ? DARK_INK : ink)) },
         marker: {
           color: colour,
-          opacity: own.map((span) => (isDimmed(span) ? DIMMED : spans.opacity[span])),
+          opacity: own.map(opacity),
           line: isCrowded
             ? { color: colour, width: 1.5 }
-            : { color: "white", width: own.map((span) => (duration(span) * pixels > 4 ? 1 : 0)) },
+            : { color: "var(--paper)", width: own.map((span) => (duration(span) * pixels > 4 ? 1 : 0)) },
         },
       };
       const marker = { color: colour, symbol: "square", size: 12 };
@@ -206,18 +264,21 @@ class Timeline {
     const height = ROW_PIXELS * rows.length;
     const pixels = new ImageData(width, height);
     rows.forEach(([first, last], device) => {
-      const line = new Float32Array(4 * width).fill(255);
+      const line = new Float32Array(4 * width);
       for (let span = first; span < last; span++) {
         const from = Math.max((spans.start[span] - this.range[0]) / dx, 0);
         const to = Math.min((spans.end[span] - this.range[0]) / dx, width);
         const colour = colours[spans.activity[span]];
         for (let column = Math.floor(from); column < to; column++) {
           const share = (Math.min(to, column + 1) - Math.max(from, column)) * spans.opacity[span];
-          for (let rgb = 0; rgb < 3; rgb++) line[4 * column + rgb] -= share * (255 - colour[rgb]);
+          for (let rgb = 0; rgb < 3; rgb++) line[4 * column + rgb] += share * colour[rgb];
+          line[4 * column + 3] += share;
         }
       }
+      // Idle time is transparent, so that it takes the theme's colour.
+      const blend = line.map((sum, at) => (at % 4 === 3 ? 255 * sum : sum / line[at | 3]));
       for (let y = 1; y < ROW_PIXELS - 1; y++) {
-        pixels.data.set(line, line.length * (ROW_PIXELS * device + y));
+        pixels.data.set(blend, line.length * (ROW_PIXELS * device + y));
       }
     });
     const canvas = Object.assign(document.createElement("canvas"), { width, height });
@@ -229,25 +290,18 @@ class Timeline {
       dx,
       y0: (1 / ROW_PIXELS - 1) / 2,
       dy: 1 / ROW_PIXELS,
-      hoverinfo: "none",
       opacity: this.followed === null ? 1 : DIMMED,
     };
   }
 
   transferLines(chosen) {
-    const { start, end, source, target, batch, isGradient } = this.step.transfers;
-    const toEdge = (each) => (Math.sign(target[each] - source[each]) * BAR) / 2;
-    const describe = (each) =>
-      `${isGradient[each] ? "gradient" : "activation"} of micro-batch ${batch[each]}<br>device ` +
-      `${source[each]} to ${target[each]}, ${short(end[each] - start[each])} ${this.step.unit}`;
+    const { start, end } = this.step.transfers;
     return {
       name: "transfer",
       mode: "lines",
-      line: { color: "#59636e", width: 1 },
+      line: { color: "var(--slate)", width: 1 },
       x: chosen.flatMap((each) => [start[each], end[each], null]),
-      y: chosen.flatMap((each) => [source[each] + toEdge(each), target[each] - toEdge(each), null]),
-      text: chosen.flatMap((each) => [describe(each), describe(each), null]),
-      hoverinfo: "text",
+      y: chosen.flatMap((each) => [...this.heightsOf(each), null]),
     };
   }
 
@@ -256,10 +310,9 @@ class Timeline {
     return {
       name: "critical path",
       mode: "lines",
-      line: { color: "#1f2328", width: 2.5 },
+      line: { color: "var(--ink)", width: 2.5 },
       x: critical.flatMap((span) => [spans.start[span], spans.end[span]]),
       y: critical.flatMap((span) => Array(2).fill(spans.device[span] + BAR / 2)),
-      hoverinfo: "skip",
     };
   }
 }
