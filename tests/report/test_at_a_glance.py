@@ -223,4 +223,5 @@ def test_a_serving_sweep_breaks_no_word(as_file):
     file = as_file(with_keys(pipesim.load("serve_llama").stated(), serving__requests=8))
     vary = ("--vary", "runtime.framework=vllm,tensorrt-llm", "--vary", "serving.memory_share=.1,.9")
     text = shown("sweep", file, *vary).stdout
-    assert re.search(r"^tensorrt-llm +0.1 +overflows *$", text, re.MULTILINE)
+    assert re.search(r"^vllm +0.1 +overflows$", text, re.MULTILINE)
+    assert re.search(r"^tensorrt-llm +0.9 .* ms +ok$", text, re.MULTILINE)
