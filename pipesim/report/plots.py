@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pipesim.arguments import type_checked
 from pipesim.errors import ScenarioError, suggest
 from pipesim.report.summary import capacity_is_in_view, fullest_device, layout
 from pipesim.report.text import heading, one_line, size_unit, time_unit
@@ -94,6 +95,7 @@ def metrics_of(sweep: Sweep) -> list[str]:
     return [key for key in keys if any(getattr(row, key) is not None for row in sweep.rows)]
 
 
+@type_checked
 def sweep_plot(sweep: Sweep, metric: str | None = None, across: str | None = None) -> Plot:
     """Across one key, with a curve for each choice of the others."""
     grid, metrics = sweep.grid, metrics_of(sweep)

@@ -61,7 +61,7 @@ def display(result: Result) -> None:
     """The picture is an output of its own, which every viewer of saved notebooks shows."""
     publish = import_module("IPython.display").publish_display_data
     view = view_of(result)
-    lines = [view.title, *(f"{fact.label}: {fact.value}" for fact in view.opening)]
+    lines = [view.title, *(f"{fact.label}: {fact.text}" for fact in view.opening)]
     publish({"text/html": _cell(view), "text/plain": printable("\n".join(lines))})
     if png := _png(view):
         publish({"image/png": png, "text/plain": printable(f"<picture of {view.title}>")})

@@ -80,12 +80,13 @@ def _error_sections(parity: Parity) -> Iterator[PageSection]:
         return [{"choice": choice, "chosen": chosen}]
 
     against = "the reference" if parity.tolerance else "another rank's copy"
-    yield PageSection(
-        "Error by layer and rank",
+    caption = (
         f"Each cell is the largest relative error among a layer's weights, against {against}. "
-        "It is empty where that rank has none to compare.",
-        charts=maps,
+        "It is empty where that rank has none to compare."
     )
+    if first and first.phase not in by_phase:
+        caption += f" The first divergence is in the {first.phase}, which no cell shows."
+    yield PageSection("Error by layer and rank", caption, charts=maps)
     worst = sorted(by_phase[chosen], key=lambda each: -each.relative_error)[:_MOST_TENSORS]
     wrong = [each for each in worst if each.relative_error > tolerance]
     if wrong and parity.verdict != "pass":

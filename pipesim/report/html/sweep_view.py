@@ -1,93 +1,36 @@
 """The view of a sweep."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from pipesim.report import plots, tables
+from pipesim.report import plots, sweeps, tables
 from pipesim.report.html import charts
 from pipesim.report.html.common import remarks, scenario_section
 from pipesim.report.html.view import PageSection, ResultView, marked
 from pipesim.report.plots import setting, settings
-from pipesim.report.summary import Fact
-from pipesim.report.text import count, heading, quantity
-from pipesim.scenario.units import format_seconds
+from pipesim.report.text import heading
 from pipesim.search.results import Row, Sweep
 
 _MOST_ROWS = 1000
 _MOST_MARKS = 5000
-_RATES = ("output_tokens_per_s", "tokens_per_s", "samples_per_s")
-"""Points are ranked by the first that they have: a sample is no unit where lengths differ."""
 
 
 def sweep_view(sweep: Sweep) -> ResultView:
     metrics = plots.metrics_of(sweep)
-    rate = next((key for key in _RATES if key in metrics), None)
-    ranked = sorted(sweep.rows, key=lambda row: (not _works(row), not row.ok, -_rate(row, rate)))
+    rate, ranked = sweeps.rate_of(sweep), sweeps.best_first(sweep)
     sections = [_points_section(sweep, ranked, metrics), scenario_section(sweep.scenario)]
     if metrics:
         sections.insert(0, _curves_section(sweep, sorted(metrics, key=lambda key: key != rate)))
     return ResultView(
         title=sweep.scenario.name,
         subtitle=sweep.scenario.description or "",
-        tiles=[*_best_tiles(ranked, rate), _count_tile(sweep)],
-        expect=_expect_line(sweep),
+        tiles=sweeps.answers(sweep),
+        expect=sweeps.expect_line(sweep),
         facts=remarks(sweep),
         sections=sections,
         picture=sweep.figure if metrics else None,
     )
-
-
-def _rate(row: Row, key: str | None) -> float:
-    return (key and getattr(row, key)) or 0.0
-
-
-def _works(row: Row) -> bool:
-    """Whatever `expect` says, since that may foretell a failure."""
-    return row.error is None and row.fits is not False and row.parity != "fail"
-
-
-def _outcome(row: Row) -> str:
-    if row.error is not None:
-        return "error"
-    if not _works(row):
-        return "DOES NOT FIT" if row.fits is False else "parity FAIL"
-    return "ok" if row.ok else "not as expected"
-
-
-def _best_tiles(ranked: Sequence[Row], rate: str | None) -> Iterator[Fact]:
-    """Of the points that work, and if any of those meet `expect`, of them."""
-    rivals = [row for row in ranked if _works(row) and row.ok == ranked[0].ok]
-    if not rivals:
-        yield Fact("Best point", "NONE", "no point runs, fits and is right", "bad")
-        return
-    if rate:
-        best = f"{quantity(_rate(rivals[0], rate))} {heading(rate)}"
-        yield Fact("Highest throughput", best, settings(rivals[0]), "good")
-    if rate != "output_tokens_per_s":
-        quickest = min(rivals, key=lambda row: row.step_time_s or 0)
-        yield Fact("Shortest step", format_seconds(quickest.step_time_s or 0), settings(quickest))
-
-
-def _count_tile(sweep: Sweep) -> Fact:
-    troubles = {
-        "out of memory": sum(row.fits is False for row in sweep.rows),
-        "with other results than on one device": sum(row.parity == "fail" for row in sweep.rows),
-        "with an error": sweep.failed,
-    }
-    detail = ", ".join(f"{number:,} {what}" for what, number in troubles.items() if number)
-    return Fact(
-        "Points that work", f"{sum(map(_works, sweep.rows)):,} of {len(sweep.rows):,}", detail
-    )
-
-
-def _expect_line(sweep: Sweep) -> list[Fact]:
-    if not sweep.scenario.expect.given():
-        return []
-    points = count(len(sweep.rows), "point")
-    if missed := sum(not row.ok for row in sweep.rows):
-        return [Fact("Expect", "NOT MET", f"at {missed:,} of {points}", "bad")]
-    return [Fact("Expect", "met", "at every point")]
 
 
 def _curves_section(sweep: Sweep, metrics: Sequence[str]) -> PageSection:
@@ -125,7 +68,7 @@ def _points_section(sweep: Sweep, ranked: Sequence[Row], metrics: Sequence[str])
     if "step_time_s" in figures:
         figures.insert(figures.index("step_time_s") + 1, "step_time_range_s")
     records = [
-        row.point | {"result": _outcome(row)} | {key: getattr(row, key) for key in figures}
+        row.point | {"result": sweeps.outcome(row)} | {key: getattr(row, key) for key in figures}
         for row in rows
     ]
     known = [key for key in figures if any(each[key] is not None for each in records)]
@@ -141,7 +84,7 @@ def _points_section(sweep: Sweep, ranked: Sequence[Row], metrics: Sequence[str])
     return PageSection(
         "Points",
         f"{caption} A heading sorts by its column.",
-        tables=[marked(table, [not _works(row) for row in rows], ranks)],
+        tables=[marked(table, [not sweeps.works(row) for row in rows], ranks)],
         in_notebook=True,
     )
 
