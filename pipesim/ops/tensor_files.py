@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,6 @@ class TensorFile:
         except OSError as error:
             reason = error.strerror or error
             raise ScenarioError(f"cannot read {what}: {reason}.", self._key) from None
-        except (*damage, zipfile.BadZipFile, zlib.error) as error:
+        except (*damage, zipfile.BadZipFile, zlib.error, TokenError, OverflowError) as error:
             message = f"cannot read {what}: {error}. Is the file truncated, or of another format?"
             raise ScenarioError(message, self._key) from None

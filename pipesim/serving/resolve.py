@@ -147,9 +147,9 @@ def _with_prompts(scenario: Scenario) -> Scenario:
     file = TensorFile(path, key)
     rows = file.read("") if file.names == [""] else None
     if rows is None or rows.ndim != 2 or rows.dtype.kind not in "iu" or not rows.size:
-        raise ScenarioError(
-            f"{path} must be an `.npy` with a row of token ids for each prompt.", key
-        )
+        message = f"{path} must be an `.npy` with a row of token ids for each prompt."
+        found = "" if rows is None else f" It holds {rows.dtype} of shape {list(rows.shape)}."
+        raise ScenarioError(message + found, key)
     count, length = rows.shape
     longest = serving.lengths_around(serving.prompt_tokens or length)[-1]
     if longest > length:

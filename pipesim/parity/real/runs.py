@@ -180,6 +180,9 @@ def _places(files: Sequence[Path]) -> list[tuple[int, str, int]]:
     recorded = [match for file in files if (match := _RECORDED.fullmatch(file.name))]
     if len(recorded) == len(files):
         return [(int(match[1]), match[2], int(match[3])) for match in recorded]
+    if recorded:  # as a rank of its own, a stray file would fail a sound run
+        stray = next(file for file in files if not _RECORDED.fullmatch(file.name))
+        raise ScenarioError(f"{stray} is not of the recording beside it. Move it elsewhere.")
     found = [re.findall(r"rank[_-]?(\d{1,9})", str(file), re.IGNORECASE) for file in files]
     numbers = [int(each[-1]) for each in found if each]
     ranks = numbers if len(set(numbers)) == len(files) else range(len(files))
