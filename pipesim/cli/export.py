@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import click
 
 import pipesim
-from pipesim.cli.options import json_option, load_scenario, module_option, set_option
+from pipesim.cli.options import json_option, load_scenario, module_option, set_option, tell
 
 
 @click.command("export")
@@ -24,8 +24,6 @@ def command(
     as_json: bool,
 ) -> None:
     """Write a layout in a framework's own terms."""
-    from pipesim.report.text import printable
-
     result = pipesim.export(load_scenario(file, assignments, module), to, output)
     if as_json:
         click.echo(result.to_json())
@@ -33,6 +31,6 @@ def command(
     if not output:
         click.echo(result.text, nl=False)
     for note in result.notes:
-        click.echo(printable(f"note: {note}"), err=True)
+        tell(f"note: {note}")
     for warning in result.warnings:
-        click.echo(printable(f"warning: {warning}"), err=True)
+        tell(f"warning: {warning}")

@@ -90,5 +90,12 @@ def present(result: "Result", view: str, as_json: bool, verbose: bool) -> None:
         getattr(terminal, view)(terminal.make_console(), result, verbose)
 
 
+def tell(text: str) -> None:
+    """On standard error, with nothing in it that could steer a terminal."""
+    from pipesim.report.text import printable
+
+    click.echo(printable(text), err=True)
+
+
 def status_of(expectations: Sequence["Expectation"]) -> int:
     return 0 if all(expectation.holds for expectation in expectations) else 1

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from pipesim.cli.options import tell
 from pipesim.errors import DeadlockError, ScenarioError
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _checking(*endings: str) -> Callable[[Any, click.Parameter, Path | None], Pa
 
 def _warn_if_stale(context: click.Context, path: Path) -> None:
     if path not in context.meta.get(_WRITTEN, ()):
-        click.echo(f"warning: {path} was not written, and is still from an earlier run.", err=True)
+        tell(f"warning: {path} was not written, and is still from an earlier run.")
 
 
 report_option = click.option(
@@ -100,9 +101,9 @@ def save_outputs(
     if report and not all(isinstance(error, ScenarioError) for error in errors):
         results[0].save_report(report, beside=results[1:])
         written.append(report)
-        click.echo(f"Wrote the report to {report}", err=True)
+        tell(f"Wrote the report to {report}")
     steps = [each for each, error in zip(results, errors, strict=True) if error is None]
     if trace and steps:
         steps[0].save_trace(trace, beside=steps[1:])
         written.append(trace)
-        click.echo(f"Wrote the trace to {trace}. Open it at ui.perfetto.dev.", err=True)
+        tell(f"Wrote the trace to {trace}. Open it at ui.perfetto.dev.")

@@ -15,6 +15,7 @@ from pipesim.cli.options import (
     scheduler_option,
     set_option,
     status_of,
+    tell,
     verbose_option,
     workers_option,
 )
@@ -90,7 +91,7 @@ def command(
         show_plans(make_console(), result, verbose)
     if output and result.plans:
         result.plans[0].save(output)
-        click.echo(f"Wrote the best plan to {output}", err=True)
+        tell(f"Wrote the best plan to {output}")
     elif result.plans and not as_json:
         click.echo("Add --output FILE.yaml to keep the best plan.")
     save_outputs([result], report)

@@ -14,6 +14,7 @@ from pipesim.cli.options import (
     progress_bar,
     scheduler_option,
     set_option,
+    tell,
     workers_option,
 )
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs
@@ -72,7 +73,7 @@ def command(
             )
     except KeyboardInterrupt:
         advice = "Run the same command to resume." if output else "With --output, it can resume."
-        click.echo(f"interrupted. {advice}", err=True)
+        tell(f"interrupted. {advice}")
         sys.exit(_INTERRUPTED)
     if as_json:
         click.echo(result.to_json())

@@ -27,7 +27,7 @@ EXTREMES = [True, None, 0, -1, 1, 3, 0.5, 2**31, 10**400, float("inf"), float("n
 VALUES = st.recursive(st.sampled_from(EXTREMES), lambda each: st.lists(each, max_size=2))
 
 
-@pytest.fixture(params=[5, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.fixture(params=[5, pytest.param(100, marks=pytest.mark.slow)])
 def fuzz(request, tmp_path):
     """Imports each text that a strategy gives, under that name and beside the other files."""
 

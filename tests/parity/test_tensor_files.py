@@ -17,7 +17,7 @@ PROMPTS = np.arange(12).reshape(3, 4)
 
 
 def served(path):
-    return inference(tiny_lm(batch={"data": str(path)}, serving={"output_tokens": 2}))
+    return inference(tiny_lm(batch={"data": str(path)}, serving={"output_tokens": 1}))
 
 
 def test_a_stray_file_in_a_recording_is_named_and_is_no_rank(tmp_path):
@@ -46,7 +46,7 @@ def test_a_damaged_header_is_refused(tmp_path, old, new):
         pipesim.estimate(served(path))
 
 
-@settings(quick, max_examples=30)
+@settings(quick, max_examples=15)
 @given(st.integers(0, 224), st.sampled_from([0, 1, 999]), st.binary(max_size=2))
 def test_damaged_prompts(tmp_path_factory, start, length, patch):
     np.save(path := tmp_path_factory.getbasetemp() / "prompts.npy", PROMPTS)

@@ -76,7 +76,7 @@ def test_a_job_is_imported_planned_exported_and_calibrated_on(installed):
         "import jobs/megatron.log --output run.yaml": "measured",
         "calibrate run.yaml --output ours.yaml": "ours.yaml",
         "estimate job.yaml --set hardware.device=ours.yaml": "Step time",
-        "run serve_llama --set serving.requests=20 --report serving.html": "TTFT",
+        "run serve_llama --set serving.requests=20 --report serving.html": "output tokens/s",
     }
     for command, words in commands.items():
         process = run("pipesim", *command.split())

@@ -77,6 +77,18 @@ def test_a_device_file_keeps_every_constant():
     assert pipesim.estimate(scenario).fits
 
 
+def test_a_calibrated_cpu_gives_the_time_that_it_gave():
+    sizes = {"family": "llama", "layers": 8, "hidden": 2048, "heads": 16, "vocab": 32000}
+    scenario = {
+        "model": {"transformer": sizes | {"ffn": 8192}, "dtype": "bf16"},
+        "batch": {"micro_batch_size": 2, "batches_per_step": 8, "seq": 2048},
+        "hardware": {"device": str(STORED / "cpu.yaml")},
+        "parallel": {"pipeline": 2},
+        "training": {"optimizer": "adamw"},
+    }
+    assert pipesim.estimate(scenario).step_time_s == pytest.approx(1520.24, rel=0.01)
+
+
 def stored_rows(path):
     if path.suffix == ".jsonl":
         return [json.loads(line) for line in path.read_text().splitlines()]

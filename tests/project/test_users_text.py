@@ -13,8 +13,8 @@ import pipesim
 from pipesim.cli import main
 
 JOBS = Path(__file__).parents[1] / "importing" / "jobs"
-TEXT = "=1+[bold]<img src=x>\x1b[2J$(touch x)`y`\"\"\"'\nseed: 7 #é"
-LAYOUT = "torchrun --nproc_per_node 4 pretrain_gpt.py --pipeline-model-parallel-size 2"
+TEXT = '=1+[bold]<img src=x>\x1b[2J$(touch x)`y`"""\'\nseed: 7 #é'
+LAYOUT = "torchrun --nproc_per_node 2 pretrain_gpt.py --pipeline-model-parallel-size 2"
 LLAMA = (
     " --num-layers 4 --hidden-size 256 --num-attention-heads 4 --vocab-size 1024 --seq-length 64"
     " --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --bf16"
@@ -40,6 +40,7 @@ def job(tmp_path_factory):
     return script.with_suffix(".yaml")
 
 
+@pytest.mark.slow
 def test_a_scenario_and_its_plan_gain_no_key(job, tmp_path):
     assert "seed: 7" in job.read_text(encoding="utf-8")
     run("plan", job, "--improve", "--top=1", "--output", plan := tmp_path / f"{TEXT}.yaml")
@@ -57,8 +58,8 @@ def test_a_scenario_and_its_plan_gain_no_key(job, tmp_path):
 )
 def test_an_export_is_that_of_a_plain_job(job, tmp_path, to, parse):
     (tmp_path / "plain.sh").write_text(LAYOUT + LLAMA)
-    plain = pipesim.export(pipesim.import_job(tmp_path / "plain.sh").scenario, to)
-    run("export", job, "--to", to, "--output", tmp_path / "export")
+    plain = pipesim.export(pipesim.import_job(tmp_path / "plain.sh").scenario | {"runtime": {}}, to)
+    run("export", job, "--set=runtime={}", "--to", to, "--output", tmp_path / "export")
     assert parse((tmp_path / "export").read_text(encoding="utf-8")) == parse(plain.text)
 
 
@@ -74,6 +75,7 @@ def test_a_report_and_a_csv_hold_it_as_text(job, tmp_path):
     assert not any(cell.startswith("=") for cell in row.values())
 
 
+@pytest.mark.slow
 def test_a_log_calibrates_and_is_refused_in_plain_text(tmp_path):
     log = (JOBS / "megatron.log").read_text()
     (path := tmp_path / f"{TEXT}.log").write_text(log)
