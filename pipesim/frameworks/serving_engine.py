@@ -31,8 +31,12 @@ class Rules(NamedTuple):
     """Whether the batches in flight share `max_batch_requests` freely, have equal parts of it, or
     may each have that many."""
     victim: Literal["last admitted", "least output"] = "last admitted"
-    """Who is preempted when a request gets no block: the first of all that run, the second of
-    that request's batch."""
+    """Who is preempted when a request gets no block. The last admitted is sought among all running
+    requests, and the one with least output in that request's batch."""
+
+    def reserved_tokens(self, known: int, final: int) -> int:
+        """At admission, for a request that has so many tokens now, and so many when it ends."""
+        return min(known + self.reserved_output, final)
 
 
 class HostLoop(NamedTuple):

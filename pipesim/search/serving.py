@@ -31,6 +31,7 @@ from pipesim.simulation.setup import Setup
 _MOST_SPLITS = 48
 """Simulated for one choice of degrees. If there are no more than so many, all are."""
 _PATIENCE = 6
+"""Sizes of the last stage that are tried past the best one."""
 
 Split = tuple[int, ...]
 
@@ -78,7 +79,7 @@ def _merit(result: Served) -> Merit:
 
 
 def _best_split(layout: Layout, keeps_split: bool = False) -> _Best:
-    """From the best of the engine's split and those with a lighter end, move single blocks."""
+    """From the best of the engine's split and those with another end, move single blocks."""
     deployment, own = Deployment.of(layout), counts_of(layout.partition)
     blocks, stages = sum(own), len(own)
     tried: dict[Split, tuple[Merit, Served]] = {}
@@ -96,11 +97,15 @@ def _best_split(layout: Layout, keeps_split: bool = False) -> _Best:
         splits = (tuple(b - a for a, b in pairwise([0, *cuts, blocks])) for cuts in every)
         best = max([own, *splits], key=merit)
     elif not keeps_split:
-        # A small change of times regroups the requests, so one worse split says little of the next.
-        for last in range(blocks // stages, 0, -1)[: _MOST_SPLITS // 2]:
-            best = max(best, _ending_in(last, blocks, stages), key=merit)
-            if last < best[-1] - _PATIENCE:
-                break
+        share = blocks // stages
+        lighter, heavier = range(share, 0, -1), range(share + 1, blocks - stages + 2)
+        # The last stage has the head, but it alone may be spared the wait for its host.
+        for ends in (lighter, heavier)[: 1 + layout.job.engine.host_loop.on_every_stage]:
+            # Any change regroups the requests, so one worse split says little of the next.
+            for last in ends[: _MOST_SPLITS // 2]:
+                best = max(best, _ending_in(last, blocks, stages), key=merit)
+                if abs(last - best[-1]) > _PATIENCE and abs(last - share) > _PATIENCE:
+                    break
     merit(best)
     while not is_exhaustive:
         moves = (each for each in _moves(best, tried[best][1]) if len(tried) < _MOST_SPLITS)

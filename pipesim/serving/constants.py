@@ -15,15 +15,15 @@ class ServingConstants(NamedTuple):
 
     start_share: float = 0.7
     """A kernel's fixed time in a CUDA graph, to that of one which is launched alone."""
-    weight_efficiency: float = 0.85
-    """The share of the memory's bandwidth at which a thin matmul streams its weights."""
-    cache_efficiency: float = 0.85
+    weight_speed: float = 0.93
+    """Of a thin matmul as it streams its weights, to that of a plain sweep of the memory."""
+    cache_speed: float = 0.93
     """The same for paged attention and the KV cache."""
     matmul_speed: float = 1.0
     """Of an engine's large matmuls, to training's."""
     quantized_speed: float = 1.0
     quantized_streaming: float = 1.0
-    """Further factors on that speed and on `weight_efficiency`, in fp8 and fp4."""
+    """Further factors on `matmul_speed` and `weight_speed`, in fp8 and fp4."""
     reduce_start_share: float = 0.5
     """What is left of NCCL's start-up in the engines' own all-reduce, within a node."""
     step_s: float = 1e-3
@@ -50,8 +50,9 @@ class ServingConstants(NamedTuple):
 
 
 def chip_of(device: Device) -> str:
-    """Devices of one architecture run the same kernels."""
-    return f"sm{round(10 * device.compute_capability)}"
+    """Devices of one architecture run the same kernels. Version 8 covers two: Ampere and Ada."""
+    version = device.compute_capability
+    return f"sm{round(10 * (version if version < 9 else int(version)))}"
 
 
 @cache

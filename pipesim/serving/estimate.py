@@ -12,10 +12,10 @@ from pipesim.engine.workload import Timeline
 from pipesim.ops.tensors import Array
 from pipesim.scenario.units import format_bytes
 from pipesim.serving.accuracy import validations
+from pipesim.serving.capacity import max_requests_per_s
 from pipesim.serving.deployment import Deployment, StageMemory
 from pipesim.serving.history import History
 from pipesim.serving.results import Served, ServingDevice, ServingEstimate, ServingStage
-from pipesim.serving.workload import workload_of
 from pipesim.simulation.estimate import DeviceEstimate, FindRemedies, StageEstimate, no_remedies
 from pipesim.simulation.overflow import Overflow, Remedy
 from pipesim.simulation.setup import Setup
@@ -23,8 +23,6 @@ from pipesim.simulation.setup import Setup
 SCOPE_NOTE = "Serving is one replica, with no prefix caching, speculation or disaggregation."
 _PERCENTILES = (50, 90, 99)
 _HOUR_S = 3600
-_FLOOD_WAVES, _FLOOD_REQUESTS = 8, range(256, 20_001)
-"""A flood fills the system so many times over, so that its start and its end count for little."""
 
 
 def estimate(
@@ -98,7 +96,7 @@ def _serving(deployment: Deployment, history: History | None) -> ServingEstimate
 
 def _figures(deployment: Deployment, history: History) -> dict[str, Any]:
     job, rate, tokens_per_s = deployment.job, deployment.serving.rate, history.output_tokens_per_s
-    most = _flooded_rate(deployment) if rate and not _is_plainly_steady(history) else None
+    most = max_requests_per_s(deployment, history)
     price = job.hardware.price_per_hour
     return {
         "output_tokens_per_s": tokens_per_s,
@@ -122,32 +120,6 @@ def _distribution(name: str, times_s: Array) -> dict[str, float]:
         return {}
     values = zip(_PERCENTILES, np.percentile(times_s, _PERCENTILES).tolist(), strict=True)
     return {f"{name}_s": float(times_s.mean()), **{f"{name}_p{p}_s": each for p, each in values}}
-
-
-def _is_plainly_steady(history: History) -> bool:
-    """Whether the run is far longer than any request, and late ones waited no longer than early."""
-    latency_s = history.latency_s
-    if len(latency_s) < 40 or history.sent_s[-1] < 20 * latency_s.max():
-        return False
-    _, early_s, _, late_s = (each.mean() for each in np.array_split(latency_s, 4))
-    return bool(late_s < 1.2 * early_s)
-
-
-def _flooded_rate(deployment: Deployment) -> float:
-    """The requests a second that are answered while there are always more waiting."""
-    serving, pool = deployment.serving, deployment.pool
-    held = pool.blocks // pool.blocks_for(serving.longest_tokens)
-    at_once = min(held, deployment.limits[1] * deployment.partition.devices)
-    count = min(max(_FLOOD_WAVES * at_once, _FLOOD_REQUESTS[0]), _FLOOD_REQUESTS[-1])
-    flood = serving.model_copy(update={"rate": None, "requests": count})
-    history = History.of(deployment.server(workload_of(flood, deployment.job.seed)))
-    # While the last requests drain, the system is no longer full.
-    flights = history.flights
-    until_s = flights.end_s[flights.waiting > 0].max(initial=0) or history.duration_s
-    over = flights.end_s - flights.start_s
-    done = np.clip((until_s - flights.start_s) / over, 0, 1) * flights.steps
-    by_output = done @ flights.samples / history.output_tokens.mean() / until_s
-    return float(max(by_output, count / history.duration_s))
 
 
 def _overload(deployment: Deployment, serving: ServingEstimate) -> Iterator[str]:

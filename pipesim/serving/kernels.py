@@ -55,8 +55,9 @@ class LayerKernels:
         for _, op, operands in layer.body.nodes:
             if isinstance(op, Attention):
                 self.attention, self._heads = op, op.shape([specs[each] for each in operands])
+                self._cached_values = self._values_per_token(op, specs)
                 value_bytes = QUANTIZED_BYTES.get(kv_dtype) or ITEM_BYTES[kv_dtype]
-                self.cache_bytes = ceil(self._cached_values(op, specs) * value_bytes)
+                self.cache_bytes = ceil(self._cached_values * value_bytes)
 
     @property
     def window(self) -> int:
@@ -105,7 +106,7 @@ class LayerKernels:
         assert self.attention
         width = self._heads.qk_width + self._heads.value_width
         if self.latent:
-            width = 2 * self.latent.kv_rank + self._rope_width
+            width = self._cached_values + self.latent.kv_rank
         flops = 2.0 * self.attention.heads * width * keys
         return Kernel("gather", flops, self.cache_bytes * keys, self._job.dtype)
 
@@ -116,11 +117,10 @@ class LayerKernels:
         gather = streaming("all_gather", 0, logits)._replace(axis="tp")
         return [gather, *casts(logits)[0], *memory_bound("reduction", in_fp32(logits), 1)]
 
-    def _cached_values(self, op: Attention, specs: Mapping[str, Spec]) -> int:
+    def _values_per_token(self, op: Attention, specs: Mapping[str, Spec]) -> int:
         if not self.latent:
             return op.kv_heads * (self._heads.qk_width + self._heads.value_width)
-        self._rope_width = specs["attention.k.rotary"].shape[-1]
-        return self.latent.kv_rank + self._rope_width  # on every tensor rank
+        return self.latent.kv_rank + specs["attention.k.rotary"].shape[-1]  # on every tensor rank
 
     def _quantizes(self, op: Op) -> bool:
         return isinstance(op, Linear | GroupedLinear) and not isinstance(op, RouterLinear)

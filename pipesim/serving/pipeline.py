@@ -76,9 +76,8 @@ class StageQueues:
         maximum of straight lines, and so convex: if the last round is as foretold, all were.
         """
         before, origin_s = self._times(flights), flights[0].back_s
-        self._move(
-            flights, [each - origin_s for each in before], 0
-        )  # small times keep their digits
+        # Small times keep their digits.
+        self._move(flights, [each - origin_s for each in before], 0)
         first, second, third = [self._round(flights) for _ in range(3)]
         gains = [b - a for a, b in zip(second, third, strict=True)]
         bends = [gain - (b - a) for a, b, gain in zip(first, second, gains, strict=True)]

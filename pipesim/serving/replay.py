@@ -18,8 +18,6 @@ class BatchPiece(NamedTuple):
     tokens: int
     samples: bool
     """Whether its last position gives the request's next token."""
-    blocks: int
-    """What the request holds with this piece."""
 
 
 class ScheduledBatch(NamedTuple):
@@ -44,13 +42,7 @@ def batches(
         nonlocal preemptions
         decodes = [(each, slot.cached(each) - 1, 1) for *_, each in slot.due if slot.decodes]
         pieces = [
-            BatchPiece(
-                request.index,
-                start,
-                count,
-                start + count >= request.known,
-                scheduler.pool.blocks_for(max(start + count, request.reserved)),
-            )
+            BatchPiece(request.index, start, count, start + count >= request.known)
             for request, start, count in (*decodes, *slot.chunks)
         ]
         finished = sorted(each for each in unanswered if server.requests[each].last_token_s)

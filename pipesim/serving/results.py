@@ -54,7 +54,7 @@ class ServingEstimate:
     sustained: bool | None = None
     """With a `rate`: whether the system keeps up with it."""
     max_requests_per_s: float | None = None
-    """What it answers when flooded. Simulated only if the `rate` might be more."""
+    """What it answers while requests queue. Simulated only if the `rate` might be more."""
     cost_per_million_tokens: float | None = None
     """Of output, at `hardware.price_per_hour`."""
     limiting_stage: int | None = None

@@ -205,7 +205,7 @@ class Scheduler:
         if not self.waiting:
             return None
         request = self.waiting[0]
-        reserved = min(request.known + self.rules.reserved_output, request.final)
+        reserved = self.rules.reserved_tokens(request.known, request.final)
         blocks = self.pool.blocks_for(reserved)
         if blocks > self.free_blocks or self.running >= self.running_limit:
             self._refusals = len(self.slots)

@@ -48,24 +48,25 @@ class KernelTimer:
         start_s = device.tuning.kernel_s * constants.start_share
         self.launch_s = constants.launch_s if device.tuning.launch_s else 0.0  # 0 if compiled
         self._device = device.tuned({"kernel_s": start_s})
-        efficiency = device.tuning.matmul_efficiency * constants.matmul_speed
-        self._of_weights = self._streaming(constants.weight_efficiency, efficiency)
-        self._of_quantized = self._streaming(
-            constants.weight_efficiency * constants.quantized_streaming,
-            efficiency * constants.quantized_speed,
+        self._of_weights = self._at_speeds(constants.weight_speed, constants.matmul_speed)
+        self._of_quantized = self._at_speeds(
+            constants.weight_speed * constants.quantized_streaming,
+            constants.matmul_speed * constants.quantized_speed,
         )
-        self._of_cache = self._streaming(
-            constants.cache_efficiency, device.tuning.matmul_efficiency
-        )
+        self._of_cache = self._at_speeds(constants.cache_speed, 1.0)
         share = constants.reduce_start_share if ring.nodes == 1 else 1.0
         self.ring = ring._replace(latency_s=ring.latency_s * share, ramp_s=ring.ramp_s * share**2)
         self.tokens_s = cache(lambda layer: interpolated(partial(self._tokens_s, layer)))
         """For a layer, the function from a number of tokens to its time."""
         self.score_s = cache(self._score_s)
 
-    def _streaming(self, memory_efficiency: float, matmul_efficiency: float) -> Device:
+    def _at_speeds(self, memory_speed: float, matmul_speed: float) -> Device:
         """A whole model passes through the chip's cache between two reads of the same bytes."""
-        tuning = {"memory_efficiency": memory_efficiency, "matmul_efficiency": matmul_efficiency}
+        own = self._device.tuning
+        tuning = {
+            "memory_efficiency": min(own.memory_efficiency * memory_speed, 1.0),
+            "matmul_efficiency": min(own.matmul_efficiency * matmul_speed, 1.0),
+        }
         return self._device.tuned(tuning).model_copy(update={"cache": 0})
 
     def each_s(self, kernels: Sequence[Kernel]) -> list[float]:
@@ -106,10 +107,10 @@ class StageParts:
     def __init__(self, layers: Layers, timer: KernelTimer):
         self.layers, self.timer = layers, timer
         self._attending = {layer: count for layer, count in layers.items() if layer.attention}
-        self.key_s, self.local_key_s = (
-            sum(n * timer.key_s(each) for each, n in self._attending.items() if kind(each.window))
-            for kind in (lambda window: not window, bool)
-        )
+        keys_s = {layer: count * timer.key_s(layer) for layer, count in self._attending.items()}
+        self.key_s = sum(time_s for layer, time_s in keys_s.items() if not layer.window)
+        self.local_key_s = sum(time_s for layer, time_s in keys_s.items() if layer.window)
+        """To read one key, in all the layers without a window and in all those with one."""
         self.launches_s = timer.launch_s * sum(
             count * len(layer.for_tokens(1)) for layer, count in layers.items()
         )
@@ -182,9 +183,8 @@ class BatchTimes:
         self._graph_tokens = job.engine.graph_tokens * self._has_graphs
         self._overlaps = job.runtime.overlaps("pipeline")
         self._channels = [costs.cluster.between(s, s + 1) for s in range(len(self.stages) - 1)]
-        self._back_s = costs.cluster.between(len(self._channels), 0).latency_s * bool(
-            self._channels
-        )
+        last = len(self._channels)
+        self._back_s = costs.cluster.between(last, 0).latency_s if last else 0.0
         hidden = costs.shard.specs[self.head.layer.inputs[0]]
         self._token_bytes = 2 * hidden.size_bytes / hidden.rows  # the residual travels apart
         self.head_s = cache(interpolated(self._head_s))
@@ -202,24 +202,23 @@ class BatchTimes:
         decodes, widening = slot.decodes, slot.widening
         # The slot's sums are already those of its next step.
         keys, local = (slot.keys - decodes, slot.local_keys - widening) if decodes else (0, 0)
-        legs = [
-            (
-                stage,
-                own_s + key_s * keys + local_s * local,
+        legs = []
+        for stage, own_s, key_s, local_s, hop_s in self._by_tokens(slot.tokens):
+            reading_s, slope_s = (
+                key_s * keys + local_s * local,
                 key_s * decodes + local_s * widening,
-                hop,
             )
-            for stage, own_s, key_s, local_s, hop in self._by_tokens(slot.tokens)
-        ]
+            legs.append((stage, own_s + reading_s, slope_s, hop_s))
         repeats = _FOR_EVER
         if slot.chunks or not self._has_graphs:
-            repeats = self._launch_by_hand(legs, slot)
+            repeats = self._add_prompts_and_launches(legs, slot)
         stage, own_s, slope_s, hop_s = legs[-1]
         legs[-1] = stage, own_s + (slot.samples and self.head_s(slot.samples)), slope_s, hop_s
         return self.host.added_to(legs, decodes + len(slot.chunks)), repeats
 
-    def _launch_by_hand(self, legs: list[Leg], slot: BatchSlot) -> int:
-        """Add the prompts. Without a CUDA graph, a stage is no faster than its host's launches."""
+    def _add_prompts_and_launches(self, legs: list[Leg], slot: BatchSlot) -> int:
+        """Adds the prompts. With no CUDA graph, a stage is no faster than its host's launches.
+        Returns for how many further steps the legs hold."""
         chunks_s = [self._by_chunk(start, count) for _, start, count in slot.chunks]
         repeats = _FOR_EVER
         is_captured = slot.tokens <= self._graph_tokens

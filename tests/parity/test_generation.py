@@ -252,3 +252,12 @@ def test_the_fix_is_in_the_engines_terms(name, evidence, fix):
     result = pipesim.verify(name)
     assert evidence in result.evidence
     assert fix in result.fix
+
+
+@pytest.mark.parametrize("engine", ["vllm", "tensorrt-llm"])
+def test_a_deep_miniature_mixes_prompts_with_decodes(engine):
+    large = {"transformer": {"family": "llama", "layers": 32, "hidden": 4096, "heads": 32}}
+    keys = {"runtime__framework": engine, "parallel__pipeline": 4}
+    result = pipesim.verify(served(model=large, **keys))
+    assert result.miniature and result.verdict == "pass"
+    assert "mixed batches" not in result.unexercised

@@ -8,6 +8,8 @@ from family_kit import DECODERS, tiny_config
 from serving_kit import ENGINES, LLAMA_8B, served_8b
 
 import pipesim
+from pipesim.hardware.device import find_device
+from pipesim.serving.constants import ServingConstants
 from pipesim.serving.scheduler import BatchSlot
 
 TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
@@ -148,6 +150,36 @@ def test_a_small_batch_reads_only_the_experts_that_it_chose():
     assert 2 < tpot_s(32) / tpot_s(1) < 4
 
 
+def test_a_devices_own_memory_efficiency_sets_the_pace_of_decoding():
+    usual = pipesim.estimate(served_8b(serving__requests=1))
+    half = usual.deployment.costs.cluster.devices[0].tuning.memory_efficiency / 2
+    device = {"preset": "h100-sxm", "tuning": {"memory_efficiency": half}}
+    slowdown = serving(hardware__device=device, serving__requests=1).tpot_s / usual.serving.tpot_s
+    assert 1.7 < slowdown < 2
+
+
+def test_an_unmeasured_device_has_the_constants_of_its_architecture():
+    def constants(name):
+        return ServingConstants.of("vllm", find_device(name, "hardware.device"))
+
+    assert constants("b300") == constants("b200") != constants("h100-sxm") == constants("h200")
+
+
+def test_only_what_was_measured_counts_as_validated_and_the_rest_has_a_wider_range():
+    def trust(**keys):
+        on_pcie = {"hardware__device": "rtx-pro-6000", "runtime__framework": "tensorrt-llm"}
+        result = pipesim.estimate(served_8b(**on_pcie | keys))
+        low_s, high_s = result.step_time_range_s
+        assert low_s < result.step_time_s < high_s
+        return result.validation[0].validated, high_s / low_s
+
+    is_validated, width = trust(parallel__pipeline=2)
+    assert is_validated
+    for keys in ({"parallel__pipeline": 4}, {"parallel__tensor": 2}, {"hardware__device": "l40s"}):
+        is_validated, own_width = trust(**keys)
+        assert not is_validated and own_width > width
+
+
 def test_a_slow_link_limits():
     keys = {"parallel__pipeline": 2, "serving__output_tokens": 1}
     slow = serving(hardware__link="100 MB/s", **keys)
@@ -192,6 +224,18 @@ def test_a_rate_is_sustained_up_to_what_a_flood_gets(requests):
         result = pipesim.estimate(served_8b(**keys, **limit))
         assert result.serving.sustained == (share < 1)
         assert any("cannot be sustained" in each for each in result.warnings) == (share > 1)
+
+
+def test_a_rate_that_only_even_batches_could_answer_is_not_sustained():
+    keys = {"parallel__pipeline": 4, "serving__length_spread": 0.3, "serving__output_tokens": 16}
+    keys |= {"serving__max_batch_requests": 64, "serving__max_batch_tokens": 4096}
+    rate = 0.85 * serving(serving__requests=2048, **keys).requests_per_s
+    short, longer, longest = (
+        serving(serving__rate=rate, serving__requests=count, **keys) for count in (20, 1000, 3000)
+    )
+    assert longest.ttft_s > 1.5 * longer.ttft_s
+    assert short.sustained is longest.sustained is False
+    assert short.max_requests_per_s == pytest.approx(longest.requests_per_s, rel=0.1)
 
 
 def test_a_count_of_devices_settles_the_pipeline():

@@ -116,14 +116,16 @@ def test_every_token_is_computed_in_order_within_the_limits(seed):
             admitted.remove(request)
         for request in batch.preempted + batch.finished:
             del cached[request], held[request]
-        for request, start, tokens, samples, blocks in batch.pieces:
+        for request, start, tokens, samples in batch.pieces:
+            known = workload.prompt_tokens[request] + generated[request]
+            final = workload.prompt_tokens[request] + workload.output_tokens[request] - 1
+            # No output here is so long that SGLang would reserve only a part of it.
+            blocks = pool.blocks_for(known if setup.job.engine.name == "vllm" else final)
             assert start == cached.get(request, 0)
             admitted += [request] * (start == 0)
             assert sampled_in.get(request, -1) < batch.returned
             cached[request], held[request] = start + tokens, blocks
-            assert samples == (
-                start + tokens == workload.prompt_tokens[request] + generated[request]
-            )
+            assert samples == (start + tokens == known)
             if samples:
                 sampled_in[request], generated[request] = number, generated[request] + 1
         assert sum(held.values()) <= pool.blocks

@@ -35,6 +35,18 @@ def test_a_plan_is_the_best_of_all_layouts_that_meet_the_bounds(tmp_path):
     assert pipesim.estimate(tmp_path / "plan.yaml").serving == plans[0].serving
 
 
+def test_the_last_stage_gets_more_blocks_where_the_others_wait_for_their_hosts():
+    keys = {"runtime__framework": "tensorrt-llm", "parallel__pipeline": 8}
+    keys |= {"model__transformer__vocab": 8000, "serving__prompt_tokens": 32}
+    keys |= {"serving__requests": 2048, "serving__max_batch_requests": 256}
+    even, best = (
+        pipesim.estimate(served_8b(pipeline__split=split, **keys)).serving
+        for split in ("even", "balanced")
+    )
+    assert even.limiting_stage < 7 and len(best.stages[7].layers) > len(even.stages[7].layers)
+    assert best.output_tokens_per_s > even.output_tokens_per_s
+
+
 def test_a_plan_says_when_no_layout_will_do():
     unmet = pipesim.plan(open_layout(expect={"tpot_s": "< 1 us"}), workers=1)
     assert "No layout meets" in unmet.warnings[-1]

@@ -35,8 +35,8 @@ _USUAL = ServingConstants()
 _HOST = {"step_s": 0.5, "request_s": 0.5, "launch_s": 0.4, "frontend_s": 0.5}
 _SHARED = {
     "start_share": Prior(_USUAL.start_share, 0.3),
-    "weight_efficiency": Prior(_USUAL.weight_efficiency, 0.08, 0.97),
-    "cache_efficiency": Prior(_USUAL.cache_efficiency, 0.08, 0.97),
+    "weight_speed": Prior(_USUAL.weight_speed, 0.08, 1.06),
+    "cache_speed": Prior(_USUAL.cache_speed, 0.08, 1.06),
     "matmul_speed": Prior(1.0, 0.1),
     "quantized_speed": Prior(1.0, 0.1),
     "quantized_streaming": Prior(1.0, 0.1, 1.0),
@@ -46,10 +46,8 @@ _SHARED = {
     **{name: Prior(getattr(_USUAL, name), spread) for name, spread in _HOST.items()},
 }
 _OF_ENGINE = {name: Prior(1.0, 0.3) for name in ("step_s", "request_s", "frontend_s")}
-_OF_ENGINE |= {name: Prior(1.0, 0.08) for name in ("weight_efficiency", "cache_efficiency")}
-_OF_CHIP = {
-    name: Prior(1.0, 0.08) for name in ("weight_efficiency", "cache_efficiency", "matmul_speed")
-}
+_OF_ENGINE |= {name: Prior(1.0, 0.08) for name in ("weight_speed", "cache_speed")}
+_OF_CHIP = {name: Prior(1.0, 0.08) for name in ("weight_speed", "cache_speed", "matmul_speed")}
 _OWNERS = {
     "shared": _SHARED,
     **dict.fromkeys(("vllm", "sglang", "tensorrt-llm"), _OF_ENGINE),
@@ -177,7 +175,12 @@ def fitter(runs: Sequence[ServingRun], start: Table) -> Callable[[str | None], T
 
     def table(without: str | None) -> Table:
         weights = np.array([(run.source != without) / _SCATTER[name] for run, name, _ in rows])
-        return _table(FitProblem(priors, measured_s, weights).best(response))
+        problem = FitProblem(priors, measured_s, weights)
+        best = problem.best(response)
+        if without is None:  # a batch's time has kinks, so a whole step may overshoot
+            steps = (values + share * (best - values) for share in (1, 0.5, 0.25, 0))
+            best = min(steps, key=lambda each: problem.cost(each, guesses_s(each)))
+        return _table(best)
 
     return table
 

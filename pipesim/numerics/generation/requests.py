@@ -77,7 +77,7 @@ def paged(
             whole.release(request)
             local.release(request)
         segments = []
-        for request, start, tokens, samples, _ in batch.pieces:
+        for request, start, tokens, samples in batch.pieces:
             first, end = min((first_key(op, start) for op in windowed), default=0), start + tokens
             tables = whole.covering(request, 0, end), local.covering(request, first, end)
             segments.append(Segment(request, start, tokens, samples, *tables))

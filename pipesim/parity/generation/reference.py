@@ -22,11 +22,8 @@ PASS_TOKENS = 1024
 
 class CachelessReference:
     def __init__(self, graph: Graph, weights: Mapping[str, Array], context: Context):
-        self._head, self._weights, self._context = (
-            graph.producers[graph.outputs[0]],
-            weights,
-            context,
-        )
+        self._head = graph.producers[graph.outputs[0]]
+        self._weights, self._context = weights, context
         layers = graph.layers[: graph.layers.index(self._head)]
         self._trunk = replace(graph, layers=layers, outputs=self._head.inputs)
 

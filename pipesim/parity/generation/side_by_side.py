@@ -133,10 +133,8 @@ class GenerationSideBySide:
             owners, positions = batch.sampling, batch.positions[batch.sampled_rows]
             rows = [self._wanted[x.request][name][self._output_index(x), None] for x in owners]
         else:
-            owners, positions = (
-                [x for x in batch.segments for _ in range(x.tokens)],
-                batch.positions,
-            )
+            owners = [x for x in batch.segments for _ in range(x.tokens)]
+            positions = batch.positions
             rows = [self._wanted[x.request][name][x.start : x.end] for x in batch.segments]
         whole = np.concatenate(rows)
         gaps = found[0] - self.run.blueprint.layout(name).local(whole[None], place.rank)[0]
@@ -166,10 +164,8 @@ class GenerationSideBySide:
         for step, batch in enumerate(self._batches):
             for segment in batch.sampling:
                 request, index = segment.request, self._output_index(segment)
-                logits, token = (
-                    self._wanted[request][self._head][index],
-                    self.run.texts[request][segment.end],
-                )
+                logits = self._wanted[request][self._head][index]
+                token = self.run.texts[request][segment.end]
                 if (shortfall := logits.max() - logits[token]) > 2 * self._gaps[request][index]:
                     evidence = (
                         f"The logits are right, but token {index} of request {request} is {token}, "

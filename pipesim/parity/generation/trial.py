@@ -109,13 +109,16 @@ def _small_workload(setup: Setup) -> RequestStream:
 def _crowded(
     setup: Setup, workload: RequestStream, block_tokens: int
 ) -> list[replay.ScheduledBatch]:
-    """With a budget that cuts prompts, and a pool that holds the prompts but no output."""
+    """With a budget that cuts prompts, and a pool that admits all but has no more room."""
     assert setup.graph
     limits = {"max_batch_tokens": _SMALL_BUDGET, "max_batch_requests": 2 * len(workload.sent_s)}
     job = setup.job.changed(serving=limits)
     costs = StageCosts(cost_layers(job, setup.graph), setup.partition)
     pool = BlockPool(0, block_tokens)
-    blocks = sum(map(pool.blocks_for, workload.prompt_tokens))
+    blocks = sum(
+        pool.blocks_for(job.engine.rules.reserved_tokens(prompt, prompt + output - 1))
+        for prompt, output in zip(workload.prompt_tokens, workload.output_tokens, strict=True)
+    )
     pool = pool._replace(blocks=max(blocks, pool.blocks_for(miniature.SERVED_TOKENS)))
     crowded = replace(setup, layout=replace(setup.layout, job=job, costs=costs))
     return replay.batches(crowded, workload, pool)
