@@ -175,7 +175,27 @@ def compare(scale):
     parts = {"whole": names, "rank0": names[:24], "rank1": names[24:]}
     for file, part in parts.items():
         save_file({name: tensors[name] for name in part}, f"{file}.safetensors")
-    whole, *ranks = (f"{file}.safetensors" for file in parts)
+    return comparing()
+
+
+def compare_shards(scale):
+    """Two tensor ranks, whose names are not the reference's."""
+    values = np.random.default_rng(0).standard_normal((4 * scale, 2, 384, 384), "f4")
+    for file, prefix, rank in (
+        ("whole", "h", None),
+        ("rank0", "layers", 0),
+        ("rank1", "layers", 1),
+    ):
+        tensors = {}
+        for n, k in np.ndindex(values.shape[:2]):
+            part = values[n, k] if rank is None else np.split(values[n, k], 2, n % 2)[rank]
+            tensors[f"{('weight', 'grad')[k]}/{prefix}.{n}.weight"] = np.ascontiguousarray(part)
+        save_file(tensors, f"{file}.safetensors")
+    return comparing()
+
+
+def comparing():
+    whole, *ranks = (f"{file}.safetensors" for file in ("whole", "rank0", "rank1"))
     return ["compare", *ranks, "--reference", whole], f"pipesim.compare({ranks}, {whole!r})"
 
 
@@ -228,13 +248,13 @@ def improve(scale):
 
 
 def export(target, scale):
-    scenario(qwen(44 * scale, 6144) | BF16, 4, 8 * scale, training=ADAMW)
+    scenario(qwen(44 * scale, 768) | BF16, 4, 8 * scale, training=ADAMW)
     return ["export", "s.yaml", "--to", target], f"pipesim.export('s.yaml', {target!r})"
 
 
 def serving(command, layers, hidden, scale, **sections):
     load = {"prompt_tokens": 700, "output_tokens": 150, "length_spread": 0.3, "concurrency": 48}
-    written = {"model": qwen(layers, hidden) | BF16, "serving": load | {"requests": 300 * scale}}
+    written = {"model": qwen(layers, hidden) | BF16, "serving": load | {"requests": 120 * scale}}
     written |= {"hardware": {"device": "h200", "count": 4}, "runtime": {"framework": "vllm"}}
     Path("s.yaml").write_text(json.dumps(written | sections))
     return plain(command)
@@ -327,6 +347,7 @@ FEATURES = {
     "record": record,
     "check": check,
     "compare": compare,
+    "compare, tensor shards": compare_shards,
     "compare, no reference": compare_alone,
     "import script": import_script,
     "import log": import_log,

@@ -13,6 +13,7 @@ from pipesim.numerics.arithmetic import as_bf16
 from pipesim.ops.tensors import Array
 from pipesim.parity.real.placements import Placement, at_positions, weight_tolerance
 from pipesim.parity.real.runs import HeldWeight
+from pipesim.parity.real.sorting import distinct, occurring_once
 from pipesim.recording.hooks import sampling
 
 _MOST_JOINED = 2**20
@@ -49,10 +50,9 @@ def windows_of(
     is_window = lasts - firsts < sampling.WINDOW
     if width >= _LEAST_WIDTH:
         is_window &= firsts // width == lasts // width
-    starts = np.flatnonzero(is_window)
-    keys, first, counts = np.unique(keys[starts], return_index=True, return_counts=True)
-    members = starts[first[counts == 1], None] + np.arange(sampling.WINDOW)
-    return keys[counts == 1], indices[members]
+    once = occurring_once(keys := keys[is_window])
+    starts = np.flatnonzero(is_window)[once]
+    return keys[once], np.stack([indices[n:][starts] for n in range(sampling.WINDOW)], axis=1)
 
 
 def _windows(weight: HeldWeight, through_fp16: bool = False, turned: bool = False) -> _Windows:
@@ -80,8 +80,8 @@ def is_distinctive(weight: HeldWeight) -> bool:
     summary = weight.summary("weight")
     if summary is None or summary.is_constant or weight.size < 2 * sampling.WINDOW:
         return False
-    distinct = len(np.unique(bf16_codes(summary.sample)))
-    return distinct >= min(_DISTINCT_VALUES, _DISTINCT_SHARE * len(summary.sample))
+    count = len(distinct(bf16_codes(summary.sample)))
+    return count >= min(_DISTINCT_VALUES, _DISTINCT_SHARE * len(summary.sample))
 
 
 class ValueIndex:
@@ -136,7 +136,7 @@ class ValueIndex:
 
     def placeable(self, target: HeldWeight) -> int:
         """How many of its values a join can place. A row of zeros has no keys of its own."""
-        return len(np.unique(self._windows(target, False, False).members))
+        return len(distinct(self._windows(target, False, False).members))
 
 
 def found_in(ranked: Array, keys: Array) -> Array:
@@ -149,10 +149,8 @@ def found_in(ranked: Array, keys: Array) -> Array:
 
 def _agreed(own: Array, wanted: Array) -> tuple[Array, Array]:
     """Each pair once. At a shard's edge a window can match by chance, and then claims conflict."""
-    for _ in range(2):
-        order = np.argsort(own, kind="stable")
-        own, wanted = own[order], wanted[order]
-        firsts = np.flatnonzero(np.diff(own, prepend=-1))
-        agree = np.minimum.reduceat(wanted, firsts) == np.maximum.reduceat(wanted, firsts)
-        wanted, own = own[firsts[agree]], wanted[firsts[agree]]
-    return own, wanted
+    span = wanted.max() + 1
+    own, wanted = np.divmod(distinct(own * span + wanted), span)
+    kept = occurring_once(own)
+    kept = kept[occurring_once(wanted[kept])]
+    return own[kept], wanted[kept]

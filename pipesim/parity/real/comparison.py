@@ -209,7 +209,7 @@ class Comparison:
         table, precision = self._table, evidence.precision
         for copy in evidence.copies:
             table.note("gradients", copy.name, copy.fit.error())
-            table.locate("gradients", copy.name, copy.name, copy.device, copy.fit.error())
+            table.locate("gradients", copy.name, copy.name, copy.device, copy.fit.plain_error)
         symptom = worst_symptom(evidence)
         differing = [each.copies[-1] for each in evidence.weights if each.copies_differ]
         is_failure = bool(symptom and symptom.is_failure) or bool(

@@ -19,6 +19,7 @@ from pipesim.parity.real.micro_batches import micro_batch_weights
 from pipesim.parity.real.placements import Placement, taken
 from pipesim.parity.real.reference import unwrapped
 from pipesim.parity.real.runs import HeldWeight
+from pipesim.parity.real.sorting import distinct
 from pipesim.progress import Progress
 
 _SLIVER_SHARE = 0.05
@@ -42,7 +43,7 @@ def shards_of(placements: list[Placement], step: int) -> list[GradientShard]:
         [np.arange(p.target.stored_count) if each is None else each for each in (own, wanted)]
         for p, own, wanted in held
     ]
-    union = np.unique(np.concatenate([wanted for _, wanted in known]))
+    union = distinct(np.concatenate([wanted for _, wanted in known]))
     lookups, labels = [], np.zeros(len(union), np.int64)
     for own, wanted in known:
         lookups.append(lookup := np.full(len(union), -1))
@@ -135,7 +136,7 @@ def _unclaimed(placements: list[Placement]) -> Array:
     claimed = [p.wanted for p in placements if p.wanted is not None and not p.is_sampled]
     if len(claimed) < len(placements) or is_distinctive(target):
         return np.empty(0, int)
-    return np.setdiff1d(np.arange(target.stored_count), np.concatenate(claimed))
+    return np.delete(np.arange(target.stored_count), np.concatenate(claimed))
 
 
 class _Rows:

@@ -16,6 +16,7 @@ from pipesim.parity.real.by_value import is_distinctive
 from pipesim.parity.real.matching import Matching
 from pipesim.parity.real.placements import Placement, at_positions
 from pipesim.parity.real.runs import HeldWeight
+from pipesim.parity.real.sorting import distinct
 
 _PLACED_SHARE, _PLACED_SHARE_OF_A_SAMPLE = 0.99, 0.55
 """A shard's edges lose a few values. A sample loses more: the runs that cross them, and in fp16
@@ -74,7 +75,7 @@ def _is_held(matching: Matching, target: HeldWeight) -> bool:
         return False
     if any(each.is_sampled and each.weight.size > target.size for each in own):
         return True  # a larger tensor's sample is thinner, so its count says nothing
-    count = len(np.unique(np.concatenate([each.wanted for each in own if each.wanted is not None])))
+    count = len(distinct(np.concatenate([each.wanted for each in own if each.wanted is not None])))
     share = _PLACED_SHARE_OF_A_SAMPLE if any(p.is_sampled for p in own) else _PLACED_SHARE
     return count >= share * matching.index.placeable(target)
 

@@ -12,6 +12,7 @@ from pipesim.parity.real.by_value import ValueIndex, is_distinctive
 from pipesim.parity.real.placements import Placement, at_positions
 from pipesim.parity.real.reference import Reference, unwrapped
 from pipesim.parity.real.runs import HeldWeight, RunFiles
+from pipesim.parity.real.sorting import distinct
 from pipesim.progress import Progress
 
 _ALIKE = 0.5
@@ -208,4 +209,4 @@ def _overlap(placements: list[Placement]) -> bool:
     if any(each.own is None for each in placements):
         return True
     own = np.concatenate([each.own for each in placements if each.own is not None])
-    return len(np.unique(own)) < (1 - _ALIKE / len(placements)) * len(own)
+    return len(distinct(own)) < (1 - _ALIKE / len(placements)) * len(own)
