@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf, isclose
+from itertools import chain, combinations
+from math import inf, isclose, log
 from typing import NamedTuple
 
 import numpy as np
 
-from pipesim.calibration.fitting import FitProblem, Prior, rounded
+from pipesim.calibration.fitting import FitProblem, Prior, Response, rounded
 from pipesim.calibration.kernel_fit import Constants
 from pipesim.cost.layers import LayerCosts
 from pipesim.cost.stages import StageCosts
@@ -24,27 +25,37 @@ class SiteFactor(NamedTuple):
     """Each is a time, or else a share that cannot pass 1."""
     spread: float
     """Of the factor's logarithm, from one site to the next."""
+    far_spread: float
+    """The same among the few sites that are far from their preset for this very reason."""
+
+
+class Stall(NamedTuple):
+    """A time that only adds. Its likely lengths do not grow with the runs, since a stall that was
+    inferred from a large model's step would swamp a small one's."""
+
+    likely_s: float
+    far_s: float
 
 
 _MEMORY = ("memory_efficiency", "reduction_efficiency", "scores_efficiency")
 _TRAFFIC = ("link_efficiency", "network_efficiency")
+_EVERYTHING = ("matmul_efficiency", "flash_efficiency", *_MEMORY, *_TRAFFIC, "launch_s")
 _FACTORS = (
-    SiteFactor(("matmul_efficiency", "flash_efficiency", *_MEMORY, *_TRAFFIC, "launch_s"), 0.1),
-    SiteFactor(("matmul_efficiency",), 0.06),
-    SiteFactor(("sustained_clock",), 0.08),
-    SiteFactor(("flash_efficiency",), 0.25),
-    SiteFactor(_MEMORY, 0.3),
-    SiteFactor(("launch_s",), 0.4),
-    SiteFactor(("link_efficiency",), 0.3),
-    SiteFactor(("network_efficiency",), 0.5),
+    SiteFactor(_EVERYTHING, 0.05, 0.25),
+    SiteFactor(("matmul_efficiency",), 0.06, 0.2),
+    SiteFactor(("sustained_clock",), 0.05, 0.3),
+    SiteFactor(("flash_efficiency",), 0.12, 0.5),
+    SiteFactor(_MEMORY, 0.25, 0.5),
+    SiteFactor(("launch_s",), 0.25, 1),
+    SiteFactor(("link_efficiency",), 0.2, 1),
+    SiteFactor(("network_efficiency",), 0.3, 1),
 )
-_STALLS_S = {"block_s": 5e-4, "step_s": 0.03}
-"""Times that only add, each with a likely length. They do not grow with the runs, since a stall
-that was inferred from a large model's step would swamp a small one's."""
-_LIKELY_STALL = 0.05
-"""At most, as a share of a step."""
-_USUAL_MISS = 0.15
-"""A site that is further than this from its preset has wider priors, in proportion."""
+_STALLS = {"block_s": Stall(2e-4, 2e-3), "step_s": Stall(0.005, 0.06)}
+_LONGEST_STALL = 0.25
+"""Of a step: no likely length is more."""
+_ODDS_OF_FAR = 0.2
+"""For each cause, before any run is seen."""
+_MOST_FAR = 2
 _RUN_ERROR = 0.03
 """How far one run may be from its site's rule."""
 _ROUNDS = 8
@@ -84,18 +95,40 @@ class SiteFit:
         }
 
     def priors(self) -> list[Prior]:
-        unchanged_s = self.predicted_s(np.repeat([1.0, 0.0], [len(_FACTORS), len(_STALLS_S)]))
-        miss = abs(np.log(unchanged_s / self._measured_s).mean())
-        widening, tuning = max(1, miss / _USUAL_MISS), vars(self._device.tuning)
-        priors = [
-            Prior(1, widening * spread, inf if first.endswith("_s") else 1 / tuning[first])
-            for (first, *_), spread in _FACTORS
-        ]
+        """A site that is far from its preset mostly has one cause, or two. Spreading the miss over
+        all would fit its runs as well, but not its next. So only the likeliest get wide priors."""
+        unchanged = np.repeat([1.0, 0.0], [len(_FACTORS), len(_STALLS)])
+        unchanged_s = self.predicted_s(unchanged)
+        usual, far = self._usual_and_far(abs(np.log(unchanged_s / self._measured_s).mean()))
+        response = Response.of(self.predicted_s, usual, unchanged)
+        slopes = (response.direct - response.inverse) / self._measured_s[:, None]
+        misses = 1 - unchanged_s / self._measured_s
+
+        def with_far(causes: tuple[int, ...]) -> list[Prior]:
+            return [far[n] if n in causes else each for n, each in enumerate(usual)]
+
+        def log_odds(causes: tuple[int, ...]) -> float:
+            return len(causes) * log(_ODDS_OF_FAR) + _log_evidence(with_far(causes), slopes, misses)
+
+        # Stalls only add, so they cannot be why a site is fast.
+        suspects = range(len(usual) if misses.mean() > 0 else len(_FACTORS))
+        sets = (combinations(suspects, size) for size in range(_MOST_FAR + 1))
+        return with_far(max(chain.from_iterable(sets), key=log_odds))
+
+    def _usual_and_far(self, mean_miss: float) -> tuple[list[Prior], list[Prior]]:
+        tuning, usual, far = vars(self._device.tuning), [], []
+        for names, spread, far_spread in _FACTORS:
+            ceiling = inf if names[0].endswith("_s") else 1 / tuning[names[0]]
+            least = mean_miss if names is _EVERYTHING else 0  # so that any site can be reached
+            usual.append(Prior(1, spread, ceiling))
+            far.append(Prior(1, max(far_spread, least), ceiling))
         counts = {"block_s": np.array(list(map(_blocks_run, self._setups))), "step_s": 1}
-        for name, likely_s in _STALLS_S.items():
-            shortest_s = float(np.min(self._measured_s / counts[name]))
-            priors.append(Prior(0, min(likely_s, _LIKELY_STALL * shortest_s)))
-        return priors
+        for name, (likely_s, far_s) in _STALLS.items():
+            longest_s = _LONGEST_STALL * float(np.min(self._measured_s / counts[name]))
+            share = min(1, longest_s / far_s)
+            usual.append(Prior(0, share * likely_s))
+            far.append(Prior(0, share * far_s))
+        return usual, far
 
     def predicted_s(self, values: Array) -> Array:
         if (key := values.tobytes()) not in self._known_s:
@@ -106,13 +139,21 @@ class SiteFit:
 
     def _constants(self, values: Array) -> Constants:
         tuning, found = vars(self._device.tuning), dict[str, float]()
-        for (names, _), factor in zip(_FACTORS, values.tolist(), strict=False):
+        for (names, *_), factor in zip(_FACTORS, values.tolist(), strict=False):
             for name in names:
                 value = found.get(name, tuning[name])
                 found[name] = value / factor if name.endswith("_s") else value * factor
         found |= {name: min(1, value) for name, value in found.items() if not name.endswith("_s")}
-        stalls_s = zip(_STALLS_S, values[len(_FACTORS) :].tolist(), strict=True)
+        stalls_s = zip(_STALLS, values[len(_FACTORS) :].tolist(), strict=True)
         return found | {name: tuning[name] + time_s for name, time_s in stalls_s}
+
+
+def _log_evidence(priors: Sequence[Prior], slopes: Array, misses: Array) -> float:
+    """How likely the priors make these relative misses, were times linear in the constants."""
+    effects = slopes * [each.spread for each in priors]
+    covariance = effects @ effects.T + _RUN_ERROR**2 * np.eye(len(misses))
+    pulls = np.linalg.solve(covariance, misses)
+    return -float(misses @ pulls + np.linalg.slogdet(covariance)[1]) / 2
 
 
 def _blocks_run(setup: Setup) -> float:
