@@ -247,7 +247,8 @@ class LayerCosts:
             ops.append(OpCost("report", "host", stop_s, stop_s))
         if layer.is_block and (third_s := timer.device.tuning.block_s / 3):
             has_backward = any(op.times_s[1] for op in own)
-            ops.append(OpCost("stall", "host", (third_s, 2 * third_s * has_backward, 0.0)))
+            stall_s = (third_s, 2 * third_s * has_backward, 0.0)
+            ops.append(OpCost("stall", "host", stall_s, stall_s))
 
         # ZeRO holds this layer's whole weights and the next one's, and its whole gradient.
         parts = state.parts(held)

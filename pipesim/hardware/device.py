@@ -174,8 +174,8 @@ def _preset(name: str) -> Device:
     """`same_chip` names the preset whose fitted constants apply."""
     data = Document.read(PRESETS[name]).parse()
     constants = fitted()["constants"].get(data.pop("same_chip", name), {})
-    data |= {"name": name, "rated_power": data.get("power")}
-    data |= {"tuning": constants | data.get("tuning", {})}
+    tuning = constants | data.get("tuning", {})
+    data |= {"name": name, "rated_power": data.get("power"), "tuning": tuning}
     return _from_mapping(data | {"checked": fitted()["errors"].get(name)}, "")
 
 
@@ -198,11 +198,15 @@ def _from_mapping(data: Any, key: str) -> Device:
         stale = set() if _SETS_SPEED.isdisjoint(stated) else {"checked"}
         base = preset.model_dump(exclude_none=True, exclude=stale)
         base["rated_power"] = preset.rated_power or preset.power
-    base = _overlaid(base, stated)
-    tuning = base["tuning"]
+    return _validated(_overlaid(base, stated), stated, key)
+
+
+def _validated(data: dict[str, Any], stated: dict[str, Any], key: str) -> Device:
+    """Attention's earlier constants become today's, but for any that are stated beside them."""
+    tuning = data["tuning"]
     if not isinstance(tuning, dict) or tuning.keys().isdisjoint(StoredAttention.model_fields):
-        return validate(Device, base, Path(), key)
+        return validate(Device, data, Path(), key)
     earlier = {name: tuning.pop(name) for name in StoredAttention.model_fields if name in tuning}
-    device = validate(Device, base, Path(), key)
+    device = validate(Device, data, Path(), key)
     constants = validate(StoredAttention, earlier, Path(), f"{key}.tuning".lstrip(".")).constants
     return device.tuned({n: x for n, x in constants(device).items() if n not in stated["tuning"]})

@@ -60,7 +60,7 @@ class Tuning(Section):
     )
     network_efficiency: Efficiency = Field(description="Share of the network in a collective.")
     straggle: Share = Field(description="Share of a step lost to slow nodes, over root n.")
-    block_s: Seconds = Field(0, description="Device time lost for each block and micro-batch.")
+    block_s: Seconds = Field(0, description="Time lost for each block and micro-batch.")
     step_s: Seconds = Field(0, description="Time lost once in a training step: data, logging.")
     resident_bytes: Amount = Field(0, description="What a site's software holds on each device.")
 

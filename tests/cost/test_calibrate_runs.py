@@ -3,6 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from click.testing import CliRunner
@@ -137,3 +138,42 @@ def test_the_command_refuses_a_muddle_and_keeps_the_run(more, tmp_path, monkeypa
     result = CliRunner().invoke(main, ["calibrate", saved(Path("a.yaml"), TIMED), *more])
     assert result.exit_code == 2
     assert json.loads(Path("a.yaml").read_text()) == TIMED
+
+
+SMALL = with_keys(BASE, model__transformer__hidden=2048, batch__seq=2048, parallel__tensor=2)
+VARIED = [with_keys(BASE, batch__micro_batch_size=4), RUNS[1], SMALL]
+NEXT = [
+    OTHER,
+    with_keys(BASE, parallel__data=64, batch__batches_per_step=1),
+    with_keys(SMALL, parallel__data=4, batch__batches_per_step=8),
+    with_keys(BASE, batch__seq=8192, parallel__data=4),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "planted",
+    [
+        {"tuning": {"launch_s": "14 us"}},
+        {"tuning": {"network_efficiency": 0.4}},
+        {"tuning": {"block_s": "3 ms"}},
+        {"power": "450 W"},
+    ],
+    ids=["host", "network", "stalls", "clock"],
+)
+def test_three_varied_runs_find_what_slows_a_site(planted):
+    site = {"preset": "h100-sxm"} | planted
+    runs = [measured(each, step_time_s=on(site, each).step_time_s) for each in VARIED]
+    before, after = (
+        [abs(on(device, each).step_time_s / on(site, each).step_time_s - 1) for each in NEXT]
+        for device in ("h100-sxm", pipesim.calibrate(runs=runs).device)
+    )
+    assert max(before) > 0.15
+    assert fmean(after) < 0.05
+
+
+def test_a_site_that_is_slow_throughout_keeps_its_proportions():
+    runs = [measured(each, step_time_s=1.3 * on("h100-sxm", each).step_time_s) for each in VARIED]
+    device = pipesim.calibrate(runs=runs).device
+    ratios = [on(device, each).step_time_s / on("h100-sxm", each).step_time_s for each in NEXT]
+    assert ratios == approx([1.3] * len(NEXT), rel=0.04)

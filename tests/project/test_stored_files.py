@@ -98,10 +98,9 @@ def stored_rows(path):
 GRID = {"parallel.pipeline": [1, 2, 3], "training.recompute": ["none", "full"]}
 
 
-@pytest.mark.parametrize("version", ["0.1.0", "0.2.0-dev"])
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
-def test_a_sweep_opens_whole_and_resumes(tmp_path, version, name):
-    path = Path(shutil.copy(STORED.with_name(version) / name, tmp_path))
+def test_a_sweep_opens_whole_and_resumes(tmp_path, name):
+    path = Path(shutil.copy(STORED / name, tmp_path))
     before, wider = stored_rows(path), GRID | {"parallel.pipeline": [1, 2, 3, 4]}
     for resumed in (6, 8):
         result = pipesim.sweep(STORED / "scenario.yaml", wider, output=path)
@@ -113,19 +112,11 @@ def test_a_sweep_opens_whole_and_resumes(tmp_path, version, name):
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("version", ["0.1.0", "0.2.0-dev"])
-def test_a_stored_sweep_of_another_scenario_does_not_resume(tmp_path, version):
-    path = Path(shutil.copy(STORED.with_name(version) / "rows.csv", tmp_path))
+def test_a_stored_sweep_of_another_scenario_does_not_resume(tmp_path):
+    path = Path(shutil.copy(STORED / "rows.csv", tmp_path))
     other = pipesim.load(STORED / "scenario.yaml", {"hardware.device": "a100-40gb"})
     assert pipesim.sweep(other, GRID, output=path).resumed == 0
     assert len(stored_rows(path.with_stem("rows.old"))) == 6
-
-
-def test_a_sweep_over_devices_of_ones_own_resumes(tmp_path):
-    path = Path(shutil.copy(STORED.with_name("0.2.0-dev") / "devices.jsonl", tmp_path))
-    devices = [row["point"]["hardware.device"] for row in stored_rows(path)]
-    result = pipesim.sweep(STORED / "scenario.yaml", {"hardware.device": devices}, output=path)
-    assert result.resumed == 5
 
 
 def test_a_snapshot_has_its_weights_and_gradients():

@@ -110,14 +110,10 @@ def in_fp8(site: Site, work: Work, fp8: Fp8) -> Work:
         return work
     if isinstance(op, GatherFromSequenceRegion) and all(map(_is_linear, site.readers)):
         return work._replace(forward=_narrowed(work.forward, site.output))
-    if isinstance(op, ReduceScatterToSequenceRegion) and _is_linear(site.source):
-        # MXFP8 scales the gradient's rows and columns apart, and both copies are gathered.
-        is_doubled = fp8.recipe != "tensorwise"
-        return (
-            work
-            if is_doubled
-            else work._replace(input_grad=_narrowed(work.input_grad, site.output))
-        )
+    # With scales for blocks, a gradient has two copies, and gathering both saves nothing.
+    is_after_linear = isinstance(op, ReduceScatterToSequenceRegion) and _is_linear(site.source)
+    if is_after_linear and fp8.recipe == "tensorwise":
+        return work._replace(input_grad=_narrowed(work.input_grad, site.output))
     return work
 
 

@@ -1,8 +1,8 @@
 """A sweep's output file, which is also what an interrupted sweep resumes from.
 
 Each row is one line, appended as it finishes, so a crash can spoil only the last line. A stored
-row is used again if its id is one of this sweep's, today or in an earlier version. Before any other
-is dropped, the file is copied.
+row is used again if its id is one of this sweep's, today or in 0.1.0. Before any other is
+dropped, the file is copied.
 """
 
 import csv
@@ -30,7 +30,7 @@ _FINDINGS = [field.name for field in fields(Row) if field.name not in ("index", 
 _TEXT_FINDINGS = ("parity", "cause", "error")
 _JSON_KEYS = {"index", "point", *_FINDINGS, *Row.derived, "id"}
 _LATER_KEYS = ("step_time_low_s", "step_time_high_s", *SERVING_FIGURES, *Row.derived)
-"""Earlier versions wrote none of these."""
+"""0.1.0 wrote none of these."""
 _OPENING_CHARACTERS = 2**16
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
@@ -153,14 +153,13 @@ class Journal:
         return rows
 
     def _take_over(self, stored: Set[str]) -> set[int]:
-        """The points that have only an earlier version's row. It keeps its id, and so its mark."""
-        taken = set()
-        for ids in earlier_ids(self._grid, self._verifies) if stored - {*self._ids} else ():
-            for index, row_id in enumerate(ids):
-                if row_id in stored and self._ids[index] not in stored:
-                    self._ids[index] = row_id
-                    taken.add(index)
-        return taken
+        """The points that have only a row of 0.1.0. It keeps its id, and so its mark."""
+        if stored <= {*self._ids}:
+            return set()
+        earlier = enumerate(earlier_ids(self._grid, self._verifies))
+        taken = {n: old for n, old in earlier if old in stored and self._ids[n] not in stored}
+        self._ids = [taken.get(index, row_id) for index, row_id in enumerate(self._ids)]
+        return set(taken)
 
     def append(self, row: Row) -> None:
         try:

@@ -8,7 +8,7 @@ combination of the axes inside it, and each file is read once, so a large grid s
 import json
 import os
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 from hashlib import file_digest, sha256
 from itertools import product
 from pathlib import Path
@@ -35,14 +35,9 @@ _LABELS = {"name", "description"}
 """No figure depends on these."""
 
 
-def row_ids(
-    grid: Grid,
-    verifies: bool,
-    version: str | None = None,
-    device_of: Callable[[Any], Any] = partial(find_device, key=""),  # noqa: B008
-) -> list[str]:
-    """In the grid's order. By default, those of this version."""
-    resolver, keys = _Resolver(grid.folder, verifies, device_of), list(grid.axes)
+def row_ids(grid: Grid, verifies: bool) -> list[str]:
+    """In the grid's order."""
+    resolver, keys = _Resolver(grid.folder, verifies), list(grid.axes)
     sections = []
     for name in sorted({*map(_section_of, keys), *(grid.base.keys() - _LABELS)}):
         inside = [axis for axis, key in enumerate(keys) if _section_of(key) == name]
@@ -52,7 +47,7 @@ def row_ids(
             digests[places] = resolver.digest(name, grid.base.get(name), values)
         sections.append((inside, digests))
 
-    stem, ids = f"{version or __version__} {verifies}".encode(), []
+    stem, ids = f"{__version__} {verifies}".encode(), []
     for places in product(*(range(len(values)) for values in grid.axes.values())):
         parts = [digests[tuple([places[axis] for axis in inside])] for inside, digests in sections]
         ids.append(f"p{sha256(stem + b''.join(parts)).hexdigest()[:16]}")
@@ -79,11 +74,11 @@ def _remembered(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
 class _Resolver:
     """Looks up what the names in a section stand for."""
 
-    def __init__(self, folder: Path, verifies: bool, device_of: Callable[[Any], Any]):
+    def __init__(self, folder: Path, verifies: bool):
         self._folder, self._verifies = folder, verifies
         self._file = _remembered(_file_digest)
         self._config = _remembered(_described)
-        self._device = _remembered(lambda choice: device_of(json.loads(choice)))
+        self._device = _remembered(lambda choice: find_device(json.loads(choice), ""))
         self._module = _remembered(self._module_digest)
         self._onnx = _remembered(self._onnx_digests)
         self._checkpoint = _remembered(self._checkpoint_digests)
