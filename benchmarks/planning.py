@@ -32,6 +32,10 @@ DEEPSEEK_ON_1024 = TRAINING | {
     "batch": {"global_size": 8192, "seq": 4096},
     "hardware": {"device": "h100-sxm", "count": 1024, "network": "3200 Gb/s"},
 }
+DEEPSEEK_IN_FP8 = DEEPSEEK_ON_1024 | {
+    "model": DEEPSEEK_ON_1024["model"] | {"matmul_dtype": "fp8"},
+    "batch": {"global_size": 15360, "seq": 4096},
+}
 MIXTRAL_ON_64 = TRAINING | {
     "model": {"huggingface": {"model_type": "mixtral"}, "dtype": "bf16"},
     "batch": {"global_size": 256, "seq": 4096},
@@ -46,6 +50,7 @@ CASES = {  # each with its goal in seconds
     "llama-405b-any-schedule": (LLAMA_ON_16384 | {"runtime": {}}, 60),
     "mixtral": (MIXTRAL_ON_64, 10),
     "deepseek": (DEEPSEEK_ON_1024, 15),
+    "deepseek-fp8": (DEEPSEEK_IN_FP8, 15),
     "deepseek-any-schedule": (DEEPSEEK_ON_1024 | {"runtime": {}}, 15),
     "deepseek-torchtitan": (DEEPSEEK_ON_1024 | {"runtime": {"framework": "torchtitan"}}, 15),
 }

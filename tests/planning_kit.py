@@ -167,6 +167,7 @@ def every_layout(scenario, left_open):
 def has_settings_for(job):
     framework, parallel = job.framework, job.parallel
     axes = {"context": parallel.context > 1, "shard": parallel.shard}
+    axes["sequence"] = parallel.sequence and parallel.tensor > 1
     axes["expert"] = parallel.expert * parallel.expert_tensor > 1
     policy = job.training.recompute if job.training else "none"
     has_policy = framework.is_ideal or policy in framework.recompute_policies

@@ -73,8 +73,8 @@ class Framework:
     """The values of `training.recompute` that it has a setting for, from least to most saving."""
     recomputes_modules: ClassVar[bool] = False
     """Whether it takes `training.recompute_modules`."""
-    optional_axes: ClassVar[Sequence[str]] = ("expert",)
-    """Which of `context`, `expert` and `shard` it has settings for."""
+    optional_axes: ClassVar[Sequence[str]] = ("sequence", "expert")
+    """Which of `sequence`, `context`, `expert` and `shard` it has settings for."""
     loads_schedules: ClassVar[bool] = False
     """Whether it also runs an order of work that it is given as data."""
     deals_stages_in_order: ClassVar[bool] = False

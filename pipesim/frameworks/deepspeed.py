@@ -117,6 +117,7 @@ class DeepSpeed(Framework):
     }
     schedules = ("1f1b",)
     device_kinds = ("gpu", "cpu")
+    optional_axes = ("expert",)  # sequence parallelism is up to the layers, as Megatron's have it
     deals_stages_in_order = reduces_ties_first = has_export = True
     flags = _CONFIG
     fixes: ClassVar = {
@@ -157,9 +158,6 @@ class DeepSpeed(Framework):
 
     def parallelism_limits(self, job: Job, graph: Graph | None) -> Iterator[Refusal]:
         yield from pipelined_zero_limits(job)
-        if job.parallel.sequence and job.parallel.tensor > 1:
-            reason = "it has no sequence parallelism over the tensor group"
-            yield Refusal("parallel.sequence", f"{reason}. Remove `parallel.sequence`")
         yield from broken(_rules(job))
         yield from self.recompute_limits(job)
         yield from key_head_limits(job, graph)

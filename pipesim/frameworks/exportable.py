@@ -97,6 +97,13 @@ def _unwritten(framework: Framework, job: Job) -> Iterator[Refusal]:
             job.parallel.context > 1 and not framework.has_axis("context"),
             "context parallelism",
         ),
+        (
+            "parallel.sequence",
+            job.parallel.sequence
+            and job.parallel.tensor > 1
+            and not framework.has_axis("sequence"),
+            "sequence parallelism",
+        ),
         ("parallel.shard", has_groups and not framework.has_axis("shard"), "several ZeRO groups"),
         ("batch.global_size", job.has_short_micro_batch, "a shorter last micro-batch"),
     ):

@@ -61,7 +61,8 @@ class Section(BaseModel):
 @cache
 def _blank(section: type[Section]) -> Section:
     """With only its own defaults. Copying it is quicker than working them out again."""
-    return section.model_construct()
+    required = (key for key, field in section.model_fields.items() if field.is_required())
+    return section.model_construct(**dict.fromkeys(required))  # which keeps them in their place
 
 
 @dataclass(frozen=True)

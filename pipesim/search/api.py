@@ -5,8 +5,11 @@ the address of a Dask scheduler. By default, processes start only if the work tu
 result is the same wherever it ran.
 """
 
+import gc
 import os
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from pathlib import Path
 
 from pipesim.arguments import type_checked
@@ -36,10 +39,10 @@ def plan(
     With `improve`, only the model, the devices and the global batch stay, and the stated layout is
     the baseline. `memory_margin` is how much larger than estimated a peak may be and still fit: by
     default, the estimate's own error. With `verify`, the best plan is checked on its miniature;
-    None does that only if it is quick.
+    None does that only if it is quick, or if `expect` names a verdict.
     """
     scenario = load(source)
-    with scenario.locating_errors():
+    with scenario.locating_errors(), _seldom_collecting():
         where = Workers(workers, scheduler)
         if scenario.serving:
             from pipesim.search import serving
@@ -48,11 +51,27 @@ def plan(
         else:
             result = planning.plan(scenario, top, improve, memory_margin, where, progress)
         if verify is not False and result.plans and not scenario.model.costs:
-            if verify or planning.is_quick_to_verify(result.plans[0]):
-                result.parity = planning.verified(result.plans[0], progress)
+            best = result.plans[0]
+            is_expected = scenario.expect.parity or scenario.expect.cause
+            if verify or is_expected or planning.is_quick_to_verify(best):
+                result.parity = planning.verified(best, progress)
             else:
-                result.notes.append("A plan of so many ranks is verified only with `--verify`.")
+                result.notes.append(
+                    "Parity was not checked, which on so many ranks can take a minute. "
+                    "`--verify` checks it."
+                )
     return result
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """A search keeps all that it works out. Looking for cycles in that is a tenth of its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 100_000) if thresholds[0] else 0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @type_checked

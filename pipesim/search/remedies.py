@@ -66,7 +66,7 @@ def _ideas(job: Job) -> Iterator[list[Changes]]:
     parallel, training, batch = job.parallel, job.training, job.batch
     if job.runtime.attention == "unfused":
         yield [{"runtime.attention": "flash"}]
-    if parallel.tensor > 1 and not parallel.sequence:
+    if parallel.tensor > 1 and not parallel.sequence and job.framework.has_axis("sequence"):
         yield [{"parallel.sequence": True}]
     if training and (leaner := entry_for(job.pipeline.schedule).leaner):
         yield [{"pipeline.schedule": leaner}]

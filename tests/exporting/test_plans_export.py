@@ -81,7 +81,6 @@ def test_a_saved_generic_plan_exports_with_no_learning_rate(tmp_path, to):
         ("megatron", {"parallel__data": 2, "parallel__zero": 1}, "not SGD"),
         ("megatron", {"pipeline__schedule": "interleaved-1f1b", "runtime__overlap": []}, "always"),
         ("deepspeed", {"parallel__zero": 2}, "ZeRO-2"),
-        ("deepspeed", {"parallel__tensor": 2, "parallel__sequence": True}, "sequence"),
         (
             "pytorch",
             {"parallel__data": 2, "parallel__zero": 3, "pipeline__schedule": "zb-v"},

@@ -102,12 +102,12 @@ def test_a_margin_is_a_share():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("framework", ["megatron", "generic"])
-def test_deepseek_on_1024_devices_is_planned_to_within_a_tenth(framework):
+@pytest.mark.parametrize(("framework", "batch"), [("megatron", 15360), ("generic", 4096)])
+def test_deepseek_on_1024_devices_is_planned_to_within_a_tenth(framework, batch):
     result = pipesim.plan(
         {
             "model": {"huggingface": {"model_type": "deepseek_v3"}, "dtype": "bf16"},
-            "batch": {"global_size": 4096, "seq": 4096},
+            "batch": {"global_size": batch, "seq": 4096},
             "hardware": {"device": "h100-sxm", "count": 1024, "network": "3200 Gb/s"},
             "training": {"optimizer": "adamw"},
             "runtime": {"framework": framework},
@@ -123,3 +123,30 @@ def test_loose_bounds_do_not_keep_the_search_from_a_plan():
     scenario = with_keys(LLAMA, hardware__count=64, hardware__network="100 Gb/s", runtime={})
     by_hand = with_keys(scenario, parallel={"pipeline": 8, "tensor": 2, "data": 4, "zero": 1})
     assert best(scenario).step_time_s < pipesim.estimate(by_hand).step_time_s
+
+
+def test_deepspeed_runs_sequence_parallelism_where_it_is_stated():
+    scenario = with_keys(SMALL, runtime__framework="deepspeed", hardware__count=2)
+    scenario = with_keys(scenario, batch__global_size=2, parallel={"tensor": 2})
+    assert not best(scenario).sequence  # which its export cannot write
+    plan = best(with_keys(scenario, parallel__sequence=True))
+    assert not any("refuse" in warning for warning in plan.estimate.warnings)
+    with pytest.raises(pipesim.ScenarioError, match="cannot write sequence parallelism"):
+        pipesim.export(plan.scenario, "deepspeed")
+
+
+def test_one_schedule_is_not_listed_under_two_names():
+    plans = pipesim.plan(pipesim.load("profiled_costs"), improve=True, top=9, workers=1).plans
+    assert len({"zb-h1", "interleaved-zb"} & {each.schedule for each in plans}) == 1
+
+
+def test_a_saved_plan_keeps_the_order_of_the_sizes(tmp_path):
+    best(with_keys(SMALL, hardware__count=1, batch__global_size=1)).save(tmp_path / "plan.yaml")
+    text = (tmp_path / "plan.yaml").read_text()
+    assert text.index("family") < text.index("layers") < text.index("kv_heads")
+
+
+def test_a_model_that_the_devices_cannot_hold_is_refused_without_a_search():
+    result = pipesim.plan(with_keys(LLAMA, hardware__count=1, batch__global_size=2), workers=1)
+    assert result.effort.candidates == 0
+    assert result.shortfall

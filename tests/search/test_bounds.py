@@ -11,7 +11,7 @@ from scenario_kit import tiny_lm, with_keys
 
 import pipesim
 from pipesim.search.plan import splits
-from pipesim.search.plan.candidates import Candidate
+from pipesim.search.plan.candidates import Candidate, Degrees, LayerSharding
 from pipesim.search.plan.explorer import Explorer, Leaf
 from pipesim.search.plan.tree import Tree
 from pipesim.search.plan.trials import Expansion
@@ -128,3 +128,50 @@ def test_the_bounds_count_the_all_to_all_that_is_not_hidden(overlap, tolerance):
     step_s = run(explorer, candidate, split).timeline.makespan_s
     bound_s = explorer.lines(candidate).bounds.longest_path_s(split[None])[0]
     assert (1 - tolerance) * step_s < bound_s <= step_s * (1 + 1e-9)
+
+
+def leaf_of(explorer, candidate):
+    """With the highest bound on the way down to it."""
+    nodes = list(Tree(explorer).roots())
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node.below, Leaf) and node.candidate == candidate:
+            return node.below
+        if not isinstance(node.below, Leaf):
+            nodes += node.below(node.bound_s, inf)
+    raise AssertionError(candidate)
+
+
+@pytest.mark.parametrize("degrees", [(1, 4), (4, 1)], ids=["replicas", "stages"])
+def test_the_bounds_count_what_a_slow_network_cannot_hide(degrees):
+    scenario = with_keys(
+        pipesim.load("plan_llama").stated(),
+        model__transformer__layers=8,
+        model__transformer__vocab=1024,
+        batch={"global_size": 64, "micro_batch_size": 1, "seq": 4096},
+        hardware={"device": "h100-sxm", "count": 4, "devices_per_node": 1, "network": "2 Gb/s"},
+        parallel={"pipeline": degrees[0], "data": degrees[1], "zero": 0},
+        pipeline={"schedule": "1f1b", "split": "even"},
+        training__recompute="none",
+        runtime={},
+    )
+    explorer = Explorer(pipesim.load(scenario))
+    candidate = explorer.space.first
+    assert candidate.config.degrees == Degrees(LayerSharding(), *degrees)
+    step_s = run(explorer, candidate, np.full(degrees[0], 8 // degrees[0])).timeline.makespan_s
+    assert 0.8 * step_s < leaf_of(explorer, candidate).bound_s <= step_s * (1 + 1e-9)
+
+
+def test_the_bounds_know_which_schedule_torchtitan_pairs_passes_in():
+    scenario = mixtral_8x7b(
+        parallel__zero=2,
+        pipeline={"schedule": "dualpipe-v"},
+        training__recompute="none",
+        runtime={"framework": "torchtitan"},
+    )
+    explorer = Explorer(pipesim.load(with_keys(scenario, pipeline={})))
+    config = explorer.space.first.config
+    (choice,) = (c for c in explorer.space.schedules.allowed(config) if c.schedule == "dualpipe-v")
+    candidate, split = Candidate(config, choice), np.full(8, 4)
+    bound_s = explorer.lines(candidate).bounds.longest_path_s(split[None])[0]
+    assert bound_s <= run(explorer, candidate, split).timeline.makespan_s * (1 + 1e-9)

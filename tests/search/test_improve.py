@@ -175,3 +175,9 @@ def test_a_plan_of_many_ranks_is_not_verified_unasked():
     result = pipesim.plan(scenario, top=1, verify=None, workers=1)
     assert result.parity is None
     assert any("--verify" in note for note in result.notes)
+
+
+def test_an_expected_verdict_is_checked_however_many_ranks_there_are(monkeypatch):
+    monkeypatch.setattr("pipesim.search.plan.planning._MOST_VERIFIED_RANKS", 0)
+    result = pipesim.plan(tiny_lm(expect={"parity": "pass"}), top=1, verify=None, workers=1)
+    assert result.parity.verdict == "pass"

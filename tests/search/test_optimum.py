@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("toy_family")
 @pytest.mark.parametrize("seed", seeds(48))
 def test_the_plan_is_the_exhaustive_optimum(seed, request, monkeypatch):
     monkeypatch.setattr(explorer, "recomputes", lambda space, _: space.jobs.policies)
-    most = 500 if request.node.get_closest_marker("slow") else 120
+    most = 1000 if request.node.get_closest_marker("slow") else 120
     scenario, left_open = random_case(random.Random(seed_of(seed)), most)
     found = np.array(list(every_estimate(scenario, left_open)))
     if not len(found):

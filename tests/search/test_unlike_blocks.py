@@ -45,6 +45,7 @@ def test_unlike_blocks_get_the_best_of_all_splits():
         llama(layers=8, hidden=2048, heads=16, family="toy"),
         parallel={"pipeline": 3},
         pipeline={"schedule": "1f1b", "placement": [0, 1, 2]},
+        batch__batches_per_step=16,
         training__recompute="none",
     )
     splits = [[a, b, 8 - a - b] for a in range(8) for b in range(1, 9 - a)]
@@ -52,7 +53,7 @@ def test_unlike_blocks_get_the_best_of_all_splits():
     result = pipesim.plan(scenario, top=1, workers=1)
     assert result.optimal
     assert result.plans[0].step_time_s == pytest.approx(min(times_s))
-    assert result.plans[0].split != [3, 3, 2]
+    assert min(times_s) < 0.95 * times_s[splits.index([3, 3, 2])]
 
 
 @pytest.mark.parametrize("frozen", ["embed", "block.0"])

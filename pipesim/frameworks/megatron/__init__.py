@@ -77,7 +77,7 @@ class Megatron(Framework):
     device_kinds = ("gpu", "cpu")
     deals_stages_in_order = has_export = True
     flags = arguments.ARGUMENTS
-    optional_axes = ("context", "expert", "shard")
+    optional_axes = ("sequence", "context", "expert", "shard")
     recomputes_modules = True
     exported_switches: ClassVar = launch.SWITCHES
     unsettable_switches = ("runtime.cross_entropy",)

@@ -40,7 +40,7 @@ class Torchtitan(Framework):
     schedules = PYTORCH.schedules
     recompute_policies = ("none", "selective-op", "full")
     device_kinds = ("gpu", "cpu")
-    optional_axes = ("context", "expert", "shard")
+    optional_axes = ("sequence", "context", "expert", "shard")
     has_export = True
     flags = config.CONFIG
     exported_switches: ClassVar = launch.SWITCHES

@@ -100,12 +100,16 @@ class ScheduleChoice(NamedTuple):
         return position, len(self.placement), self.is_custom
 
 
+class ScheduleStyle(NamedTuple):
+    """All that a layer's cost depends on in a schedule, so that many share one costing."""
+
+    interleaves: bool = True
+    pairing: str | None = None
+    """The schedule's name, if the framework runs its passes in pairs."""
+
+
 class Candidate(NamedTuple):
     """A layout but for its split."""
 
     config: ParallelConfig
     choice: ScheduleChoice
-
-    @property
-    def interleaves(self) -> bool:
-        return len(self.choice.placement) > self.config.degrees.pipeline

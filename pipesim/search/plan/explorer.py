@@ -22,6 +22,7 @@ from pipesim.search.plan.bounds.any_schedule import Machine
 from pipesim.search.plan.bounds.cost_table import CostTable
 from pipesim.search.plan.bounds.digest import WHOLE, Digest
 from pipesim.search.plan.bounds.floors import Floors, StateFloors
+from pipesim.search.plan.bounds.links import Links
 from pipesim.search.plan.bounds.longest_path import ScheduleAnalysis
 from pipesim.search.plan.bounds.outline import Outline
 from pipesim.search.plan.bounds.splits import SplitBounds
@@ -31,6 +32,8 @@ from pipesim.search.plan.candidates import (
     ParallelConfig,
     RecomputeChoice,
     ScheduleChoice,
+    ScheduleStyle,
+    Zero,
 )
 from pipesim.search.plan.recomputes import recomputes
 from pipesim.search.plan.space import Space
@@ -59,6 +62,7 @@ class Explorer:
         """`margin` is how much larger than estimated a peak may turn out, and still fit."""
         self.space, self.margin, self._token = Space(scenario), margin, uuid4()
         self._graph = cache(self._build_graph)
+        self._links = cache(self._build_links)
         self._table = lru_cache(128)(self._build_table)
         self.analysis = lru_cache(1024)(self._build_analysis)
         self._memo = Memo()
@@ -104,20 +108,23 @@ class Explorer:
         return self.floors.passes(sharding, config.recompute, size, self._batches(config))
 
     def floor_table(
-        self, config: ParallelConfig, state: StateFloors, interleaves: bool
+        self, config: ParallelConfig, state: StateFloors, style: ScheduleStyle
     ) -> FloorTable:
-        passes, job = self.passes(config), self.space.jobs.of(config, interleaves)
+        passes, job = self.passes(config), self.space.jobs.of(config, style)
         assert passes is not None
+        sending = config._replace(recompute=self.space.jobs.policies[0], zero=Zero())
+        links = self._links(sending, style)
         buffers = self.floors.buffers[config.degrees.sharding, config.micro_batch_size]
-        return FloorTable(self.digest, passes, state, buffers, job)
+        return FloorTable(self.digest, passes, state, buffers, links, job)
 
     def lines(self, candidate: Candidate, floors: FloorTable | None = None) -> AllSplits:
         """Its bounds: from those floors alone, or else with the exact table."""
         config, choice = candidate
-        table = floors or self._table(config, candidate.interleaves)
+        style = self.space.jobs.style(choice)
+        table = floors or self._table(config, style)
         if floors is None:
             state = self.floors.state(config.degrees, config.zero)
-            floors = self.floor_table(config, state, candidate.interleaves)
+            floors = self.floor_table(config, state, style)
         analysis = self.analysis(choice, config.micro_batches, table.hides_dispatch)
         return AllSplits(
             SplitBounds(table, analysis, self.machine(config.degrees.pipeline)), floors
@@ -161,10 +168,14 @@ class Explorer:
         batch = {"micro_batch_size": size, "batches_per_step": micro_batches}
         return build_graph(filled(self.space.scenario, batch=batch))
 
-    def _build_table(self, config: ParallelConfig, interleaves: bool) -> CostTable:
+    def _build_links(self, config: ParallelConfig, style: ScheduleStyle) -> Links:
+        job = self.space.jobs.of(config, style)
+        return self.floors.links(job, config.micro_batch_size, self._batches(config))
+
+    def _build_table(self, config: ParallelConfig, style: ScheduleStyle) -> CostTable:
         graph = self._graph(config.micro_batch_size, self._batches(config))
         memo = self._memo if self.is_dense else None  # only its few kinds of layer recur
-        costs = cost_layers(self.space.jobs.of(config, interleaves), graph, memo)
+        costs = cost_layers(self.space.jobs.of(config, style), graph, memo)
         return CostTable(costs, self.digest.outline)
 
     def _build_analysis(

@@ -1,6 +1,7 @@
 """When nothing fits: how near the leanest layout comes, and how many devices would do.
 
-Both ask the planner whether anything fits, on larger devices or on more of them.
+Both ask the planner whether anything fits, on larger devices or on more of them, and close in
+on the answer for as long as a budget lasts. What they give has always been simulated.
 """
 
 from pipesim import limits
@@ -15,7 +16,8 @@ from pipesim.search.plan.trials import Trial
 from pipesim.search.results import Plan
 from pipesim.search.workers import Workers
 
-_BUDGET = Budget(most=2000)
+_BUDGET = Budget(most=1500)
+"""For one question, and for all of those that only make an answer more exact."""
 _MOST_GROWTH = 2**24
 _CLOSE_ENOUGH = 1.01
 
@@ -23,9 +25,10 @@ _CLOSE_ENOUGH = 1.01
 def leanest(explorer: Explorer) -> Plan | None:
     """The layout that overflows least. None if no layout runs at all."""
     asked, explorer = explorer.space.scenario, explorer.changed(_lean(explorer))
+    finder = _FitFinder()
 
     def fitting(growth: float) -> Plan | None:
-        if (trial := _any_that_fits(explorer.changed(margin=1 / growth - 1))) is None:
+        if (trial := finder.any_that_fits(explorer.changed(margin=1 / growth - 1))) is None:
             return None
         return plan_of(explorer.space.jobs.scenario_of(trial.candidate, trial.split), asked)
 
@@ -34,7 +37,8 @@ def leanest(explorer: Explorer) -> Plan | None:
         too_small, growth = growth, 4 * growth
         if growth > _MOST_GROWTH:
             return None
-    while (enough := _fullness(best)) > _CLOSE_ENOUGH * too_small:
+    finder.start_budget()
+    while (enough := _fullness(best)) > _CLOSE_ENOUGH * too_small and finder.has_budget:
         growth = (too_small + enough) / 2
         if leaner := fitting(growth):
             best = leaner
@@ -57,10 +61,11 @@ def fewest_devices(explorer: Explorer, present: int) -> tuple[int | None, bool]:
 
 def _fewest(explorer: Explorer, scenario: Scenario, present: int) -> int | None:
     """A plan may leave devices idle, so whatever fits on some fits on more."""
+    finder = _FitFinder()
 
     def used_of(count: int) -> int | None:
         counted = scenario.updated(hardware={"count": count})
-        trial = _any_that_fits(explorer.changed(counted, margin=0.0))
+        trial = finder.any_that_fits(explorer.changed(counted, margin=0.0))
         return trial and trial.candidate.config.degrees.devices
 
     too_few, count = 0, present
@@ -68,7 +73,8 @@ def _fewest(explorer: Explorer, scenario: Scenario, present: int) -> int | None:
         if count == limits.DEVICES:
             return None
         too_few, count = count, min(4 * count, limits.DEVICES)
-    while enough > too_few + 1:
+    finder.start_budget()
+    while enough > too_few + 1 and finder.has_budget:
         count = (too_few + enough) // 2
         if fewer := used_of(count):
             enough = fewer
@@ -77,13 +83,24 @@ def _fewest(explorer: Explorer, scenario: Scenario, present: int) -> int | None:
     return enough
 
 
-def _any_that_fits(explorer: Explorer) -> Trial | None:
-    try:
-        planner = Planner(explorer, 1, _BUDGET)
-        planner.run(Workers(1), until_one_fits=True)
-    except ScenarioError:
-        return None
-    return planner.best[0] if planner.best else None
+class _FitFinder:
+    _spent = 0.0
+
+    @property
+    def has_budget(self) -> bool:
+        return self._spent < _BUDGET.most
+
+    def start_budget(self) -> None:
+        self._spent = 0.0
+
+    def any_that_fits(self, explorer: Explorer) -> Trial | None:
+        try:
+            planner = Planner(explorer, 1, _BUDGET)
+            planner.run(Workers(1), until_one_fits=True)
+        except ScenarioError:
+            return None
+        self._spent += planner.spent
+        return planner.best[0] if planner.best else None
 
 
 def _fullness(plan: Plan) -> float:

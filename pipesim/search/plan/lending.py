@@ -16,6 +16,7 @@ import numpy as np
 
 from pipesim.hardware.cluster import devices_of
 from pipesim.ops.tensors import Array
+from pipesim.search.plan.bounds import pairing
 from pipesim.search.plan.bounds.floors import HOST, SAVED
 from pipesim.search.plan.candidates import Degrees, LayerSharding, RecomputeChoice, Zero
 from pipesim.search.plan.explorer import Explorer
@@ -91,7 +92,7 @@ class Lender:
     def _parts_of(self, by_kind: Array) -> Array:
         return _BORROWED_SHARE * self._explorer.digest.parts(by_kind)
 
-    def may_hide_dispatch(self, sharding: LayerSharding) -> bool:
+    def _may_hide_dispatch(self, sharding: LayerSharding) -> bool:
         runtime = self._explorer.space.scenario.runtime
         return runtime.overlaps("expert") if runtime.states("overlap") else sharding.expert > 1
 
@@ -108,8 +109,14 @@ class Lender:
         return least
 
     def _passes_s(self, passes: Array, sharding: LayerSharding) -> Array:
-        share = self._overlap_cost if self.may_hide_dispatch(sharding) else 1.0
-        return self._parts_of(np.array([1, 1, 1, share, share]) @ passes[:SAVED])
+        share = self._overlap_cost if self._may_hide_dispatch(sharding) else 1.0
+        forward_s, input_s, weight_s, out_s, back_s = passes[:SAVED]
+        compute_s, layers = (forward_s, input_s + weight_s), np.bincount(self._explorer.digest.kind)
+        *_, paired_forward_s, paired_backward_s = pairing.unhidden_s(
+            compute_s, (out_s, back_s), share, layers.dot
+        )
+        traffic_s = share * (out_s + back_s) + paired_forward_s + paired_backward_s
+        return self._parts_of(sum(compute_s) + traffic_s)
 
     @cached_property
     def _overlap_cost(self) -> float:

@@ -17,7 +17,8 @@ from functools import partial
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from math import inf
-from typing import Any, NamedTuple
+from operator import call
+from typing import NamedTuple
 
 from pipesim.errors import ScenarioError
 from pipesim.progress import Progress, silent
@@ -30,7 +31,9 @@ from pipesim.search.plan.trials import Expansion, Trial
 from pipesim.search.results import Effort
 from pipesim.search.workers import Workers
 
+_WITH_ONE_CHUNK = {"interleaved-1f1b": "1f1b", "interleaved-zb": "zb-h1", "looped-bfs": "gpipe"}
 _BEATEN = 1.1
+"""See `_by_guess`."""
 _DIVING_SHARE = 0.2
 _LEAF_WORK = 100
 """What a dive is charged for the simulation at its end."""
@@ -48,7 +51,7 @@ class Budget(NamedTuple):
     """For searching splits and simulating, while some guess beats the best plan."""
     listing: float = 1000
     """For the last phase."""
-    most: float = 15_000
+    most: float = 10_000
     """For all."""
     gap: float = 0.09
     """Proving ends when no layout can beat the best by more than this share."""
@@ -103,21 +106,21 @@ class Planner:
 
         def is_ahead(node: Branch) -> bool:
             may_lead = self._priority(node) < self._best_s and self._leaf_work < budget.hoping
-            return may_lead or self._spent < budget.proving
+            return may_lead or self.spent < budget.proving
 
         def is_far_below(node: Branch) -> bool:
             return node.bound_s * (1 + budget.gap) < self._best_s
 
         def may_be_listed(node: Branch) -> bool:
             patience = budget.listing * (1 if len(self.best) == self._top else 3)
-            return self._priority(node) < self._bar_s and self._spent < proved + patience
+            return self._priority(node) < self._bar_s and self.spent < proved + patience
 
         work_through = partial(self._work_through, workers, progress)
         work_through(self._by_guess, lambda _: self._best_s == inf)
         if not until_one_fits:
             work_through(self._by_guess, is_ahead)
             work_through(lambda node: node.bound_s, is_far_below)
-            proved = self._spent
+            proved = self.spent
             work_through(self._by_guess, may_be_listed)
 
     def _work_through(
@@ -130,34 +133,35 @@ class Planner:
         self._order = order
         self._queue = [(self._priority(node), n, node) for _, n, node in self._queue]
         heapify(self._queue)
-        while self._spent < self._budget.most and (node := self._pop(is_wanted)):
-            if not ((node := self._descend(node)) and isinstance(node.below, Leaf)):
+        while self.spent < self._budget.most and (node := self._pop(is_wanted)):
+            if not (node := self._descend(node)):
                 continue
-            leaves = [node.below._replace(heuristic_s=self._guess_s(node))]
+            leaves = [self._leaf(node)]
             width = min(_WIDEST_ROUND, 1 + self._leaves // _LEAVES_PER_WIDTH)
             while len(leaves) < width and (
                 node := self._pop(lambda each: isinstance(each.below, Leaf) and is_wanted(each))
             ):
-                assert isinstance(node.below, Leaf)
-                leaves.append(node.below._replace(heuristic_s=self._guess_s(node)))
+                leaves.append(self._leaf(node))
             tasks = [
                 partial(Explorer.expand, self._explorer, each, self._cutoff_s(each.candidate))
                 for each in leaves
             ]
-            for leaf, found in zip(leaves, workers.map(_call, tasks), strict=True):
+            for leaf, found in zip(leaves, workers.map(call, tasks), strict=True):
                 self._record(leaf, found)
             total = int(self._budget.proving + self._budget.hoping)
-            progress("planning", min(int(self._spent), total - 1), total)
+            progress("planning", min(int(self.spent), total - 1), total)
+
+    def _leaf(self, node: Branch) -> Leaf:
+        assert isinstance(node.below, Leaf)
+        return node.below._replace(heuristic_s=self._guess_s(node))
 
     def _priority(self, node: Branch) -> float:
         return _rounded(self._order(node))
 
     def _by_guess(self, node: Branch) -> float:
         """A node whose group has a plan as good as its guess waits behind the other groups."""
-        own, guess_s = (
-            node.candidate and self._best.get(self._group(node.candidate)),
-            self._guess_s(node),
-        )
+        own = node.candidate and self._best.get(self._group(node.candidate))
+        guess_s = self._guess_s(node)
         return guess_s * (_BEATEN if own and own.step_s <= guess_s else 1)
 
     def _guess_s(self, node: Branch) -> float:
@@ -173,7 +177,7 @@ class Planner:
         promises a plan. Gives the leaf, if it reaches one."""
         if isinstance(node.below, Leaf):
             return node
-        started = self._spent
+        started = self.spent
         dives = self._best_s == inf or self._dived <= _DIVING_SHARE * started
         while not isinstance(node.below, Leaf):
             children = list(node.below(node.bound_s, self._cutoff_s(node.candidate)))
@@ -187,7 +191,7 @@ class Planner:
                 break
             node = likeliest
         is_leaf = isinstance(node.below, Leaf)
-        self._dived += (self._spent - started + _LEAF_WORK * is_leaf) * dives
+        self._dived += (self.spent - started + _LEAF_WORK * is_leaf) * dives
         return node if is_leaf else None
 
     def _push(self, node: Branch) -> None:
@@ -229,7 +233,8 @@ class Planner:
             self._pruned += leaf.candidate not in self._simulated
 
     @property
-    def _spent(self) -> float:
+    def spent(self) -> float:
+        """In the units of `Budget`."""
         return self._leaf_work + self._tree.work
 
     @property
@@ -256,7 +261,10 @@ def _grouping(space: Space) -> Callable[[Candidate], Hashable]:
 
     def by_degrees_and_schedule(candidate: Candidate) -> Hashable:
         sharding, pipeline, data = candidate.config.degrees
-        return pipeline, sharding.tensor, sharding.context, data, candidate.choice.schedule
+        schedule, placement, _ = candidate.choice
+        if len(placement) == pipeline:
+            schedule = _WITH_ONE_CHUNK.get(schedule, schedule)
+        return pipeline, sharding.tensor, sharding.context, data, schedule
 
     every = (each for degrees in space.all_degrees() for each in space.candidates(degrees))
     groups = map(by_degrees_and_schedule, every)
@@ -275,7 +283,3 @@ def _rank(trial: Trial) -> tuple[float, tuple[int, int, bool]]:
 def _rounded(time_s: float) -> float:
     """So that among equals the first, which is the simplest, stays first."""
     return float(f"{time_s:.10g}")
-
-
-def _call(task: Callable[[], Any]) -> Any:
-    return task()

@@ -13,7 +13,7 @@ floors, since they are many and seldom decide between schedules.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import takewhile
 from math import inf
 from typing import NamedTuple
@@ -27,13 +27,22 @@ from pipesim.search.plan.bounds.all_splits import AllSplits
 from pipesim.search.plan.bounds.any_schedule import Traits, any_schedule_s, busiest_rank_s
 from pipesim.search.plan.bounds.digest import WHOLE
 from pipesim.search.plan.bounds.floors import HOST, StateFloors, prices
-from pipesim.search.plan.candidates import Candidate, Degrees, LayerSharding, ParallelConfig, Zero
+from pipesim.search.plan.candidates import (
+    Candidate,
+    Degrees,
+    LayerSharding,
+    ParallelConfig,
+    RecomputeChoice,
+    Zero,
+)
 from pipesim.search.plan.explorer import Explorer, Leaf
 from pipesim.search.plan.lending import Lender
 
 # A guess orders the queue. It is the bound times the least that such a bound usually leaves out.
 _BORROWED_GUESS, _CONFIG_GUESS = 1.09, 1.04
 _SIBLING_GUESS = 1.02
+_LEANEST_FORMATS = 0.8
+"""The ZeRO stages between 0 and 3 may keep gradients in a narrower format than either."""
 
 
 class Branch(NamedTuple):
@@ -69,8 +78,22 @@ class Tree:
         if space.graph is None:
             every = (each for degrees in space.all_degrees() for each in space.candidates(degrees))
             return (Branch.of(Leaf(each, 0.0, 0.0)) for each in every)
+        if self._is_too_large():
+            return iter(())
         shardings = filter(space.jobs.has_sharding, space.degrees.shardings)
         return (Branch(0.0, 0.0, partial(self._sharding, each)) for each in shardings)
+
+    def _is_too_large(self) -> bool:
+        """Whether the devices together cannot hold even one copy of a transformer's state."""
+        hardware, graph = self._space.scenario.hardware, self._space.graph
+        if not (graph and graph.transformer and hardware.count) or isinstance(
+            hardware.device, list
+        ):
+            return False
+        whole_bytes = self._state_bytes(Degrees(LayerSharding(), 1, 1), Zero())
+        share_bytes = self._state_bytes(Degrees(LayerSharding(), 1, hardware.count), Zero(3))
+        least_bytes = _LEANEST_FORMATS * min(whole_bytes / hardware.count, share_bytes)
+        return bool(least_bytes > self._explorer.machine(1).capacity_bytes.max())
 
     def _sharding(
         self, sharding: LayerSharding, bound_s: float, cutoff_s: float
@@ -113,13 +136,13 @@ class Tree:
         return float(least_bytes / self._explorer.machine(widest.pipeline).capacity_bytes.max())
 
     def _degrees(self, degrees: Degrees, bound_s: float, cutoff_s: float) -> Iterator[Branch]:
-        if not self._space.schedules.possible(degrees.pipeline):
+        if not self._space.has(degrees):
             return
-        batches, policies = self._space.degrees.batches(degrees), len(self._explorer.recomputes)
+        batches, recomputes = self._space.degrees.batches(degrees), self._explorer.recomputes
         passes = np.hstack([self._lender.borrowed(degrees.sharding, size) for size, _ in batches])
-        counts = np.repeat([count for _, count in batches], policies)
+        counts = [count for _, count in batches]
         for zeros in self._zero_groups(degrees):
-            bounds_s = self._any_schedule_s(degrees, zeros, passes, counts).reshape(-1, policies)
+            bounds_s = self._any_schedule_s(degrees, zeros, passes, counts, recomputes)
             for batch, least_s in zip(batches, bounds_s.min(axis=1).tolist(), strict=True):
                 own_s, below = max(bound_s, least_s), ParallelConfig(degrees, *batch)
                 is_costed = self._lender.has_costed(degrees.sharding, below.micro_batch_size)
@@ -133,7 +156,7 @@ class Tree:
         recomputes, lender = self._explorer.recomputes, self._lender
         lender.cost(degrees.sharding, size)
         passes = lender.borrowed(degrees.sharding, size)
-        bounds_s = self._any_schedule_s(degrees, zeros, passes, np.full(len(recomputes), batches))
+        bounds_s = self._any_schedule_s(degrees, zeros, passes, [batches], recomputes)[0]
         for recompute, own_s in zip(recomputes, bounds_s.clip(min=bound_s).tolist(), strict=True):
             below = partial(self._cost, config._replace(recompute=recompute), zeros)
             yield Branch(own_s, _CONFIG_GUESS * own_s, below)
@@ -151,8 +174,9 @@ class Tree:
         if (passes := self._explorer.passes(config)) is None:
             return
         parts = self._explorer.digest.parts(passes.min(axis=1))[:, None]
-        counts = np.array([config.micro_batches])
-        own_s = max(bound_s, float(self._any_schedule_s(config.degrees, zeros, parts, counts)[0]))
+        counts, recomputes = [config.micro_batches], [config.recompute]
+        own_s = self._any_schedule_s(config.degrees, zeros, parts, counts, recomputes).item()
+        own_s = max(bound_s, own_s)
         if own_s == inf and self._explorer.is_dense:
             self._too_large[sizeless] = config.micro_batch_size
         yield Branch(own_s, _CONFIG_GUESS * own_s, partial(self._config, config, zeros))
@@ -165,15 +189,15 @@ class Tree:
             each: self._space.schedules.allowed(config._replace(zero=each)) for each in zeros
         }
         config = config._replace(zero=zeros[0])
-        tables = [explorer.floor_table(config, state, each) for each in (False, True)]
-        for choice in self._space.schedules.possible(config.degrees.pipeline):
+        table = cache(partial(explorer.floor_table, config, state))
+        for choice, style in self._space.schedules.styles(config.degrees.pipeline).items():
             if not (own := [each for each in zeros if choice in allowed[each]]):
                 continue
             candidate = Candidate(config, choice)
             own_s, guess_s = bound_s, bound_s
             if explorer.has_splits:
                 self._charge((choice, config.micro_batches), _analysis_work(candidate))
-                lines = explorer.lines(candidate, tables[candidate.interleaves])
+                lines = explorer.lines(candidate, table(style))
                 own_s, guess_s = self._bound_and_guess(lines, bound_s, cutoff_s)
             yield Branch(own_s, guess_s, partial(self._choice, candidate, own, guess_s), candidate)
 
@@ -190,7 +214,7 @@ class Tree:
             own, figures = Candidate(config._replace(zero=zero), choice), (bound_s, guess_s)
             if explorer.has_splits and len(zeros) > 1:
                 state = explorer.floors.state(config.degrees, zero)
-                floors = explorer.floor_table(own.config, state, own.interleaves)
+                floors = explorer.floor_table(own.config, state, self._space.jobs.style(choice))
                 figures = self._bound_and_guess(explorer.lines(own, floors), bound_s, cutoff_s)
             nodes.append(Branch(*figures, partial(self._candidate, own), own))
         # They differ little, so the likeliest goes ahead and the others wait to see its result.
@@ -201,7 +225,7 @@ class Tree:
     def _candidate(self, candidate: Candidate, bound_s: float, cutoff_s: float) -> Iterator[Branch]:
         figures = (bound_s, bound_s)
         if self._explorer.has_splits:
-            self._charge((candidate.config, candidate.interleaves), 4)
+            self._charge((candidate.config, self._space.jobs.style(candidate.choice)), 4)
             self._work += 2
             lines = self._explorer.lines(candidate)
             figures = self._bound_and_guess(lines, bound_s, cutoff_s, is_exact=True)
@@ -251,22 +275,38 @@ class Tree:
         """Smaller groups hold more than the first of their stage, but may end a step sooner."""
         firsts = {each.stage: each for each in reversed(zeros)}.values()
         least = StateFloors.least([self._explorer.floors.state(degrees, each) for each in firsts])
-        return least if len(firsts) == len(zeros) else least._replace(end_s=0 * least.end_s)
+        if len(firsts) == len(zeros):
+            return least
+        return least._replace(end_s=0 * least.end_s, hidden_s=0 * least.end_s)
 
     def _any_schedule_s(
-        self, degrees: Degrees, zeros: Sequence[Zero], passes: Array, counts: Array
+        self,
+        degrees: Degrees,
+        zeros: Sequence[Zero],
+        passes: Array,
+        batches: Sequence[int],
+        recomputes: Sequence[RecomputeChoice],
     ) -> Array:
-        """`passes` are [row, config, part], and `counts` the micro-batches of each config."""
+        """[batch, recompute]. `passes` are [row, config, part], with configs in that order."""
+        counts = np.repeat(batches, len(recomputes))[:, None]
         self._work += 0.4 + len(counts) / 100
         digest, machine = self._explorer.digest, self._explorer.machine(degrees.pipeline)
         state = self._state(degrees, zeros).in_parts(digest)
-        hides = self._lender.may_hide_dispatch(degrees.sharding)
-        counts = counts[:, None]
+        may_hide = [self._space.schedules.may_hide_dispatch(degrees, each) for each in recomputes]
+        hides = np.array(may_hide * len(batches))[:, None]
         each = prices(passes, state, counts * self._rounds, hides, lambda x: x[:, WHOLE, None])
-        host_s = passes[HOST] * (not hides)  # a pair may take less than its two launches
+        host_s = passes[HOST] * ~hides  # a pair may take less than its two launches
         return any_schedule_s(
-            digest, self._traits, machine, each, host_s, counts, self._rounds, state.keeps_gradients
-        )
+            digest,
+            self._traits,
+            machine,
+            each,
+            host_s,
+            state.hidden_s * ~hides,
+            counts,
+            self._rounds,
+            state.keeps_gradients,
+        ).reshape(len(batches), -1)
 
     def _charge(self, cached: object, work: float) -> None:
         """For the first use of something that is kept."""

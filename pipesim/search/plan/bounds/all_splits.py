@@ -31,7 +31,7 @@ _PASS_COLUMNS = np.r_[TIMES, PAIRING]
 
 class AllSplits:
     def __init__(self, bounds: SplitBounds, floors: FloorTable):
-        """`bounds` gives the paths, with whatever transfers its own table knows of."""
+        """`bounds` gives the paths and the transfers."""
         self.bounds, self.floors, self.slots = bounds, floors, bounds.slots
         self._digest = floors.digest
         self._least = self._digest.least_usual(self.slots.stages)
@@ -48,7 +48,8 @@ class AllSplits:
         if room.min() < 0 or room.sum() < self._spare:
             return inf
         base_s, slope_s, mean_s = self._time_lines
-        return max(mean_s, float(water_level_s(base_s, slope_s, room, self._spare)))
+        level_s = float(water_level_s(base_s, slope_s, room, self._spare))
+        return max(mean_s, level_s, self.bounds.busiest_link_s)
 
     def room(self, cutoff_s: float) -> Array:
         """How many units of any kind each rank can take beyond `bounds.least_counts`, if it is to

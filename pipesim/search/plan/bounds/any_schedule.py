@@ -48,12 +48,13 @@ def any_schedule_s(
     machine: Machine,
     prices: Prices,
     host_s: Array,
+    hidden_s: Array,
     batches: Array,
     rounds: int,
     keeps_gradients: bool,
 ) -> Array:
-    """[config], infinite where none can fit. Prices and the host's time are [config, part], and
-    `batches` has the micro-batches of one round as [config, 1]."""
+    """[config], infinite where none can fit. Prices, the host's time and the replicas' traffic
+    that prices take as hidden are [config, part]. `batches` are a round's, as [config, 1]."""
     ranks, speed = len(machine.slowdown), machine.slowdown.min()
     prices = Prices(*np.broadcast_arrays(*prices))
     passes_s = (prices.forward_s + prices.backward_s) * speed
@@ -62,9 +63,15 @@ def any_schedule_s(
     in_row_s = np.where(is_host_bound, speed * host_s, in_row_s)
     end_s = prices.end_s * traits.ends_in_update
     wait_s = passes_s[:, CHEAPEST, None] * (traits.waits_in_order and digest.outline.is_chain)
+    beside = np.minimum(ranks, batches)
 
     def on(ranks: int, batches: Array) -> Array:
         load_s = rounds * batches * in_row_s + end_s
+        # The replicas' traffic hides behind no more than a micro-batch for each rank.
+        alone = rounds * batches * speed - beside
+        open_s = alone * passes_s / speed + end_s + hidden_s * traits.ends_in_update
+        is_open = (alone >= 0) & (open_s[:, WHOLE, None] > load_s[:, WHOLE, None])
+        load_s = np.where(is_open & hidden_s.any(axis=1, keepdims=True), open_s, load_s)
         held = np.minimum(np.arange(1, ranks + 1), np.maximum(1, np.floor(batches)))
         held = held if traits.fills_pipeline else np.ones_like(held)
         needs = _needs(prices, held, keeps_gradients, traits.ends_in_update)

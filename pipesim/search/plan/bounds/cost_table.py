@@ -12,13 +12,12 @@ from pipesim.cost.layers import LayerCosts
 from pipesim.cost.memory import held_state
 from pipesim.cost.state import ParameterState
 from pipesim.cost.totals import stage_total
-from pipesim.cost.transfers import transfer
 from pipesim.model.graph import Layer
 from pipesim.ops.tensors import Array
-from pipesim.program.costs import Route
 from pipesim.schedule.actions import Kind
 from pipesim.search.plan.bounds import pairing
 from pipesim.search.plan.bounds.buffers import Buffers
+from pipesim.search.plan.bounds.links import Links
 from pipesim.search.plan.bounds.outline import Outline
 from pipesim.search.plan.bounds.paths import Slots
 from pipesim.search.plan.bounds.tables import Figures
@@ -33,7 +32,7 @@ class CostTable:
     def __init__(self, costs: LayerCosts, outline: Outline):
         self.costs, self.outline = costs, outline
         self.keeps_gradients = not costs.profile.frees_gradients
-        self.buffers = Buffers.of(costs, outline)
+        self.buffers, self.links = Buffers.of(costs, outline), Links(costs, outline)
         self.hides_dispatch = costs.job.hides_dispatch
         self.mirror_s_per_byte = _mirror_s_per_byte(costs)
         first_alike = np.array([costs.ranks.index(rank) for rank in costs.ranks], np.uint64)
@@ -41,7 +40,6 @@ class CostTable:
         self._variants = costs.by_micro_batch or [costs]
         self._stages: dict[int, Sequence[float]] = {}
         self._ranks: dict[int, Sequence[float]] = {}
-        self._delays: dict[tuple[int, int], Sequence[float]] = {}
 
     def figures(self, cuts: Array, slots: Slots) -> Figures:
         stages, ranks = self._of_stages(cuts, slots), self._of_ranks(cuts, slots)
@@ -96,17 +94,6 @@ class CostTable:
             return self._rank(Counter(k for start, end in runs for k in kinds[start:end]), rank)
 
         return _looked_up(keys, self._ranks, work_out)
-
-    def delays_s(self, source: int, target: int) -> Sequence[float]:
-        """A blocking send waits in a manner of its own, which the stall here leaves out."""
-        if source == target or (tensor := self.outline.crossing) is None:
-            return 0.0, 0.0
-        if (source, target) not in self._delays:
-            sent = transfer(self.costs, Route(0, 1, source, target, (tensor,), is_gradient=False))
-            stall_s = sent.sender_stall_s * (self.costs.job.runtime.sends == "async")
-            delays_s = (sent.wire_s + sent.latency_s, stall_s)
-            self._delays[source, target] = [*map(float, delays_s)]
-        return self._delays[source, target]
 
     def _rank(self, kinds: Counter[int], rank: int) -> Sequence[float]:
         """`kinds` counts its layers, each under the first that is like it."""

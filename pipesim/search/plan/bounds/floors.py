@@ -16,11 +16,13 @@ from pipesim.cost.layers import LayerCosts
 from pipesim.cost.memory import held_state
 from pipesim.cost.state import ParameterState
 from pipesim.errors import ScenarioError
+from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.ops.tensors import Array
 from pipesim.search.plan.bounds import pairing
 from pipesim.search.plan.bounds.buffers import Buffers
 from pipesim.search.plan.bounds.digest import Digest
+from pipesim.search.plan.bounds.links import Links
 from pipesim.search.plan.candidates import (
     Degrees,
     LayerSharding,
@@ -47,6 +49,8 @@ class StateFloors(NamedTuple):
     """Three rows: what lasts through the step, the gradients, and the update's temporaries."""
     end_s: Array
     """Reduction, update and gathering, after all that overlap could hide."""
+    hidden_s: Array
+    """What overlap could hide of those."""
     traffic_s: Array
     unhidden_s: Array
     """Two rows, forward and backward: ZeRO's traffic beside no compute, and beside any amount."""
@@ -57,13 +61,18 @@ class StateFloors(NamedTuple):
     keeps_gradients: bool
 
     @classmethod
+    def of(cls, rows: Array, straggle: float, overlap_cost: float, keeps: bool) -> "StateFloors":
+        """From the rows of `_layer_state`."""
+        return cls(rows[:3], rows[3], rows[4], rows[5:7], rows[7:], straggle, overlap_cost, keeps)
+
+    @classmethod
     def least(cls, options: Sequence["StateFloors"]) -> "StateFloors":
         """Floors that hold for each of the options."""
         return cls(*(reduce(np.minimum, each) for each in zip(*options, strict=True)))
 
     def in_parts(self, digest: Digest) -> "StateFloors":
-        parts = digest.parts(np.vstack([self[0], self[1][None], *self[2:4]]).min(axis=1))
-        return StateFloors(parts[:3], parts[3], parts[4:6], parts[6:], *self[4:])
+        rows = np.vstack([self[0], self[1:3], *self[3:5]])
+        return StateFloors.of(digest.parts(rows.min(axis=1)), *self[5:])
 
 
 class Prices(NamedTuple):
@@ -89,7 +98,7 @@ def prices(
     passes: Array,
     state: StateFloors,
     batches: Array | int,
-    hides_dispatch: bool,
+    hides_dispatch: Array | bool,
     whole: Callable[[Array], Array],
 ) -> Prices:
     """Element by element, so it serves kinds and parts alike: `whole` sums either over the model.
@@ -144,6 +153,9 @@ class Floors:
                 self.errors.append(error)
         return self._passes[key]
 
+    def links(self, job: Job, size: int, batches: int) -> Links:
+        return Links(cost_layers(job, self._short(size, batches)), self._digest.outline)
+
     def state(self, degrees: Degrees, zero: Zero) -> StateFloors:
         return self._shared_state(degrees, zero)._replace(straggle=self._straggle(degrees))
 
@@ -193,7 +205,7 @@ class Floors:
         self.costed += 1
         table, profile = np.array(rows).transpose(2, 0, 1), costs.profile
         shares = (0.0, profile.overheads.data_overlap_cost, not profile.frees_gradients)
-        return StateFloors(table[:3], table[3], table[4:6], table[6:], *shares)
+        return StateFloors.of(table, *shares)
 
 
 def _layer_passes(costs: LayerCosts, name: str) -> Array:
@@ -214,13 +226,12 @@ def _layer_passes(costs: LayerCosts, name: str) -> Array:
 
 def _layer_state(costs: LayerCosts, rank: int, weights: tuple[str, ...]) -> Sequence[float]:
     if not weights:
-        return (0.0,) * 8
+        return (0.0,) * 9
     held, timer = costs.state.of(weights), costs.ranks[rank]
     many, memory = ParameterState(*(_MANY * each for each in held)), held_state(costs.state, held)
     traffic_s = optimizer_step.reduction_s(costs, rank, many)
     traffic_s += optimizer_step.gathering_s(costs, rank, many)
-    if costs.job.runtime.overlaps("data"):
-        traffic_s = timer.exposed_s(traffic_s, inf)
+    exposed_s = timer.exposed_s(traffic_s, inf) if costs.job.runtime.overlaps("data") else traffic_s
     update_s = optimizer_step.update_s(costs, rank, many) / timer.device.tuning.cache_speedup
     zero_s: list[float] = []
     for beside_s in (_INSTANT_S, inf):
@@ -228,4 +239,4 @@ def _layer_state(costs: LayerCosts, rank: int, weights: tuple[str, ...]) -> Sequ
         ops = [*timer.zero_costs(costs.state, held, (beside_s, backward_s, 0.0))]
         zero_s += sum(op.times_s[0] for op in ops), sum(sum(op.times_s[1:]) for op in ops)
     sizes = (memory.lasting_bytes, memory.gradients, memory.update_rise)
-    return *sizes, (traffic_s + update_s) / _MANY, *zero_s
+    return *sizes, (exposed_s + update_s) / _MANY, (traffic_s - exposed_s) / _MANY, *zero_s

@@ -85,7 +85,7 @@ class ScheduleAnalysis:
     ):
         self.entry, self.slots, self.trains = choice.entry, Slots(choice.placement), trains
         self._arguments, self._is_chain = (choice.placement, micro_batches, trains), is_chain
-        self.micro_batches, self._rounds = micro_batches, rounds
+        self.micro_batches, self.rounds = micro_batches, rounds
         self.is_known = self.entry.generate is not None
         """The order is the same for every split, and known without reading or searching."""
         if self.is_known:
@@ -107,7 +107,7 @@ class ScheduleAnalysis:
         return LongestPath(self._generate(), self.slots) if has_one else None
 
     def _generate(self) -> Schedule:
-        return self.entry.schedule(*self._arguments).repeated(self._rounds, self.micro_batches)
+        return self.entry.schedule(*self._arguments).repeated(self.rounds, self.micro_batches)
 
 
 def _dependencies(passes: Schedule, stages: int) -> tuple[Array, Array]:

@@ -189,7 +189,16 @@ class SplitBounds:
         return delays_s.reshape(2, -1)
 
     @cached_property
+    def busiest_link_s(self) -> float:
+        """Transfers queue for their link, which no path shows."""
+        analysis = self.analysis
+        if analysis.entry.has_barriers or not analysis.is_known:
+            return 0.0
+        batches = analysis.rounds * (analysis.micro_batches // self.slots.copies)
+        return batches * self.table.links.busiest_s(self.slots)
+
+    @cached_property
     def _all_delays_s(self) -> Array:
-        delays_s = np.array([self.table.delays_s(*hop) for hop in self.slots.hops])
+        delays_s = np.array([self.table.links.delays_s(*hop) for hop in self.slots.hops])
         delays_s[:, 1] *= self.analysis.is_known and not self.analysis.entry.has_barriers
         return delays_s[self.slots.hop].T

@@ -1,6 +1,5 @@
 """What the bounds on given splits need to know of costs, and the quick table that has floors."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -11,6 +10,7 @@ from pipesim.ops.tensors import Array
 from pipesim.search.plan.bounds.buffers import Buffers
 from pipesim.search.plan.bounds.digest import UNIT, Digest
 from pipesim.search.plan.bounds.floors import RISE, StateFloors, prices
+from pipesim.search.plan.bounds.links import Links
 from pipesim.search.plan.bounds.outline import Outline
 from pipesim.search.plan.bounds.paths import Slots
 
@@ -44,23 +44,28 @@ class FigureTable(Protocol):
     keeps_gradients: bool
     """Whether they take memory before the first backward pass too."""
     buffers: Buffers
+    links: Links
     hides_dispatch: bool
     mirror_s_per_byte: float
     """For summing a gradient with its copy, under a schedule that holds each stage twice."""
 
     def figures(self, cuts: Array, slots: Slots) -> Figures: ...
 
-    def delays_s(self, source: int, target: int) -> Sequence[float]:
-        """How long a tensor takes between two ranks, and how long it stalls the sender."""
-
 
 class FloorTable:
-    """Takes a stage to cost the sum of its layers' floors, and a transfer nothing."""
+    """Takes a stage to cost the sum of its layers' floors."""
 
     def __init__(
-        self, digest: Digest, passes: Array, state: StateFloors, buffers: Buffers, job: Job
+        self,
+        digest: Digest,
+        passes: Array,
+        state: StateFloors,
+        buffers: Buffers,
+        links: Links,
+        job: Job,
     ):
         self.digest, self.outline, self.buffers = digest, digest.outline, buffers
+        self.links = links
         batches, hides_dispatch = job.step_micro_batches, job.hides_dispatch
         self.keeps_gradients, self.hides_dispatch = state.keeps_gradients, hides_dispatch
         self.mirror_s_per_byte = 0.0
@@ -93,6 +98,3 @@ class FloorTable:
         phases_s[..., 0] = end_s
         held = (stages[..., SAVED], self.rise_bytes[rows, ends - 1], lasting, gradients, rise)
         return Figures(stages[..., TIMES], stages[..., PAIRING], *held, phases_s)
-
-    def delays_s(self, source: int, target: int) -> Sequence[float]:
-        return 0.0, 0.0

@@ -38,8 +38,11 @@ class Space:
     def all_degrees(self) -> Iterator[Degrees]:
         shardings = filter(self.jobs.has_sharding, self.degrees.shardings)
         for sharding in filter(self.degrees.can_shard, shardings):
-            each = self.degrees.around(sharding)
-            yield from (degrees for degrees in each if self.schedules.possible(degrees.pipeline))
+            yield from filter(self.has, self.degrees.around(sharding))
+
+    def has(self, degrees: Degrees) -> bool:
+        """Of those that `DegreeOptions.around` gives."""
+        return self.jobs.can_export(degrees) and bool(self.schedules.possible(degrees.pipeline))
 
     def candidates(self, degrees: Degrees) -> Iterator[Candidate]:
         """With the first recompute policy only."""

@@ -18,6 +18,9 @@ from pipesim.scenario import Scenario
 from pipesim.search.plan.candidates import Degrees, LayerSharding, Zero
 from pipesim.search.plan.space.schedules import ScheduleOptions
 
+_EVENLY_LOADED = 8
+"""Experts on one rank: with so many, a router's favourites even out."""
+
 
 class DegreeOptions:
     """Degrees may make fewer devices than `hardware.count`. Without one, they stay as stated."""
@@ -48,10 +51,15 @@ class DegreeOptions:
         tensors = self._open("tensor", divisors(sizes.heads) if sizes else [1])
         contexts = self._open("context", divisors(max(1, seq // 2)) if shares_tokens else [1])
         spreads = self._open("expert", divisors(experts or 1))
-        widths = self._open("expert_tensor", range(1, self._node + 1) if experts else [1])
+        widths = self._open("expert_tensor", self._expert_widths() if experts else [1])
+        pairs = [
+            each
+            for each in product(spreads, widths)
+            if not self._spreads_better(experts or 1, *each)
+        ]
         shardings = [
             LayerSharding(tensor, sequence, context, expert, width)
-            for tensor, context, expert, width in product(tensors, contexts, spreads, widths)
+            for tensor, context, (expert, width) in product(tensors, contexts, pairs)
             for sequence in self._sequences(tensor)
             if self._count is None or lcm(tensor * context, expert * width) <= count
         ]
@@ -115,6 +123,18 @@ class DegreeOptions:
         groups = [parallel.shard, *(self._hybrid_groups(sharding, data) if is_open else ())]
         return {n: [Zero(n, size) for size in (groups if n else groups[:1])] for n in stages}
 
+    def _expert_widths(self) -> Iterator[int]:
+        wider = range(2, self._node + 1)
+        yield 1
+        yield from (n for n in wider if self._divides_the_model(LayerSharding(expert_tensor=n)))
+
+    def _spreads_better(self, experts: int, spread: int, width: int) -> bool:
+        """Splitting an expert only adds traffic while the same ranks could take whole ones."""
+        if width == 1 or any(map(self._parallel.states, ("expert", "expert_tensor"))):
+            return False
+        each, rest = divmod(experts, spread * width)
+        return not rest and each >= _EVENLY_LOADED
+
     def _hybrid_groups(self, sharding: LayerSharding, data: int) -> Iterator[int]:
         """HSDP exists to spare the network, so its groups are whole nodes."""
         for size in divisors(data)[-2::-1]:
@@ -136,8 +156,8 @@ class DegreeOptions:
         return [each for each in options if each <= self._count]
 
     def _sequences(self, tensor: int) -> Sequence[bool]:
-        is_fixed = self._parallel.states("sequence") or tensor == 1
-        return [self._parallel.sequence] if is_fixed else [False, True]
+        is_open = self._framework.has_axis("sequence") and not self._parallel.states("sequence")
+        return [False, True] if is_open and tensor > 1 else [self._parallel.sequence]
 
     @cached_property
     def _node(self) -> int:

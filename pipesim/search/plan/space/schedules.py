@@ -14,7 +14,13 @@ from pipesim.partition.split import unit_positions
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import SCHEDULES, Entry, entry_for, folded
 from pipesim.schedule.csv_format import WrittenSchedule, written_schedule
-from pipesim.search.plan.candidates import ParallelConfig, ScheduleChoice
+from pipesim.search.plan.candidates import (
+    Degrees,
+    ParallelConfig,
+    RecomputeChoice,
+    ScheduleChoice,
+    ScheduleStyle,
+)
 from pipesim.search.plan.space.jobs import Jobs
 from pipesim.simulation.resolve import complete, filled
 
@@ -32,6 +38,8 @@ class ScheduleOptions:
     ):
         self._scenario, self._graph, self._jobs, self._object = scenario, graph, jobs, objection
         self._possible: dict[int, list[ScheduleChoice]] = {}
+        self._styles: dict[int, dict[ScheduleChoice, ScheduleStyle]] = {}
+        self._hides: dict[object, bool] = {}
         self._allowed: dict[object, list[ScheduleChoice]] = {}
 
     @cached_property
@@ -71,6 +79,22 @@ class ScheduleOptions:
             self._possible[ranks] = sorted(unique.values(), key=ScheduleChoice.complexity)
         return self._possible[ranks]
 
+    def styles(self, ranks: int) -> dict[ScheduleChoice, ScheduleStyle]:
+        if ranks not in self._styles:
+            self._styles[ranks] = {each: self._jobs.style(each) for each in self.possible(ranks)}
+        return self._styles[ranks]
+
+    def may_hide_dispatch(self, degrees: Degrees, recompute: RecomputeChoice) -> bool:
+        """Whether any of them hides the experts' traffic."""
+        sharding, ranks, _ = degrees
+        if sharding.expert_ranks == 1:
+            return False
+        if (key := (ranks, sharding.expert > 1, recompute)) not in self._hides:
+            config, styles = ParallelConfig(degrees, recompute=recompute), self.styles(ranks)
+            jobs = (self._jobs.of(config, style) for style in set(styles.values()))
+            self._hides[key] = any(job.hides_dispatch for job in jobs)
+        return self._hides[key]
+
     def allowed(self, config: ParallelConfig) -> list[ScheduleChoice]:
         """Those of them that the framework can run with the config."""
         if not self._jobs.runs(config):
@@ -79,9 +103,9 @@ class ScheduleOptions:
         axes = tuple(degree > 1 for degree in (*sharding, data))
         key = (ranks, config.micro_batches, config.zero.stage, config.recompute, axes)
         if key not in self._allowed:
-            jobs = [self._jobs.of(config, interleaves) for interleaves in (False, True)]
-            choices = self.possible(ranks)
-            found = [each for each in choices if self._allows(jobs[len(each[1]) > ranks], each)]
+            styles = self.styles(ranks)
+            jobs = {style: self._jobs.of(config, style) for style in set(styles.values())}
+            found = [each for each, style in styles.items() if self._allows(jobs[style], each)]
             # On one device, every schedule takes as long as the first, which holds the least.
             self._allowed[key] = found[:1] if ranks == 1 else found
         return self._allowed[key]
