@@ -412,6 +412,7 @@ def test_on_a_phone_nothing_covers_anything(phone):
     for figure in phone.locator("figure").all():
         for selector in (parts, ".annotation .bg", ".xtick text"):
             assert not any(overlap(*pair) for pair in combinations(boxes(figure, selector), 2))
+    assert all(int(tick) >= 0 for tick in texts(section(phone, "Stages and ties"), ".ytick"))
     assert min(area["width"] for area in boxes(phone, ".nsewdrag")) > 130
     assert phone.locator(".modebar-btn, svg .legend").count() == 0
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 - teaches NumPy bf16
 import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
@@ -91,3 +92,15 @@ def test_an_error_lies_at_the_layer_of_the_reference_whatever_a_stage_calls_it(t
     save_file(tensors, renumbered := tmp_path / "rank1.safetensors")
     levels = error_map(pipesim.compare([first, renumbered], reference))
     assert (levels["h.0"], levels["h.1"]) == ([0, None], [None, 4])
+
+
+def test_a_fault_under_the_tolerance_of_bf16_still_stands_out(tmp_path):
+    first, second, reference = sorted((DUMPS / "case02").iterdir())
+    tensors = load_file(second)
+    for key in [key for key in tensors if key.startswith("grad/h.1.")]:
+        tensors[key] = (tensors[key] * 1.07).astype(tensors[key].dtype)
+    save_file(tensors, scaled := tmp_path / "rank1.safetensors")
+    parity = pipesim.compare([first, scaled], reference)
+    assert parity.first_divergence.relative_error < parity.tolerance
+    levels = error_map(parity)
+    assert levels["h.1"][1] > levels["h.0"][0] == 0

@@ -250,9 +250,11 @@ def points(plot: Plot) -> Chart:
 
 
 def _at_values(values: Sequence[float]) -> dict[str, Any]:
-    """Ticks at the values that were tried. Those that grow by factors get a logarithmic axis."""
-    if len(values) > _MOST_TICKS:
-        return {}
-    grows = values[0] > 0 and all(high >= 1.5 * low for low, high in pairwise(values))
-    scale = "log" if grows and len(values) > 3 else "linear"
-    return {"tickvals": values, "ticktext": [f"{each:,}" for each in values], "type": scale}
+    """Values that grow by factors get a logarithmic axis. Ticks lie at them, if they have room."""
+    grows = all(0 < 1.3 * low <= high for low, high in pairwise(values))
+    is_logarithmic = grows and values[-1] >= 8 * values[0] > 0
+    gaps = np.diff(np.log(values) if is_logarithmic else values)
+    scale = {"type": "log" if is_logarithmic else "linear"}
+    if gaps.size and _MOST_TICKS * gaps.min() < gaps.sum():
+        return scale
+    return scale | {"tickvals": values, "ticktext": [f"{each:,}" for each in values]}

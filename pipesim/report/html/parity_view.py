@@ -66,7 +66,7 @@ def _error_sections(parity: Parity) -> Iterator[PageSection]:
     by_phase: defaultdict[str, list[TensorError]] = defaultdict(list)
     for each in parity.errors:
         by_phase[each.phase].append(each)
-    first, tolerance = parity.first_divergence, parity.tolerance or _BITWISE_TOLERANCE
+    first, tolerance = parity.first_divergence, _least_marked_error(parity)
     phases = [first.phase if first else "", "gradients", *by_phase]
     chosen = next(phase for phase in phases if phase in by_phase)
     layers = _layers_in_order(parity.errors, parity.ties or ())
@@ -84,6 +84,8 @@ def _error_sections(parity: Parity) -> Iterator[PageSection]:
         f"Each cell is the largest relative error among a layer's weights, against {against}. "
         "It is empty where that rank has none to compare."
     )
+    if parity.tolerance:
+        caption += f" Rounding alone can leave up to about {parity.tolerance:.2g}."
     if first and first.phase not in by_phase:
         caption += f" The first divergence is in the {first.phase}, which no cell shows."
     yield PageSection("Error by layer and rank", caption, charts=maps)
@@ -92,6 +94,14 @@ def _error_sections(parity: Parity) -> Iterator[PageSection]:
     if wrong and parity.verdict != "pass":
         table = tables.tabulate(map(_tensor_row, wrong))
         yield PageSection(f"The {chosen} that differ most", tables=[table])
+
+
+def _least_marked_error(parity: Parity) -> float:
+    """In 16 bits a fault can be smaller than the tolerance, and it must still stand out."""
+    tolerance, first = parity.tolerance or _BITWISE_TOLERANCE, parity.first_divergence
+    if first and 0 < first.relative_error < 2 * tolerance:
+        return float(f"{first.relative_error / 2:.1g}")
+    return tolerance
 
 
 def _tensor_row(each: TensorError) -> dict[str, Any]:
@@ -211,7 +221,7 @@ def _is_at(each: TensorError, first: Divergence) -> bool:
 
 def _keys(bounds: Sequence[float]) -> list[dict[str, Any]]:
     between = (f"{low:.2g} to {high:.2g}" for low, high in pairwise(bounds))
-    labels = [f"up to {bounds[0]:.2g}, as from rounding", *between, f"over {bounds[-1]:.2g}"]
+    labels = [f"up to {bounds[0]:.2g}", *between, f"over {bounds[-1]:.2g}"]
     return [charts.key(*entry) for entry in zip(labels, palette.ERRORS, strict=True)]
 
 

@@ -41,7 +41,7 @@ def plans_view(result: Plans) -> ResultView:
     return ResultView(
         title=result.scenario.name,
         subtitle=result.scenario.description or "",
-        tiles=[_verdict(result), *verdicts, *summary.answers(best.estimate)],
+        tiles=[*_gain(result), *verdicts, *summary.answers(best.estimate)],
         expect=summary.expect_line(result),
         facts=[*_search_facts(result, best), *remarks(result)],
         sections=[_cards_section(result), _comparison_section(result), *details],
@@ -49,13 +49,12 @@ def plans_view(result: Plans) -> ResultView:
     )
 
 
-def _verdict(result: Plans) -> Fact:
+def _gain(result: Plans) -> Iterator[Fact]:
     if result.shortfall:
-        return summary.shortfall(result.shortfall)._replace(label="Best plan")
-    if speedup := result.plans[0].speedup:
+        yield summary.shortfall(result.shortfall)._replace(label="Best plan")
+    elif speedup := result.plans[0].speedup:
         against = "your layout" if result.improves else "the best even 1F1B"
-        return Fact("Best plan", f"{speedup:.2f}x", f"the speed of {against}", "good")
-    return Fact("Best plan", "found", "with no even 1F1B layout to set against it", "good")
+        yield Fact("Best plan", f"{speedup:.2f}x", f"the speed of {against}", "good")
 
 
 def _search_facts(result: Plans, best: Plan) -> Iterator[Fact]:

@@ -2,7 +2,7 @@
 
 const ROWS_IN_A_FOLD = 20; // as in the style sheet
 const NARROWER_STYLES = ["tight", "stacked"];
-const LONG_CELL = 24;
+const LONG_TEXT = /.{25}|\S{16}/;
 
 class Table {
   constructor(box) {
@@ -11,7 +11,7 @@ class Table {
     this.rows = [...box.querySelectorAll("tbody tr")];
     for (const cell of box.querySelectorAll("td")) {
       cell.dataset.heading = this.headings[cell.cellIndex].textContent.replace(/[._]/g, "$&\u200b");
-      cell.classList.toggle("long", cell.textContent.length > LONG_CELL);
+      cell.classList.toggle("long", LONG_TEXT.test(cell.textContent));
       cell.classList.toggle("absent", cell.textContent === "-");
     }
     if (box.dataset.ranks) this.makeSortable(JSON.parse(box.dataset.ranks));
