@@ -89,7 +89,7 @@ def timeline(shared_timeline):
 @pytest.fixture(scope="module")
 def phone(open_page):
     """Most kinds of result on one narrow page."""
-    stages = tiny_lm(model__transformer__layers=16, parallel__pipeline=4, pipeline__chunks=2)
+    stages = tiny_lm(model__transformer__layers=16, pipeline__chunks=4)
     stages["pipeline"]["schedule"] = "interleaved-1f1b"
     results = [
         pipesim.run(stages | {"runtime": {"tie_gradient": "none"}}),
