@@ -285,7 +285,8 @@ def test_the_dark_theme_follows_the_system_and_the_button(timeline):
               const { backgroundColor, color } = getComputedStyle(document.body);
               const fits = (back, ink) => dark(back) === isDark && dark(ink) !== isDark;
               const style = (plot, part) => plot.querySelector(part).style;
-              const plotFits = (p) => fits(style(p, "svg").background, style(p, "text").fill);
+              const plotFits = (plot) =>
+                fits(style(plot, "svg").background, style(plot, ".xtick text").fill);
               const plots = [...document.querySelectorAll(".plot")];
               return fits(backgroundColor, color) && plots.every(plotFits);
             }""",

@@ -27,8 +27,8 @@ _MOST_RANKS_WITH_TEXT = 16
 _MOST_TENSORS = 200
 
 
-class _Part(IntEnum):
-    """Of a model, in its order."""
+class _ModelPart(IntEnum):
+    """In the model's order."""
 
     INPUT, BLOCK, OTHER, HEAD = range(4)
 
@@ -141,9 +141,15 @@ def _layers_in_order(errors: Sequence[TensorError], ties: Sequence[list[str]]) -
     def place(layer: str) -> tuple[int, int, str, int]:
         stack, is_block = stack_of[layer], stack_of[layer] != layer
         if is_block:
-            return stack_rank[stack], _Part.BLOCK, stack, int(layer[len(stack) :])
+            return stack_rank[stack], _ModelPart.BLOCK, stack, int(layer[len(stack) :])
         is_input = names.is_embedding(labels.get(layer, layer)) or layer.endswith("wpe")
-        part = _Part.INPUT if is_input else _Part.HEAD if "head" in layer else _Part.OTHER
+        part = (
+            _ModelPart.INPUT
+            if is_input
+            else _ModelPart.HEAD
+            if "head" in layer
+            else _ModelPart.OTHER
+        )
         return first_rank[layer], part, layer, 0
 
     return {layer: labels.get(layer, layer) for layer in sorted(first_rank, key=place)}
