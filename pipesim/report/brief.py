@@ -5,10 +5,11 @@ from dataclasses import fields
 from pathlib import Path
 
 from pipesim.parity.result import Parity
-from pipesim.report import summary
+from pipesim.report import summary, sweeps
 from pipesim.report.summary import Fact
 from pipesim.report.text import count, heading, one_line, shortened, value_of
 from pipesim.results import Result
+from pipesim.search.results import Sweep
 
 _LONGEST_VALUE = 60
 
@@ -28,6 +29,8 @@ def as_str(result: Result) -> str:
 
 
 def _facts(result: Result) -> list[Fact]:
+    if isinstance(result, Sweep):
+        return [*sweeps.answers(result), *sweeps.expect_line(result)]
     facts = [*summary.answers(result), *summary.expect_line(result)] or list(_contents(result))
     parity = getattr(result, "parity", result)
     if isinstance(parity, Parity) and parity.cause:

@@ -287,9 +287,6 @@ def advice(estimate: Estimate) -> Iterator[Fact]:
         for remedy in speedups(estimate, ideas)[:_MOST_SPEEDUPS]:
             gain = f"{1 - remedy.step_time_s / estimate.step_time_s:.0%} less time"
             yield Fact("Try", gain, remedy.speed, paste=as_options(remedy.changes))
-
-
-def rival_schedules(estimate: Estimate) -> Iterator[Fact]:
     if others := other_schedules(estimate):
         times = (f"{name} {format_seconds(time_s)}" for name, time_s in others.items())
         yield Fact("Schedules", ", ".join(times))

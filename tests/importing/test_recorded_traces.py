@@ -8,7 +8,7 @@ import pytest
 from scenario_kit import tiny_lm
 
 import pipesim
-from pipesim.report.summary import advice, rival_schedules
+from pipesim.report.summary import advice
 
 FOLDER = Path(__file__).with_name("traces")
 CASES = json.loads((FOLDER / "expected.json").read_text())
@@ -31,7 +31,7 @@ def test_the_step_is_replayed_and_explained(name):
     stages = imported(name).stages
     assert [s.measured_forward_s for s in stages] == pytest.approx(case["forward_s"], rel=0.02)
     assert [s.measured_backward_s for s in stages] == pytest.approx(case["backward_s"], rel=0.02)
-    bottleneck, instead = next(advice(estimate)), next(rival_schedules(estimate))
+    bottleneck, *_, instead = advice(estimate)
     assert WORDS[case["cause"]] in bottleneck.value
     assert case["other"]["schedule"] in instead.value
     other = pipesim.load(scenario, {"pipeline.schedule": case["other"]["schedule"]})

@@ -214,8 +214,10 @@ def test_a_plan_opens_with_its_answers(as_file):
 def test_a_sweep_keeps_each_point_on_one_line():
     vary = ("--vary", "parallel.zero=0,1", "--vary", "batch.micro_batch_size=1,2")
     text = shown("sweep", "plan_llama", *vary).stdout
+    assert text.startswith("Highest throughput") and "zero=1" in text.splitlines()[0]
     assert (
-        len(re.findall(r"^[01] +[12] +[\d.]+ s .* GiB +(ok|overflows)$", text, re.MULTILINE)) == 4
+        len(re.findall(r"^[01] +[12] +[\d.]+ s .* GiB +(ok|DOES NOT FIT)$", text, re.MULTILINE))
+        == 4
     )
 
 
@@ -223,5 +225,5 @@ def test_a_serving_sweep_breaks_no_word(as_file):
     file = as_file(with_keys(pipesim.load("serve_llama").stated(), serving__requests=8))
     vary = ("--vary", "runtime.framework=vllm,tensorrt-llm", "--vary", "serving.memory_share=.1,.9")
     text = shown("sweep", file, *vary).stdout
-    assert re.search(r"^vllm +0.1 +overflows$", text, re.MULTILINE)
+    assert re.search(r"^vllm +0.1 +DOES NOT FIT$", text, re.MULTILINE)
     assert re.search(r"^tensorrt-llm +0.9 .* ms +ok$", text, re.MULTILINE)

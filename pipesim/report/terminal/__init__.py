@@ -176,7 +176,7 @@ def _thinned(timeline: list[Text], estimate: Estimate, most_lines: int) -> list[
 
 
 def _show_the_rest(console: Console, estimate: Estimate, parity: Parity | None) -> None:
-    show_facts(console, [*summary.rival_schedules(estimate), *summary.details(estimate)])
+    show_facts(console, summary.details(estimate))
     if served := served_in(estimate):
         from pipesim.report import serving
 

@@ -35,7 +35,6 @@ def _show_traced(
     ]
     step = Fact("Step time", f"measured {format_seconds(measured_s)}", ", ".join(others))
     show_facts(console, [step, Fact("Layout", summary.layout(replayed)), *summary.advice(replayed)])
-    show_facts(console, summary.rival_schedules(replayed))
     headings = ["Stage", "Rank", "Forward", "Backward"]
     if imported.predicted_step_time_s is not None:
         headings += ["Predicted forward", "Predicted backward"]

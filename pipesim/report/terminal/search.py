@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from pipesim.report import summary, tables
+from pipesim.report import summary, sweeps, tables
 from pipesim.report.summary import Fact
 from pipesim.report.terminal import laid_out, show_facts, show_warnings, table
 from pipesim.report.text import count, heading, value_of
@@ -123,6 +123,7 @@ def _search_facts(result: Plans, verbose: bool) -> Iterator[Fact]:
 
 
 def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> None:
+    show_facts(console, [*sweeps.answers(sweep), *sweeps.expect_line(sweep)])
     rows = sweep.rows[:_MOST_ROWS] if output else sweep.rows
     columns = {
         name: column
@@ -145,7 +146,7 @@ def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> No
         if name in columns and _width(text()) > console.width:
             del columns[name]
     headings, *body = text()
-    console.print(table(headings, body))
+    console.print("", table(headings, body))
     for row in rows:
         if row.error:
             point = ", ".join(f"{key}={_value(value)}" for key, value in row.point.items())
@@ -172,10 +173,4 @@ def _value(value: Any) -> str:
 
 
 def _outcome(row: Row) -> str:
-    if row.error:
-        return "failed"
-    if row.fits is False:
-        return "overflows"
-    if row.parity not in (None, "pass"):
-        return f"parity: {row.cause or row.parity}"
-    return "ok" if row.ok else "not as expected"
+    return sweeps.outcome(row) + (f": {row.cause}" if row.cause and row.fits is not False else "")
