@@ -12,7 +12,7 @@ GALLERY = [name for name, path in bundled_scenarios().items() if path.parent.nam
 def test_it_shows_what_it_expects(name):
     scenario = pipesim.load(name)
     if scenario.expect.deadlock:
-        with pytest.raises(pipesim.DeadlockError, match="reduce_tie"):
+        with pytest.raises(pipesim.DeadlockError, match="gradient sum of tied weight"):
             pipesim.run(scenario)
         return
     result = pipesim.run(scenario)

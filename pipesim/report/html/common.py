@@ -30,7 +30,6 @@ def findings(estimate: Estimate) -> list[Fact]:
 def details_section(estimate: Estimate) -> PageSection:
     facts = [
         *summary.details(estimate),
-        
         *summary.notes(estimate),
     ]
     return PageSection("Details", facts=facts, in_notebook=True)
