@@ -1,9 +1,12 @@
 """Each axis is taken where it is what helps, and idle devices and the margin are real."""
 
+from functools import partial
+
 import pytest
 from scenario_kit import with_keys
 
 import pipesim
+from pipesim.search.plan import planner
 
 LLAMA = pipesim.load("plan_llama").stated()
 SMALL = with_keys(LLAMA, model__transformer__layers=4, pipeline={"schedule": "1f1b"})
@@ -122,7 +125,9 @@ def test_loose_bounds_do_not_keep_the_search_from_a_plan():
     """On so slow a network, thousands of branches promise more than any layout gives."""
     scenario = with_keys(LLAMA, hardware__count=64, hardware__network="100 Gb/s", runtime={})
     by_hand = with_keys(scenario, parallel={"pipeline": 8, "tensor": 2, "data": 4, "zero": 1})
-    assert best(scenario).step_time_s < pipesim.estimate(by_hand).step_time_s
+    result = pipesim.plan(scenario, top=1, workers=1)
+    assert result.plans[0].step_time_s < pipesim.estimate(by_hand).step_time_s
+    assert result.plans[0].speedup >= 1
 
 
 def test_deepspeed_runs_sequence_parallelism_where_it_is_stated():
@@ -150,3 +155,11 @@ def test_a_model_that_the_devices_cannot_hold_is_refused_without_a_search():
     result = pipesim.plan(with_keys(LLAMA, hardware__count=1, batch__global_size=2), workers=1)
     assert result.effort.candidates == 0
     assert result.shortfall
+
+
+def test_a_search_that_is_cut_short_is_no_slower_than_its_baseline(monkeypatch):
+    monkeypatch.setattr(
+        planner, "Budget", partial(planner.Budget, proving=0, hoping=0, listing=0, gap=10)
+    )
+    scenario = with_keys(SMALL, pipeline={}, batch__global_size=16, hardware__network="10 Gb/s")
+    assert best(scenario).speedup >= 1

@@ -1,5 +1,6 @@
 """What plans are set against: the user's own layout, or else the best plain one."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 from math import inf
@@ -19,7 +20,8 @@ from pipesim.search.results import Plan
 from pipesim.search.workers import Workers
 
 _MOST_TRUSTED_FACTOR = 2
-_BUDGET = Budget(proving=500, listing=0, most=1200)
+_MOST_STARTS = 2
+_BUDGET = Budget(proving=500, listing=0, most=800)
 
 
 def opened(scenario: Scenario, job: Job) -> Scenario:
@@ -57,9 +59,12 @@ def keeps_layer_work(job: Job) -> bool:
     return any(max(each, 1 / each) > _MOST_TRUSTED_FACTOR for each in factors)
 
 
-def plain_baseline(explorer: Explorer, winner: Trial, workers: Workers) -> Plan | None:
-    """The fastest even 1F1B layout that fits or, if none does, the winner made plain."""
-    space, config = explorer.space, winner.candidate.config
+def plain_baseline(explorer: Explorer, found: Sequence[Trial], workers: Workers) -> Plan | None:
+    """The fastest even 1F1B layout that fits or, if none does, the winner made plain.
+
+    The search starts from those of the planner's best that come nearest to one.
+    """
+    space, config = explorer.space, found[0].candidate.config
     asked, pipeline = space.scenario, space.scenario.pipeline
     plain: dict[str, Any] = {"schedule": PLAIN.name, "max_in_flight": None}
     if space.graph:
@@ -73,15 +78,27 @@ def plain_baseline(explorer: Explorer, winner: Trial, workers: Workers) -> Plan 
         scenario = scenario.updated(batch={"batches_per_step": config.micro_batches})
 
     explorer = explorer.changed(scenario)
-    jobs, alike = explorer.space.jobs, None
-    for choice in explorer.space.schedules.allowed(config)[:1]:
-        with suppress(ScenarioError):  # such as more stages than blocks
-            alike = plan_of(jobs.scenario_of(Candidate(config, choice), None), asked)
-    has_room = alike and (alike.headroom_bytes or 0) >= explorer.margin * (
-        alike.peak_memory_bytes or 0
-    )
-    planner = Planner(explorer, 1, _BUDGET, alike.step_time_s if alike and has_room else inf)
+    jobs, alike = explorer.space.jobs, list[Plan]()
+    others = (each.candidate for each in found[1:])
+    near = [each.config for each in others if each.choice.entry is PLAIN][:_MOST_STARTS]
+    for each in dict.fromkeys([config, *near]):
+        for choice in explorer.space.schedules.allowed(each)[:1]:
+            with suppress(ScenarioError):  # such as more stages than blocks
+                alike.append(plan_of(jobs.scenario_of(Candidate(each, choice), None), asked))
+    fitting = (each for each in alike if _keeps_margin(each, explorer.margin))
+    fastest = min(fitting, key=lambda each: each.step_time_s, default=None)
+    planner = Planner(explorer, 1, _BUDGET, fastest.step_time_s if fastest else inf)
     planner.run(workers)
     if planner.best:
         return plan_of(jobs.scenario_of(planner.best[0].candidate, planner.best[0].split), asked)
-    return alike
+    return fastest or next(iter(alike), None)
+
+
+def is_a_plan_too(baseline: Plan, explorer: Explorer) -> bool:
+    """Whether the plain baseline is among the layouts that were asked for."""
+    is_open = not explorer.space.scenario.pipeline.given()
+    return is_open and _keeps_margin(baseline, explorer.margin)
+
+
+def _keeps_margin(plan: Plan, margin: float) -> bool:
+    return (plan.headroom_bytes or 0) >= margin * (plan.peak_memory_bytes or 0)

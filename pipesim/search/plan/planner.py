@@ -53,7 +53,7 @@ class Budget(NamedTuple):
     """For the last phase."""
     most: float = 10_000
     """For all."""
-    gap: float = 0.09
+    gap: float = 0.095
     """Proving ends when no layout can beat the best by more than this share."""
 
 
@@ -84,6 +84,11 @@ class Planner:
         """The bound on all layouts that were neither simulated nor ruled out."""
         waiting = (node.bound_s for *_, node in self._queue)
         return float(min([inf, *self._open.values(), *waiting]))
+
+    @property
+    def found(self) -> list[Trial]:
+        """The best of every group that has one, fastest first."""
+        return sorted(self._best.values(), key=_rank)
 
     @property
     def effort(self) -> Effort:
@@ -224,7 +229,7 @@ class Planner:
         if trial and trial.fits and trial.step_s < self._to_beat_s * (1 - ROUNDING):
             group = self._group(trial.candidate)
             self._best[group] = min(self._best.get(group, trial), trial, key=_rank)
-            self.best = sorted(self._best.values(), key=_rank)[: self._top]
+            self.best = self.found[: self._top]
         if found.heuristic_s < inf:
             self._push(Branch.of(leaf._replace(heuristic_s=found.heuristic_s, is_probed=True)))
         elif found.open_s < inf:

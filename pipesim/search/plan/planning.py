@@ -13,7 +13,7 @@ from pipesim.progress import Progress, silent
 from pipesim.scenario import Scenario
 from pipesim.schedule.catalogue import entry_for
 from pipesim.search.plan import gains, infeasible
-from pipesim.search.plan.baseline import keeps_layer_work, opened, plain_baseline
+from pipesim.search.plan.baseline import is_a_plan_too, keeps_layer_work, opened, plain_baseline
 from pipesim.search.plan.bounds.splits import ROUNDING
 from pipesim.search.plan.explorer import Explorer
 from pipesim.search.plan.figures import described, plan_of
@@ -74,10 +74,14 @@ def plan(
             explorer = explorer.changed(margin=0.0)
             planner = search()
         best = sorted(planner.best, key=lambda trial: trial.step_s)
-        baseline = own or (plain_baseline(explorer, best[0], workers) if best else None)
+        baseline = own or (plain_baseline(explorer, planner.found, workers) if best else None)
 
     space = explorer.space
     plans = [plan_of(space.jobs.scenario_of(*trial[2:]), space.scenario) for trial in best]
+    if baseline and not own and is_a_plan_too(baseline, explorer):
+        # Its search is narrower, and so may get further than one that ran out of budget.
+        is_faster = baseline.step_time_s < plans[0].step_time_s * (1 - ROUNDING)
+        plans = [replace(baseline, gains=[]), *plans][:top] if is_faster else plans
     if baseline:
         for each in plans:
             gains.compare(each, baseline)

@@ -39,7 +39,7 @@ from pipesim.search.plan.explorer import Explorer, Leaf
 from pipesim.search.plan.lending import Lender
 
 # A guess orders the queue. It is the bound times the least that such a bound usually leaves out.
-_BORROWED_GUESS, _CONFIG_GUESS = 1.09, 1.04
+_BORROWED_GUESS, _CONFIG_GUESS = 1.095, 1.04
 _SIBLING_GUESS = 1.02
 _LEANEST_FORMATS = 0.8
 """The ZeRO stages between 0 and 3 may keep gradients in a narrower format than either."""
@@ -142,7 +142,8 @@ class Tree:
         passes = np.hstack([self._lender.borrowed(degrees.sharding, size) for size, _ in batches])
         counts = [count for _, count in batches]
         for zeros in self._zero_groups(degrees):
-            bounds_s = self._any_schedule_s(degrees, zeros, passes, counts, recomputes)
+            state = self._rough_state(degrees, zeros)
+            bounds_s = self._any_schedule_s(degrees, state, passes, counts, recomputes)
             for batch, least_s in zip(batches, bounds_s.min(axis=1).tolist(), strict=True):
                 own_s, below = max(bound_s, least_s), ParallelConfig(degrees, *batch)
                 is_costed = self._lender.has_costed(degrees.sharding, below.micro_batch_size)
@@ -156,7 +157,8 @@ class Tree:
         recomputes, lender = self._explorer.recomputes, self._lender
         lender.cost(degrees.sharding, size)
         passes = lender.borrowed(degrees.sharding, size)
-        bounds_s = self._any_schedule_s(degrees, zeros, passes, [batches], recomputes)[0]
+        state = self._state(degrees, zeros)
+        bounds_s = self._any_schedule_s(degrees, state, passes, [batches], recomputes)[0]
         for recompute, own_s in zip(recomputes, bounds_s.clip(min=bound_s).tolist(), strict=True):
             below = partial(self._cost, config._replace(recompute=recompute), zeros)
             yield Branch(own_s, _CONFIG_GUESS * own_s, below)
@@ -175,7 +177,8 @@ class Tree:
             return
         parts = self._explorer.digest.parts(passes.min(axis=1))[:, None]
         counts, recomputes = [config.micro_batches], [config.recompute]
-        own_s = self._any_schedule_s(config.degrees, zeros, parts, counts, recomputes).item()
+        state = self._state(config.degrees, zeros)
+        own_s = self._any_schedule_s(config.degrees, state, parts, counts, recomputes).item()
         own_s = max(bound_s, own_s)
         if own_s == inf and self._explorer.is_dense:
             self._too_large[sizeless] = config.micro_batch_size
@@ -272,9 +275,12 @@ class Tree:
         return [each for each in zeros if self._space.schedules.allowed(config._replace(zero=each))]
 
     def _state(self, degrees: Degrees, zeros: Sequence[Zero]) -> StateFloors:
-        """Smaller groups hold more than the first of their stage, but may end a step sooner."""
-        firsts = {each.stage: each for each in reversed(zeros)}.values()
-        least = StateFloors.least([self._explorer.floors.state(degrees, each) for each in firsts])
+        return StateFloors.least([self._explorer.floors.state(degrees, each) for each in zeros])
+
+    def _rough_state(self, degrees: Degrees, zeros: Sequence[Zero]) -> StateFloors:
+        """Without costing the smaller groups. They hold more, but may end a step sooner."""
+        firsts = list({each.stage: each for each in reversed(zeros)}.values())
+        least = self._state(degrees, firsts)
         if len(firsts) == len(zeros):
             return least
         return least._replace(end_s=0 * least.end_s, hidden_s=0 * least.end_s)
@@ -282,7 +288,7 @@ class Tree:
     def _any_schedule_s(
         self,
         degrees: Degrees,
-        zeros: Sequence[Zero],
+        state: StateFloors,
         passes: Array,
         batches: Sequence[int],
         recomputes: Sequence[RecomputeChoice],
@@ -291,7 +297,7 @@ class Tree:
         counts = np.repeat(batches, len(recomputes))[:, None]
         self._work += 0.4 + len(counts) / 100
         digest, machine = self._explorer.digest, self._explorer.machine(degrees.pipeline)
-        state = self._state(degrees, zeros).in_parts(digest)
+        state = state.in_parts(digest)
         may_hide = [self._space.schedules.may_hide_dispatch(degrees, each) for each in recomputes]
         hides = np.array(may_hide * len(batches))[:, None]
         each = prices(passes, state, counts * self._rounds, hides, lambda x: x[:, WHOLE, None])

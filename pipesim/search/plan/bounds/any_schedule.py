@@ -76,12 +76,12 @@ def any_schedule_s(
         held = held if traits.fills_pipeline else np.ones_like(held)
         needs = _needs(prices, held, keeps_gradients, traits.ends_in_update)
         capacity_bytes = machine.capacity_bytes.max()
-        fits = np.all([each[:, 0, WHOLE] <= ranks * capacity_bytes for each in needs], axis=0)
+        fits = np.maximum(*(each[:, 0, WHOLE] for each in needs)) <= ranks * capacity_bytes
         fluid_s: Array = np.where(fits, load_s[:, WHOLE] / ranks, inf)
-        if not traits.cuts_between_units or ranks == 1:
+        if not (traits.cuts_between_units and ranks > 1 and fits.any()):
             return fluid_s
         is_last = np.arange(ranks) == 0
-        room = np.min([_room(each, capacity_bytes, is_last) for each in needs], axis=0)
+        room = np.minimum(*(_room(each, capacity_bytes, is_last) for each in needs))
         # The first stage may hold no unit, and so is not waited for.
         base_s = load_s[:, TAIL, None] * is_last + wait_s * np.arange(ranks - 2, -2, -1).clip(min=0)
         filled_s, units = np.full(len(room), inf), digest.usual_units
