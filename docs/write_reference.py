@@ -9,10 +9,12 @@ from pipesim.scenario.units import format_bytes
 
 PAGE = Path(__file__).with_name("scenario.md")
 
-INTRODUCTION = f"""\
+INTRODUCTION = """\
 # Scenario reference
 
 <!-- Written by write_reference.py from the models in pipesim/scenario. -->
+
+Every key of a scenario file is here. For a first file, see [Sizing a job](sizing.md).
 
 A scenario is YAML 1.2 or JSON, in UTF-8 or, with a byte order mark, UTF-16. `pipesim schema` prints
 this reference as a JSON Schema for editors.
@@ -24,10 +26,12 @@ this reference as a JSON Schema for editors.
   number is in seconds, bytes or per second. Case matters in units, and not in names such as `1F1B`.
 - Paths start from the scenario's folder, also in `--set`.
 - Unknown keys are errors. `--set key.path=value` replaces one node with a YAML value, and creates
-  its parents. In Python that is `pipesim.load(source, {{"key.path": value}})`.
+  its parents. In Python that is `pipesim.load(source, {"key.path": value})`.
 - The exit status is 0 if every expectation that the command can judge holds, 1 if one does not or
-  the schedule deadlocks, and 2 for bad input.
+  the schedule deadlocks, and 2 for bad input. Input has [limits](#limits).
+"""
 
+LIMITS = f"""\
 ## Limits
 
 Input past a limit is refused, and the message names it. A scenario can run no code: YAML tags,
@@ -99,7 +103,8 @@ def sections(definitions, model, path, seen):
 
 def page():
     schema = pipesim.schema()
-    return INTRODUCTION + "\n" + "\n\n".join(sections(schema["$defs"], schema, "", {})) + "\n"
+    keys = "\n\n".join(sections(schema["$defs"], schema, "", {}))
+    return f"{INTRODUCTION}\n{keys}\n\n{LIMITS}"
 
 
 if __name__ == "__main__":
