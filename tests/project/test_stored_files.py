@@ -1,7 +1,5 @@
 """What users stored with an earlier version opens whole."""
 
-import csv
-import json
 import shutil
 from pathlib import Path
 
@@ -89,34 +87,15 @@ def test_a_calibrated_cpu_gives_the_time_that_it_gave():
     assert pipesim.estimate(scenario).step_time_s == pytest.approx(1520.24, rel=0.01)
 
 
-def stored_rows(path):
-    if path.suffix == ".jsonl":
-        return [json.loads(line) for line in path.read_text().splitlines()]
-    return list(csv.DictReader(path.read_text().splitlines()))
-
-
-GRID = {"parallel.pipeline": [1, 2, 3], "training.recompute": ["none", "full"]}
-
-
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
-def test_a_sweep_opens_whole_and_resumes(tmp_path, name):
+def test_a_sweep_is_computed_again_and_the_old_file_kept(tmp_path, name):
     path = Path(shutil.copy(STORED / name, tmp_path))
-    before, wider = stored_rows(path), GRID | {"parallel.pipeline": [1, 2, 3, 4]}
-    for resumed in (6, 8):
-        result = pipesim.sweep(STORED / "scenario.yaml", wider, output=path)
-        assert result.resumed == resumed
-        assert "6 rows" in result.warnings[0]
-        after = stored_rows(path)
-        assert all(old.items() <= new.items() for old, new in zip(before, after[:6], strict=True))
-        assert [bool(row.step_time_range_s) for row in result.rows] == [False] * 6 + [True] * 2
-    assert list(tmp_path.iterdir()) == [path]
-
-
-def test_a_stored_sweep_of_another_scenario_does_not_resume(tmp_path):
-    path = Path(shutil.copy(STORED / "rows.csv", tmp_path))
-    other = pipesim.load(STORED / "scenario.yaml", {"hardware.device": "a100-40gb"})
-    assert pipesim.sweep(other, GRID, output=path).resumed == 0
-    assert len(stored_rows(path.with_stem("rows.old"))) == 6
+    grid = {"parallel.pipeline": [1, 2, 3], "training.recompute": ["none", "full"]}
+    result = pipesim.sweep(STORED / "scenario.yaml", grid, output=path)
+    assert result.resumed == 0
+    assert result.rows == pipesim.sweep(STORED / "scenario.yaml", grid).rows
+    assert path.with_stem("rows.old").read_bytes() == (STORED / name).read_bytes()
+    assert pipesim.sweep(STORED / "scenario.yaml", grid, output=path).resumed == 6
 
 
 def test_a_snapshot_has_its_weights_and_gradients():

@@ -1,8 +1,7 @@
 """A sweep's output file, which is also what an interrupted sweep resumes from.
 
 Each row is one line, appended as it finishes, so a crash can spoil only the last line. A stored
-row is used again if its id is one of this sweep's, today or in 0.1.0. Before any other is
-dropped, the file is copied.
+row is used again if its id is one of this sweep's. Before any other is dropped, the file is copied.
 """
 
 import csv
@@ -11,7 +10,7 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from itertools import count
@@ -22,15 +21,12 @@ from pipesim.errors import ScenarioError
 from pipesim.files import replacing, split_rows
 from pipesim.results import plain
 from pipesim.search.results import SERVING_FIGURES, Row
-from pipesim.search.sweep.earlier_ids import earlier_ids
 from pipesim.search.sweep.grid import Grid
-from pipesim.search.sweep.row_ids import ID_PATTERN, row_ids
+from pipesim.search.sweep.row_ids import ID_PATTERN
 
 _FINDINGS = [field.name for field in fields(Row) if field.name not in ("index", "point")]
 _TEXT_FINDINGS = ("parity", "cause", "error")
 _JSON_KEYS = {"index", "point", *_FINDINGS, *Row.derived, "id"}
-_LATER_KEYS = ("step_time_low_s", "step_time_high_s", *SERVING_FIGURES, *Row.derived)
-"""0.1.0 wrote none of these."""
 _OPENING_CHARACTERS = 2**16
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
@@ -56,7 +52,7 @@ class _JsonLines:
         for line in filter(str.strip, text.split("\n")):
             record = None
             with suppress(ValueError, TypeError, RecursionError):
-                record = dict.fromkeys(_LATER_KEYS) | dict(json.loads(line))
+                record = dict(json.loads(line))
             yield (record if record and record.keys() == _JSON_KEYS else None)
 
 
@@ -89,7 +85,7 @@ class _Csv:
 
     @staticmethod
     def _record(cells: dict[str, str]) -> dict[str, Any]:
-        cells = dict.fromkeys(_LATER_KEYS, "") | cells
+        cells = dict.fromkeys(SERVING_FIGURES, "") | cells
         texts = {name: cells[name].removeprefix("'") or None for name in (*_TEXT_FINDINGS, "id")}
         return texts | {n: json.loads(cells[n] or "null") for n in _FINDINGS if n not in texts}
 
@@ -107,18 +103,15 @@ class _Csv:
 
 
 class Journal:
-    def __init__(self, path: Path, grid: Grid, verifies: bool):
+    def __init__(self, path: Path, grid: Grid, ids: Sequence[str]):
         serves = any(key.startswith("serving") for key in (*grid.base, *grid.axes))
         formats: dict[str, _Format] = {".csv": _Csv(grid.axes, serves), ".jsonl": _JsonLines()}
         if path.suffix.lower() not in formats:
             raise ScenarioError(f"cannot tell the format of {path}. End it in .csv or .jsonl.")
-        self._path, self._grid, self._verifies = path, grid, verifies
-        self._ids = row_ids(grid, verifies)
+        self._path, self._grid, self._ids = path, grid, ids
         self._format = formats[path.suffix.lower()]
         self.kept_as: Path | None = None
         """The copy that `resume` made, if it dropped anything."""
-        self.earlier_rows = 0
-        """How many of those that it resumed have an earlier version's figures."""
 
     def resume(self) -> dict[int, Row]:
         """The rows that the file has, by index. It is left ready for more."""
@@ -135,7 +128,6 @@ class Journal:
         whole_lines, _, torn = text.rpartition("\n")
         records = [each if _is_intact(each) else None for each in self._format.read(whole_lines)]
         stored = {str(record["id"]): record for record in records if record}
-        taken_over = self._take_over(stored.keys())
         has_other_rows = {*stored, *re.findall(ID_PATTERN, torn)}.difference(self._ids)
         is_torn_by_us = self._format.header.startswith(torn) or re.match(self._format.start, torn)
         if has_other_rows or None in records or not is_torn_by_us:
@@ -145,21 +137,8 @@ class Journal:
             for index, row_id in enumerate(self._ids)
             if row_id in stored
         }
-        self.earlier_rows = sum(
-            row.index in taken_over or not (row.error or row.step_time_range_s)
-            for row in rows.values()
-        )
         self.rewrite(rows.values())
         return rows
-
-    def _take_over(self, stored: Set[str]) -> set[int]:
-        """The points that have only a row of 0.1.0. It keeps its id, and so its mark."""
-        if stored <= {*self._ids}:
-            return set()
-        earlier = enumerate(earlier_ids(self._grid, self._verifies))
-        taken = {n: old for n, old in earlier if old in stored and self._ids[n] not in stored}
-        self._ids = [taken.get(index, row_id) for index, row_id in enumerate(self._ids)]
-        return set(taken)
 
     def append(self, row: Row) -> None:
         try:

@@ -16,6 +16,7 @@ from pipesim.search.prepare import estimated, prepare
 from pipesim.search.results import SERVING_FIGURES, Row, Sweep
 from pipesim.search.sweep.grid import Axes, Grid, scenario_at
 from pipesim.search.sweep.journal import Journal
+from pipesim.search.sweep.row_ids import row_ids
 from pipesim.search.workers import Workers
 from pipesim.simulation.setup import Setup
 
@@ -38,7 +39,7 @@ def sweep(
 ) -> Sweep:
     grid = Grid(scenario, axes)
     with workers:
-        journal = Journal(output, grid, verifies) if output else None
+        journal = Journal(output, grid, row_ids(grid, verifies)) if output else None
         rows = journal.resume() if journal else {}
         resumed, warned = len(rows), dict[str, int]()
         left = [(index, grid.point(index)) for index in range(grid.size) if index not in rows]
@@ -54,12 +55,6 @@ def sweep(
     if journal:  # so that the file does not depend on which worker finished first
         journal.rewrite(ordered)
     warnings = sorted(warned, key=lambda warning: (warned[warning], warning))
-    if journal and journal.earlier_rows:
-        warnings.insert(
-            0,
-            f"{journal.earlier_rows} rows of {output} are an earlier version's. Its times have no "
-            "range, and may differ from today's. Name a new file to compute them again.",
-        )
     if journal and journal.kept_as:
         warnings.insert(
             0,
