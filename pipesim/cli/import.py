@@ -1,11 +1,13 @@
 """`pipesim import`."""
 
 import os
+from pathlib import Path
 
 import click
 
 import pipesim
 from pipesim.cli.options import json_option, progress_bar
+from pipesim.cli.outputs import check_distinct, report_option, save_outputs
 from pipesim.errors import ScenarioError
 
 
@@ -22,6 +24,7 @@ from pipesim.errors import ScenarioError
     metavar="NAME=VALUE",
     help="Fix a variable of the script, or with a number as its name, an argument.",
 )
+@report_option
 @json_option
 def command(
     files: tuple[str, ...],
@@ -30,6 +33,7 @@ def command(
     device: str | None,
     vocab: int | None,
     assignments: tuple[str, ...],
+    report: Path | None,
     as_json: bool,
 ) -> None:
     """Write the scenario of a launch script, log, config or traces.
@@ -42,6 +46,7 @@ def command(
     variables = {name: value for name, _, value in (each.partition("=") for each in assignments)}
     if output and os.path.realpath(output) in map(os.path.realpath, files):
         raise ScenarioError(f"{output} is one of the files to import. Name another --output.")
+    check_distinct([*files, output] if output else files, report)
     with progress_bar() as progress:
         imported = pipesim.import_job(
             files,
@@ -53,6 +58,7 @@ def command(
         )
     if output:
         imported.save(output)
+    save_outputs([imported], report)
     if as_json:
         click.echo(imported.to_json())
         return

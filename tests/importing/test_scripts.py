@@ -47,6 +47,11 @@ def test_the_command_writes_the_job_of_a_slurm_script(tmp_path):
     assert output.read_text().startswith("# Imported from llama.slurm.")
 
 
+def test_the_command_writes_a_report(tmp_path):
+    CliRunner().invoke(main, ["import", str(LLAMA), "--report", str(tmp_path / "job.html")])
+    assert "Imported from llama.slurm." in (tmp_path / "job.html").read_text("utf-8")
+
+
 @pytest.mark.parametrize(
     "saved",
     [
