@@ -261,7 +261,7 @@ def serving(command, layers, hidden, scale, **sections):
 
 
 def serving_parity(scale):
-    return serving("verify", 8 * scale, 96, scale, parallel={"pipeline": 4})
+    return serving("verify", 8 * scale, 6144, scale, parallel={"pipeline": 4})
 
 
 def sweep(scale):
