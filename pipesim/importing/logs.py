@@ -29,8 +29,12 @@ _ITERATION = re.compile(rf"elapsed time per iteration \((ms|s)\):\s+{_NUMBER}")
 _BATCH = re.compile(r"global batch size:\s+(\d{1,9})")
 _MEMORY = re.compile(rf"\| max allocated: {_NUMBER}")
 _TOKENS = re.compile(r"(?<!validate )step: +(\d+) .{0,200} tps: (\d[\d,]{0,12})")
-_MESH = re.compile(r"Building device mesh with parallelism(.*)")
-_DEGREE = re.compile(r"\b(?:pp|dp_replicate|dp_shard|cp|tp)=(\d{1,7})")
+_MESH = re.compile(
+    r"Building device mesh with parallelism: "
+    + " ".join(rf"{axis}=(\d{{1,7}})," for axis in ("pp", "dp_replicate", "dp_shard", "cp", "tp"))
+)
+_CUT_FIGURE = re.compile(r"(?:iteration \(m?s\)|max allocated|tps):\s+[\d.,]+\Z")
+"""A log that was copied while the job wrote it may end in the middle of a number."""
 _JSON_START = re.compile(r"(Running with configs:|\]\s+json =) (\{.*)")
 _JSON_LINE = re.compile(
     r'(?:^|\s|(?<=[\]:]))((?:".*|[\[{]|[\]}],?|-?\d[\d.e+-]*,?|(?:true|false|null),?))$'
@@ -55,6 +59,8 @@ class LoggedRun:
     tokens_per_s: dict[str, int] = field(default_factory=dict)
     """torchtitan's, for each device. By step, since several ranks may log one."""
     peak_memory_bytes: int = 0
+    lacks_last_arguments: bool = False
+    """Megatron prints its arguments by name, so `world_size` is among the last."""
 
     @property
     def is_timed(self) -> bool:
@@ -90,6 +96,7 @@ def read_runs(path: Path) -> list[LoggedRun]:
             elif not _read_figures(runs[-1], line) and in_arguments:
                 if argument := _ARGUMENT.search(line):
                     runs[-1].settings.setdefault(argument[1], argument[2].strip())
+                    runs[-1].lacks_last_arguments = "world_size" not in runs[-1].settings
                 in_arguments = len(runs[-1].settings) < limits.EXPANDED_NODES
     return [run for run in runs if run.settings or run.steps or run.tokens_per_s]
 
@@ -100,7 +107,8 @@ def _raw_lines(text: TextIO, path: Path) -> Iterator[str]:
         if (size := size + len(line)) > limits.LOG_BYTES:
             message = f"{path} is larger than the limit of {limits.LOG_BYTES:,} bytes."
             raise ScenarioError(f"{message} Its start is enough: cut it with `head`.")
-        yield line
+        if line.endswith("\n") or not _CUT_FIGURE.search(line):
+            yield line
 
 
 def _read_figures(run: LoggedRun, line: str) -> bool:
@@ -115,8 +123,8 @@ def _read_figures(run: LoggedRun, line: str) -> bool:
         run.vocab = int(found[1])
     elif found := _TOKENS.search(line):
         run.tokens_per_s[found[1]] = int(found[2].replace(",", ""))
-    elif (found := _MESH.search(line)) and (degrees := _DEGREE.findall(found[1])):
-        run.devices = prod(map(int, degrees[:5]))
+    elif found := _MESH.search(line):
+        run.devices = prod(map(int, found.groups()))
     return bool(found)
 
 

@@ -45,7 +45,7 @@ class GatheredSettings:
 
 def from_log(run: LoggedRun, sources: Sources) -> GatheredSettings:
     settings = GatheredSettings(run.framework, run.settings, str(run.file), vocab=run.vocab)
-    if run.framework == "megatron" and "world_size" not in run.settings:  # among the last
+    if run.lacks_last_arguments:
         message = "the arguments that this log prints are cut short. Give rank 0's whole log."
         raise ScenarioError(message, file=settings.file)
     world_size = str(run.settings.get("world_size"))

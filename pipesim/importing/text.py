@@ -60,12 +60,17 @@ def visible(text: str) -> str:
     return text if text.isascii() else _INVISIBLE.sub("", text).replace("\xa0", " ")
 
 
+def unwrapped(text: str) -> str:
+    """Without a chat's code fence or a terminal's prompts."""
+    return _PROMPT.sub("", _FENCE.sub("", text))
+
+
 def as_typed(text: str) -> str:
     """A script or config as it was before a chat, a terminal or a word processor had it.
 
     Every line keeps its number.
     """
-    text = dedent(_PROMPT.sub("", _FENCE.sub("", visible(text))))
+    text = dedent(unwrapped(visible(text)))
     if text.isascii():
         return text
     # Beside straight quotes, curly ones are part of the quoted text.

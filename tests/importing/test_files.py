@@ -24,6 +24,8 @@ def traces(tmp_path):
     [
         lambda trace: gzip.compress(json.dumps(trace).encode()),
         lambda trace: json.dumps(trace, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda trace: f"```json\n{json.dumps(trace)}\n```\n".encode(),
+        lambda trace: f"me@node:~$ cat trace.json\n{json.dumps(trace)}\nme@node:~$ ".encode(),
         lambda trace: json.dumps(trace, separators=",:").encode("utf-16"),
         lambda trace: json.dumps(
             dict(reversed(trace.items())) | {"z": [{"a": 1}, {"b": 2}]}
@@ -46,6 +48,9 @@ def test_a_trace_is_read_in_pieces_however_it_is_saved(traces, monkeypatch, save
     ("spoil", "words"),
     [
         (lambda content: content[:2000], "cut short"),
+        (lambda content: b"```\n" + content[:2000], "cut short"),
+        (lambda content: b"Here it is: " + content, "other text around it"),
+        (lambda content: content + b" Thanks!", "other text around it"),
         (lambda content: gzip.compress(content)[:400], "cannot read"),
         (lambda content: b"", "rank-1.json is empty"),
         (lambda content: b'{"traceEvents": []}', "no forward pass"),

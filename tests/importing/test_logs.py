@@ -6,6 +6,7 @@ import json
 import pytest
 
 import pipesim
+from pipesim.importing.logs import read_runs
 
 ARGUMENTS = {
     "adam_beta1": 0.9,
@@ -142,6 +143,22 @@ def test_torchtitans_toml_printed_config_and_log_agree(imported):
     ]
     mixed = [f"[rank{rank}]:{line}" for line in log for rank in (0, 7)]
     assert imported(mixed).scenario == expected | {"measured": {"step_time_s": 0.5}}
+
+
+def test_a_log_that_ends_inside_a_line_gives_its_figure_whole_or_not_at_all(tmp_path):
+    mesh = "Building device mesh with parallelism: pp=4, dp_replicate=1, dp_shard=12, cp=1, tp=16,"
+    for line, figure, whole in (
+        (mesh, "devices", 768),
+        ("step:  3  loss: 9.1  tps: 2,048  mfu: 9%", "tokens_per_s", {"3": 2048}),
+        ("elapsed time per iteration (s): 31.25 |", "steps", [(31.25, None)]),
+        ("| max allocated: 1024.0 |", "peak_memory_bytes", 2**30),
+    ):
+        found = []
+        for end in range(len(line) + 1):
+            (tmp_path / "a.log").write_text(f'Running with configs: {{"a": 1}}\n{line[:end]}')
+            found.append(getattr(read_runs(tmp_path / "a.log")[-1], figure))
+        assert found[-1] == whole
+        assert all(each == whole for each in found if each)
 
 
 @pytest.mark.parametrize(

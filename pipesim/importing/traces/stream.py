@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
-from pipesim.importing.text import opened
+from pipesim.importing.text import opened, unwrapped
 
 _PIECE_CHARACTERS = 2**18
 _EVENTS_START = re.compile(r'"traceEvents"\s*:\s*\[')
@@ -37,10 +37,12 @@ def event_batches(path: Path, header: dict[str, Any]) -> Iterator[list[Any]]:
                 message = f"this is not valid JSON, or has an event past the limit of {limit}."
                 raise ScenarioError(message, file=str(path))
     try:
-        header |= from_json(head + pending)
+        header |= from_json(unwrapped(head + pending))
         yield header.pop("traceEvents")
-    except (ValueError, TypeError, KeyError):
-        message = "this is not a whole trace in valid JSON. Was it cut short? Export it again."
+    except (ValueError, TypeError, KeyError) as error:
+        is_cut = str(error).startswith("EOF")
+        cause = "Was it cut short?" if is_cut else "Was it edited, or is other text around it?"
+        message = f"this is not a whole trace in valid JSON. {cause} Export it again."
         raise ScenarioError(message, file=str(path)) from None
 
 
