@@ -51,6 +51,8 @@ class Budget(NamedTuple):
     """For searching splits and simulating, while some guess beats the best plan."""
     listing: float = 1000
     """For the last phase."""
+    plenty: float = 5000
+    """Once this is spent, a full list of plans is not refined."""
     most: float = 10_000
     """For all."""
     gap: float = 0.095
@@ -117,8 +119,10 @@ class Planner:
             return node.bound_s * (1 + budget.gap) < self._best_s
 
         def may_be_listed(node: Branch) -> bool:
-            patience = budget.listing * (1 if len(self.best) == self._top else 3)
-            return self._priority(node) < self._bar_s and self.spent < proved + patience
+            is_full = len(self.best) == self._top
+            until = proved + budget.listing * (1 if is_full else 3)
+            until = min(until, budget.plenty) if is_full else until
+            return self._priority(node) < self._bar_s and self.spent < until
 
         work_through = partial(self._work_through, workers, progress)
         work_through(self._by_guess, lambda _: self._best_s == inf)
