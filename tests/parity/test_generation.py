@@ -92,6 +92,13 @@ def test_a_miniature_chunks_mixes_and_preempts(family):
     assert (result.verdict, result.miniature, result.unexercised) == ("pass", True, [])
 
 
+def test_long_requests_to_a_small_model_are_shrunk_too():
+    sizes = {"family": "qwen2", "layers": 8, "hidden": 96, "heads": 6, "vocab": 700}
+    requests = {"prompt_tokens": 700, "output_tokens": 150, "requests": 120}
+    scenario = served(model={"transformer": sizes}) | {"serving": requests}
+    assert trial.trial_for(prepare(pipesim.load(scenario))).shrinking
+
+
 def test_a_large_model_is_verified_on_a_miniature():
     sizes = {"family": "mixtral", "layers": 32, "hidden": 4096, "heads": 32, "experts": 8}
     scenario = served(

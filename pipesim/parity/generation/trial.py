@@ -23,7 +23,9 @@ _SMALL_REQUESTS = ((11, 6), (3, 9), (6, 8), (9, 4), (2, 10), (5, 7))
 """Prompt and output tokens. Each request fits the positions of a miniature."""
 _SMALL_BUDGET, _SMALL_BLOCK = 7, 2
 _ROWS_TO_READ_WEIGHTS = 16
-"""Reading a weight takes a CPU about as long as multiplying so many rows by it."""
+"""Reading a matrix takes a CPU about as long as multiplying so many rows by it."""
+_PASSES_OVER_SCORES = 8
+"""Mask, maximum, exponential and sum, in each of the two runs."""
 _OPERATORS_IN_A_BLOCK = 10
 
 
@@ -71,8 +73,16 @@ def trial_footprint(setup: Setup, workload: RequestStream) -> Footprint:
     token_values = 2 * sizes.layers * sizes.kv_heads * sizes.head_width
     token_values += stages * (1 + ranks) * sizes.hidden
     values = (sum(workload.prompt_tokens) + outputs) * token_values + 2 * outputs * sizes.vocab
+    # Each batch reads the weights. Each head reads its cache for each output, and its scores.
+    lengths = zip(workload.prompt_tokens, workload.output_tokens, strict=True)
+    read_by_head = sum(
+        2 * sizes.head_width * output * (prompt + output // 2)
+        + _PASSES_OVER_SCORES * (prompt + output) ** 2
+        for prompt, output in lengths
+    )
+    read_values = batches * graph.parameters + sizes.layers * sizes.heads * read_by_head
     return Footprint(
-        flops=requests * one.flops + batches * 2 * _ROWS_TO_READ_WEIGHTS * graph.parameters,
+        flops=requests * one.flops + 2 * _ROWS_TO_READ_WEIGHTS * read_values,
         operator_calls=one.operator_calls * (batches + outputs // _OPERATORS_IN_A_BLOCK),
         memory_bytes=one.memory_bytes + 4 * values,
     )
