@@ -157,6 +157,15 @@ def test_without_expect_a_failure_has_no_such_line_and_still_exits_with_1(as_fil
     assert "xpect" not in result.stdout
 
 
+def test_a_run_that_is_wrong_and_overflows_says_both(as_file):
+    keys = {"batch__micro_batch_size": 64, "runtime__framework": "pytorch"}
+    file = as_file(with_keys(LLAMA, model__transformer__tied=True, **keys))
+    text = shown("run", file, "--set", "hardware.device=rtx-4090").stdout
+    assert said(text, "Parity")[0].startswith("FAIL")
+    assert said(text, "Memory")[0].startswith("DOES NOT FIT")
+    assert said(text, "Cause") and said(text, "Overflow")
+
+
 def test_measured_figures_stand_beside_the_estimates(as_file):
     own = pipesim.estimate(tiny_lm())
     real = {"step_time_s": own.step_time_s / 2, "peak_memory_bytes": 2 * own.peak_memory_bytes}

@@ -164,7 +164,7 @@ def _timeline(console: Console, estimate: Estimate) -> list[Text]:
 def _thinned(timeline: list[Text], estimate: Estimate, most_lines: int) -> list[Text]:
     """Without room for every device: the fullest, the busiest, and others at even distances."""
     devices = estimate.devices
-    if len(timeline) <= most_lines:
+    if not timeline or len(timeline) <= most_lines:
         return timeline
     if (rows := most_lines - len(timeline) + len(devices)) < 2:
         return []
