@@ -1,6 +1,6 @@
 """The one fitting routine, behind both `pipesim calibrate` and the bundled constants.
 
-A prediction is a simulation, and so is dear. But a time is nearly a sum of terms, each of which
+A prediction is a simulation, and so is slow. But a time is nearly a sum of terms, each of which
 grows with one constant (a cost) or with its inverse (an efficiency). So each constant is nudged
 once, and the search runs on that `Response`, which real predictions then correct.
 """
@@ -21,9 +21,9 @@ Predict = Callable[[Array], Array]
 _TYPICAL_ERROR = 0.02
 """Larger errors count in proportion and not squared, so a slow run cannot drag the fit."""
 _NUDGE = 0.25
-"""In deviations of the prior."""
+"""How far a constant is moved to take its slope, in standard deviations of its prior."""
 _FARTHEST = 6
-"""The same. It only keeps the search from overflowing."""
+"""The search's bound, in the same unit. It only keeps the numbers from overflowing."""
 _SHORTEST = 0.05
 """No change of constants is believed to leave less than this share of a time."""
 
@@ -37,6 +37,7 @@ class Prior(NamedTuple):
     ceiling: float = inf
 
     def at(self, deviations: float) -> float:
+        """The value that lies so many standard deviations from the prior's own."""
         shift = self.spread * deviations
         return min(self.ceiling, self.value * exp(shift) if self.value else shift)
 

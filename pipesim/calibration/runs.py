@@ -12,7 +12,7 @@ from pipesim.calibration.kernel_fit import Constants
 from pipesim.calibration.site import SiteFit, costs_on
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import devices_of
-from pipesim.hardware.device import Device, flattened
+from pipesim.hardware.device import Device, stated_keys
 from pipesim.results import Result
 from pipesim.scenario import Scenario
 from pipesim.scenario.measured import Measured
@@ -24,6 +24,7 @@ from pipesim.simulation.traits import JobTraits
 _ABSURD = 10
 """No site is this many times slower or faster than its preset, or needs as much more memory."""
 _POOR_FIT = 0.1
+"""A relative error that is still this large after the fit gets a warning."""
 _MOST_RESIDENT = 0.1
 """Of a device's memory. More than that is no site's buffer, but a job unlike its scenario."""
 
@@ -64,13 +65,14 @@ def calibrate_site(scenarios: Sequence[Scenario], path: Path | None) -> SiteCali
     before = [_estimated(each, scenarios[0]) for each in scenarios]
     hardware = scenarios[0].hardware
     base, timed = devices_of(hardware)[0], [each for each in before if _measured(each).step_time_s]
-    tuning = _resident(base, before)
+    tuning = _resident_bytes(base, before)
     if timed:
         measured_s = np.array([_measured(each).step_time_s for each in timed])
         tuning |= SiteFit(base, [each.setup for each in timed], measured_s).fit()
     assert hardware.device
     # With a file's keys and not its path, since the output may replace that file.
-    device = flattened(hardware.device[0] if isinstance(hardware.device, list) else hardware.device)
+    choice = hardware.device[0] if isinstance(hardware.device, list) else hardware.device
+    device = stated_keys(choice)
     device |= {
         "name": path.stem if path else f"calibrated {base.name}",
         "source": f"Fitted to measured runs: {', '.join(each.name for each in scenarios)}.",
@@ -96,7 +98,7 @@ def calibrate_site(scenarios: Sequence[Scenario], path: Path | None) -> SiteCali
         mean_error=mean_error,
         runs=runs,
         changes=[Change(name, getattr(base.tuning, name), new) for name, new in tuning.items()],
-        warnings=list(_doubts(runs)),
+        warnings=list(_poor_fit_warnings(runs)),
     )
 
 
@@ -147,7 +149,7 @@ def _refuse_absurd(found: Estimate, device: Device) -> None:
         raise ScenarioError(message, "measured.peak_memory_bytes")
 
 
-def _resident(device: Device, estimates: Sequence[Estimate]) -> Constants:
+def _resident_bytes(device: Device, estimates: Sequence[Estimate]) -> Constants:
     """Tensors are counted, and not fitted. A site can only add what its software holds besides."""
     excess_bytes = [
         peak_bytes - (each.peak_memory_bytes or 0)
@@ -156,20 +158,24 @@ def _resident(device: Device, estimates: Sequence[Estimate]) -> Constants:
     ]
     held_bytes = device.tuning.resident_bytes
     found_bytes = max(0, round(held_bytes + median(excess_bytes or [0])))
-    is_news = found_bytes != held_bytes and found_bytes <= _MOST_RESIDENT * device.memory
-    return {"resident_bytes": found_bytes} if is_news else {}
+    is_kept = found_bytes != held_bytes and found_bytes <= _MOST_RESIDENT * device.memory
+    return {"resident_bytes": found_bytes} if is_kept else {}
 
 
 def _compared(before: Estimate, after: Estimate) -> CalibratedRun:
     measured = _measured(before)
     return CalibratedRun(
         before.scenario.name,
-        *(measured.step_time_s, before.step_time_s, after.step_time_s),
-        *(measured.peak_memory_bytes, before.peak_memory_bytes, after.peak_memory_bytes),
+        measured_s=measured.step_time_s,
+        before_s=before.step_time_s,
+        after_s=after.step_time_s,
+        measured_bytes=measured.peak_memory_bytes,
+        before_bytes=before.peak_memory_bytes,
+        after_bytes=after.peak_memory_bytes,
     )
 
 
-def _doubts(runs: Sequence[CalibratedRun]) -> Iterator[str]:
+def _poor_fit_warnings(runs: Sequence[CalibratedRun]) -> Iterator[str]:
     for run in runs:
         if run.measured_s and abs(error := run.after_s / run.measured_s - 1) > _POOR_FIT:
             yield (

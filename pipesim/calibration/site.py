@@ -52,10 +52,11 @@ _FACTORS = (
 )
 _STALLS = {"block_s": Stall(2e-4, 2e-3), "step_s": Stall(0.005, 0.06)}
 _LONGEST_STALL = 0.25
-"""Of a step: no likely length is more."""
+"""The largest share of a step that a stall's prior may cover."""
 _ODDS_OF_FAR = 0.2
-"""For each cause, before any run is seen."""
+"""The prior odds that any one cause puts a site far from its preset."""
 _MOST_FAR = 2
+"""How many causes may get a wide prior together."""
 _RUN_ERROR = 0.03
 """How far one run may be from its site's rule."""
 _ROUNDS = 8
@@ -157,7 +158,7 @@ def _log_evidence(priors: Sequence[Prior], slopes: Array, misses: Array) -> floa
 
 
 def _blocks_run(setup: Setup) -> float:
-    """By one device in a step."""
+    """How many times one device runs a block in a step."""
     assert setup.graph
     blocks = sum(layer.is_block for layer in setup.graph.layers)
     return max(1, blocks * setup.job.step_micro_batches / setup.job.pipeline_ranks)

@@ -105,9 +105,10 @@ _WORK: dict[str, Callable[..., Work]] = {
         memory_bound("elementwise", Spec((bytes,), "uint8"), 2)
     ),
 }
+_FORWARD_ONLY = ("adamw_fused", "copy_on_device")
 _OPERATORS: dict[str, tuple[str, tuple[int, ...]]] = {
     **{name: (name, (0,)) for name in _WORK},
-    **{f"{name}_backward": (name, (1, 2)) for name in list(_WORK)[:-2]},
+    **{f"{name}_backward": (name, (1, 2)) for name in _WORK if name not in _FORWARD_ONLY},
     "linear_input_grad": ("linear", (1,)),
     "linear_weight_grad": ("linear", (2,)),
 }

@@ -32,9 +32,9 @@ def footprint(lowered: Lowered, dropped: Set[str] = frozenset()) -> LayerMemory:
     peak_bytes, rise_bytes = _forward_peak(lowered, savers.keys()), _backward_rise(lowered, savers)
     kept: Set[str] = savers.keys()
     if dropped:
-        kept = (kept | _starting_points(lowered, dropped)) - dropped
-        dropped = dropped | _casts_of(lowered, dropped)
-        dropped = dropped | _quantizing_readers(lowered, dropped)
+        kept = (kept | _recompute_inputs(lowered, dropped)) - dropped
+        for _ in range(2):  # the second reaches a matmul on a matmul's result, as in an adapter
+            dropped = dropped | _matmuls_reading(lowered, dropped)
         whole_bytes, inner_bytes = inner_bytes, _inner_bytes(lowered, kept, dropped)
         rise_bytes = max(rise_bytes + whole_bytes, peak_bytes) - inner_bytes
         peak_bytes = _forward_peak(lowered, kept, dropped)
@@ -49,31 +49,19 @@ def _inner_bytes(lowered: Lowered, kept: Set[str], dropped: Set[str] = frozenset
     return sum(lowered.specs[name].size_bytes for name in inner) + sum(extras)
 
 
-def _quantizing_readers(lowered: Lowered, dropped: Set[str]) -> set[str]:
-    """A linear layer keeps no fp8 copy of an input that is computed again."""
-    again, readers = set(dropped), set()
-    for name, op, operands in lowered.body.nodes:
-        if not again.isdisjoint(operands[:1]):
-            if lowered.work[name].is_rebuilt:
-                again.add(name)
-            elif isinstance(op, Linear | GroupedLinear):
-                readers.add(name)
-    return readers
-
-
-def _starting_points(lowered: Lowered, dropped: Set[str]) -> set[str]:
+def _recompute_inputs(lowered: Lowered, dropped: Set[str]) -> set[str]:
     body = lowered.body
     read = {each for node in body.nodes if node.name in dropped for each in node.operands}
     return read - body.weights.keys()
 
 
-def _casts_of(lowered: Lowered, dropped: Set[str]) -> set[str]:
-    """The matmuls on a dropped tensor, which keep no fp8 copy of it either."""
-    gone, matmuls = set(dropped), set()
+def _matmuls_reading(lowered: Lowered, dropped: Set[str]) -> set[str]:
+    """A linear layer keeps no fp8 copy of an input that is computed again."""
+    recomputed, matmuls = set(dropped), set()
     for name, op, operands in lowered.body.nodes:
-        if operands and operands[0] in gone:
+        if operands and operands[0] in recomputed:
             if lowered.work[name].is_rebuilt:
-                gone.add(name)
+                recomputed.add(name)
             elif isinstance(op, Linear | GroupedLinear):
                 matmuls.add(name)
     return matmuls

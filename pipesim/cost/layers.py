@@ -13,10 +13,11 @@ from pipesim.cost.kernel_rules.fp8 import Fp8, is_quantized
 from pipesim.cost.lowering import Lowered, Settings, lower
 from pipesim.cost.profiles import Profile, profile_for
 from pipesim.cost.recomputation import dropped_nodes, repeats
-from pipesim.cost.state import ModelState
+from pipesim.cost.state import ModelState, ParameterState
 from pipesim.cost.timing import OpCost, Passes, RankTimer, summed
 from pipesim.errors import ScenarioError
 from pipesim.hardware.cluster import Cluster
+from pipesim.hardware.device import Device
 from pipesim.job import Job
 from pipesim.model.graph import Graph, Layer
 from pipesim.model.objective import loss_of
@@ -43,6 +44,7 @@ class LayerCost(NamedTuple):
     memory: LayerMemory
     gradient_bytes: int
     placeholders: frozenset[Spec]
+    """The dummy weight gradients that Transformer Engine keeps, one for each shape of matrix."""
     ops: tuple[OpCost, ...]
     dispatch_s: Passes
     """The experts' traffic. The times above leave it out, since a schedule may hide it."""
@@ -68,13 +70,14 @@ class LayerCost(NamedTuple):
         )
 
 
+_KernelCosts = tuple[Lowered, tuple[OpCost, ...], LayerMemory]
+
+
 @dataclass
 class Memo:
     """Shared by costings of one model whose jobs differ in layout, batch, recompute or overlap."""
 
-    kernels: dict[object, tuple[Lowered, tuple[OpCost, ...], LayerMemory]] = field(
-        default_factory=dict
-    )
+    kernels: dict[object, _KernelCosts] = field(default_factory=dict)
 
 
 class LayerCosts:
@@ -95,7 +98,7 @@ class LayerCosts:
         """The graph as one rank of the mesh runs it."""
         check_exchange(self.shard, job.runtime.context_exchange)
         self.state = ModelState(job, self.shard, self.profile)
-        self.ranks = self._ranks()
+        self.ranks = self._rank_timers()
         self._recompute = Recompute.of(job.training)
         # To repeat every second matmul, a model has to keep them apart.
         merges = self.profile.merges_projections and self._recompute.policy != "selective-op"
@@ -135,6 +138,7 @@ class LayerCosts:
         }
 
     def _predicted(self, layer: Layer, pp_rank: int) -> LayerCost:
+        """Layers that compute the same, as a transformer's blocks do, are costed once."""
         timer = self.ranks[pp_rank]
         if (cost := self._by_name.get((layer.name, timer))) is None:
             own = self._layers[layer.name]
@@ -143,7 +147,7 @@ class LayerCosts:
             shares_inputs = not self._read_once.issuperset(own.inputs)
             key = (self.shard.likeness(own), shares_inputs, non_matmul_s, timer)
             if (cost := self._by_body.get(key)) is None:
-                cost = self._by_body[key] = self._work_out(own, timer, non_matmul_s)
+                cost = self._by_body[key] = self._uncached(own, timer, non_matmul_s)
             self._by_name[layer.name, timer] = cost
         return cost
 
@@ -197,7 +201,8 @@ class LayerCosts:
         backward_s = cost.input_grad_s + cost.weight_grad_s + sum(cost.dispatch_s[1:])
         return max(forward_s, cost.host_s[0]), max(backward_s, sum(cost.host_s[1:]))
 
-    def _ranks(self) -> list[RankTimer]:
+    def _rank_timers(self) -> list[RankTimer]:
+        """Ranks with the same device and links share a timer, and so share their cached costs."""
         cluster, known = self.cluster, dict[object, RankTimer]()
         axes, ranks = cluster.mesh.stage_axes, []
         for index, device in enumerate(cluster.devices):
@@ -216,10 +221,11 @@ class LayerCosts:
         lowered = lower(body, busiest, trained, settings)
         return lowered, lowered if fullest == busiest else lower(body, fullest, trained, settings)
 
-    def _work_out(self, layer: Layer, timer: RankTimer, non_matmul_s: float) -> LayerCost:
-        graph, state = self.shard, self.state
-        chunks = self._chunks.get(layer.name, 1)
-        specs = _specs_of_chunk(graph, layer, chunks)
+    def _kernel_costs(
+        self, layer: Layer, specs: Mapping[str, Spec], timer: RankTimer, non_matmul_s: float
+    ) -> _KernelCosts:
+        """The part of a layer's cost that the `Memo` keeps, since ZeRO does not change it."""
+        graph = self.shard
         device = self.cluster.devices.index(timer.device)
         rings = [timer.rings[axis] for axis in self.cluster.mesh.layer_axes]
         overlaps = self.job.runtime.overlaps("tensor")
@@ -228,42 +234,55 @@ class LayerCosts:
             lowered, for_memory = self._lower(layer, specs)
             dropped = dropped_nodes(self._recompute, graph, layer, self.profile)
             again = repeats(lowered, dropped, self.profile)
-            own = tuple(timer.op_costs(lowered, again, non_matmul_s))
+            ops = tuple(timer.op_costs(lowered, again, non_matmul_s))
             memory = footprint(for_memory, dropped)
-            if chunks > 1:
-                own = tuple(op.repeated(chunks) for op in own)
+            if (chunks := self._chunks.get(layer.name, 1)) > 1:
+                ops = tuple(op.repeated(chunks) for op in ops)
                 memory = memory.of_chunk(saves_inputs=layer not in graph.losses)
-            self._memo.kernels[key] = lowered, own, memory
-        lowered, own, memory = self._memo.kernels[key]
-        held = state.of(layer.weights)
-        ops = [*own, *timer.zero_costs(state, held, summed(op.times_s for op in own))]
+            self._memo.kernels[key] = lowered, ops, memory
+        return self._memo.kernels[key]
+
+    def _stalls(self, layer: Layer, device: Device, has_backward: bool) -> Iterator[OpCost]:
+        """The host is busy in each too, so it cannot run ahead meanwhile."""
+        graph = self.shard
         if (
             self.profile.stops_for_loss
             and layer in graph.losses
             and layer.inputs[1] in graph.targets
         ):
-            # The host is busy too, so it cannot run ahead into the backward pass meanwhile.
             stop_s = (self.profile.overheads.loss_s, 0.0, 0.0)
-            ops.append(OpCost("report", "host", stop_s, stop_s))
-        if layer.is_block and (third_s := timer.device.tuning.block_s / 3):
-            has_backward = any(op.times_s[1] for op in own)
+            yield OpCost("report", "host", stop_s, stop_s)
+        if layer.is_block and (third_s := device.tuning.block_s / 3):
             stall_s = (third_s, 2 * third_s * has_backward, 0.0)
-            ops.append(OpCost("stall", "host", stall_s, stall_s))
+            yield OpCost("stall", "host", stall_s, stall_s)
 
-        # ZeRO holds this layer's whole weights and the next one's, and its whole gradient.
-        parts = state.parts(held)
+    def _with_zero_buffers(self, memory: LayerMemory, held: ParameterState) -> LayerMemory:
+        """ZeRO holds this layer's whole weights and the next one's, and its whole gradient."""
+        parts = self.state.parts(held)
         gathered_bytes = 2 * sum(part.weight_bytes for shards, part in parts if shards.weights > 1)
         unscattered_bytes = sum(part.gradient_bytes for each, part in parts if each.gradients > 1)
-        memory = memory._replace(
+        return memory._replace(
             forward_peak_bytes=memory.forward_peak_bytes + gathered_bytes,
             backward_rise_bytes=memory.backward_rise_bytes + gathered_bytes + unscattered_bytes,
         )
+
+    def _uncached(self, layer: Layer, timer: RankTimer, non_matmul_s: float) -> LayerCost:
+        graph, state = self.shard, self.state
+        specs = _specs_of_chunk(graph, layer, self._chunks.get(layer.name, 1))
+        lowered, own, memory = self._kernel_costs(layer, specs, timer, non_matmul_s)
+        held = state.of(layer.weights)
+        ops = [
+            *own,
+            *timer.zero_costs(state, held, summed(op.times_s for op in own)),
+            *self._stalls(layer, timer.device, has_backward=any(op.times_s[1] for op in own)),
+        ]
+        memory = self._with_zero_buffers(memory, held)
         saved_bytes = memory.inner_bytes
         if self._read_once.issuperset(layer.inputs):
             inputs = zip(layer.body.inputs, memory.saves_inputs, strict=True)
             saved_bytes += sum(specs[name].size_bytes for name, is_kept in inputs if is_kept)
 
-        matrices = {
+        placeholders = {
             Spec(kernel.shape[1:3], graph.dtype if self._settings.fp8 else kernel.dtype)
             for work in lowered.work.values()
             for kernel in work.weight_grad
@@ -279,14 +298,14 @@ class LayerCosts:
             summed(op.host_s for op in ops),
             memory,
             state.static(held).gradients,
-            frozenset(matrices),
+            frozenset(placeholders),
             tuple(ops),
             dispatch_s,
         )
 
 
 def _specs_of_chunk(graph: Graph, layer: Layer, chunks: int) -> Mapping[str, Spec]:
-    """Inside the layer, when it runs on that share of its tokens."""
+    """The tensors inside a layer that runs on one of so many slices of its tokens."""
     if chunks == 1:
         return graph.specs_inside(layer)
     inputs = [graph.specs[name] for name in layer.inputs]

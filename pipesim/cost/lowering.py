@@ -27,7 +27,9 @@ from pipesim.ops.tensors import Spec
 class Settings(NamedTuple):
     profile: Profile
     stores_scores: bool
+    """Attention is unfused."""
     recomputes_scores: bool
+    """Megatron's `core_attn` recompute."""
     gradient_formats: Mapping[str, str]
     """For weights whose gradients add up in another format than their own."""
     context_exchange: str = "ring"
@@ -52,6 +54,7 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
         for name in node.operands:
             readers[name].append(node.op)
     merged = _merged_matmuls(body, trained) if settings.profile.merges_projections else {}
+    reads_counts = settings.profile.is_eager and settings.experts.routing != "padded"
     gradients_so_far: Counter[str] = Counter()
     work = {}
     for node in body.nodes:
@@ -64,17 +67,17 @@ def lower(body: Body, specs: Mapping[str, Spec], trained: Set[str], settings: Se
             site = _widened(site, sum(specs[each.name].shape[-1] for each in group))
         if isinstance(site.op, GroupedLinear):
             site = site._replace(op=replace(site.op, is_grouped=settings.experts.grouped_gemm))
-        done = _work_at(site, settings)
+        own = _work_at(site, settings)
         if isinstance(site.op, ExpertExchange) and (router := router_of(body)):
-            done = exchange(site, done, settings.experts, router)
-        if isinstance(site.op, TokensPerExpert) and settings.experts.routing != "padded":
-            done = waiting_for_counts(done, body, specs) if settings.profile.is_eager else done
+            own = exchange(site, own, settings.experts, router)
+        if isinstance(site.op, TokensPerExpert) and reads_counts:
+            own = waiting_for_counts(own, body, specs)
         for name, is_wanted in zip(node.operands, site.of_inputs, strict=True):
             if is_wanted and gradients_so_far[name]:  # a tensor that is read twice
                 summing = memory_bound("elementwise", specs[name], 3)
-                done = done._replace(input_grad=[*done.input_grad, *summing])
+                own = own._replace(input_grad=[*own.input_grad, *summing])
             gradients_so_far[name] += is_wanted
-        work[node.name] = done
+        work[node.name] = own
     for name in work.keys() - trained:
         work[name] = work[name]._replace(saved=Saved())
     return Lowered(body, as_saved(body, specs, settings.fp8), trained, work)
@@ -100,6 +103,7 @@ def _merged_matmuls(body: Body, trained: Set[str]) -> dict[str, list[Node]]:
 
 
 def _widened(site: Site, width: int) -> Site:
+    """The one matmul that stands for a merged group, whose outputs are that wide together."""
     (x, *others), dim = site.operands, int(isinstance(site.op, GroupedLinear))  # experts come first
     wide = (
         each.reshaped(*each.shape[:dim], width, *each.shape[dim + 1 :]) if each.is_float else each
@@ -158,7 +162,8 @@ def _accumulating(site: Site, work: Work, settings: Settings) -> Work:
             continue
         summed = settings.gradient_formats.get(weight.dtype, weight.dtype)
         passes = 1 + 2 * ITEM_BYTES[summed] / ITEM_BYTES[weight.dtype]
-        matmuls = sum(each.kind == "matmul_transposed" for each in kernels)  # which come first
+        # The weight gradient's matmuls are the first of the kernels.
+        matmuls = sum(each.kind == "matmul_transposed" for each in kernels)
         if profile.fuses_accumulation and matmuls and weight is site.operands[1]:
             moved_bytes = kernels[0].moved_bytes + (passes - 2) * weight.size_bytes / matmuls
             kernels[:matmuls] = [kernels[0]._replace(moved_bytes=moved_bytes)] * matmuls

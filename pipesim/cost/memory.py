@@ -84,9 +84,9 @@ def held_state(
 def memory_curve(
     costs: StageCosts, program: Program, timeline: Timeline, device: int
 ) -> MemoryCurve:
-    row, state, job = _Row(costs, program, device), costs.layers.state, costs.job
-    placeholders = {spec for total in row.totals for spec in total.placeholders}
-    static = held_state(state, row.held, placeholders)
+    tasks, state, job = _DeviceTasks(costs, program, device), costs.layers.state, costs.job
+    placeholders = {spec for total in tasks.totals for spec in total.placeholders}
+    static = held_state(state, tasks.held, placeholders)
     copied = (tie.weight for tie in costs.partition.ties if device in tie.devices[1:])
     copies_bytes = costs.size_bytes(tuple(copied))
     by_kind: dict[str, Array | int] = {
@@ -94,25 +94,25 @@ def memory_curve(
         "tied_copies": copies_bytes,
         "gradients": static.gradients,
         "optimizer_state": static.optimizer_state,
-        "activations": row.in_flight([total.saved_bytes for total in row.totals]),
+        "activations": tasks.in_flight([total.saved_bytes for total in tasks.totals]),
         "transfer_buffers": costs.buffers_bytes[device] + static.buckets,
     }
-    rise = row.rises(static.update_rise)
+    rise = tasks.rises(static.update_rise)
     if not job.trains:
-        arena_bytes = max(costs.arenas[stage].size_bytes for stage in row.stages)
+        arena_bytes = max(costs.arenas[stage].size_bytes for stage in tasks.stages)
         by_kind["activations"] = arena_bytes
         rise = np.maximum(0, rise - arena_bytes)  # inputs, and the scratch of unfused kernels
     elif not entry_for(job.pipeline.schedule).flushes:
         # Each micro-batch in flight but the newest has a version of the weights to itself.
         sizes = [
             sum(own.trained_bytes // shards.weights for shards, own in state.parts(each))
-            for each in row.stage_states()
+            for each in tasks.stage_states()
         ]
-        by_kind["weights"] += np.maximum(0, row.in_flight(sizes) - sum(sizes))
+        by_kind["weights"] += np.maximum(0, tasks.in_flight(sizes) - sum(sizes))
     elif costs.layers.profile.frees_gradients:
         created = np.zeros(len(rise))
         for task, total, held in zip(
-            row.first_frees(), row.totals, row.stage_states(), strict=True
+            tasks.first_weight_grads(), tasks.totals, tasks.stage_states(), strict=True
         ):
             created[task] = state.static(held).gradients
             rise[task] = total.first_backward_rise_bytes
@@ -120,9 +120,9 @@ def memory_curve(
 
     if costs.partition.devices > 1:
         if costs.layers.profile.buffers_every_micro_batch:
-            _add_receive_buffers(by_kind, costs, row)
+            _add_receive_buffers(by_kind, costs, tasks)
         if job.runtime.return_outputs:
-            outputs_bytes, merged_bytes = row.returned_outputs()
+            outputs_bytes, merged_bytes = tasks.returned_outputs()
             by_kind["activations"] += outputs_bytes
             rise = np.maximum(rise, merged_bytes)
 
@@ -131,23 +131,27 @@ def memory_curve(
     hardware = costs.cluster.devices[device]
     resident_bytes = int(threads * hardware.workspace + hardware.tuning.resident_bytes)
     by_kind["temporaries"] = _interleaved(rise, 0) + resident_bytes
-    times_s = _interleaved(timeline.start_s[row.span], timeline.end_s[row.span])
+    times_s = _interleaved(timeline.start_s[tasks.span], timeline.end_s[tasks.span])
     curves = {name: np.broadcast_to(by_kind[name], len(times_s)) for name in MEMORY_KINDS}
     return MemoryCurve(times_s, curves, hardware.capacity_bytes)
 
 
-def _add_receive_buffers(by_kind: dict[str, Array | int], costs: StageCosts, row: "_Row") -> None:
+def _add_receive_buffers(
+    by_kind: dict[str, Array | int], costs: StageCosts, tasks: "_DeviceTasks"
+) -> None:
     """A stage's input stays in the buffer that received it, so it is no further activation."""
-    inputs, gradients = zip(*(costs.preallocated_bytes[stage] for stage in row.stages), strict=True)
+    inputs, gradients = zip(
+        *(costs.preallocated_bytes[stage] for stage in tasks.stages), strict=True
+    )
     # Under DualPipe, each copy of a stage takes half of the micro-batches.
     copies = len(costs.partition.stages[0].devices)
     count = -(-costs.job.micro_batches // copies)
     by_kind["transfer_buffers"] += count * (sum(inputs) + sum(gradients))
     if costs.job.trains:
-        by_kind["activations"] -= row.in_flight(list(inputs))
+        by_kind["activations"] -= tasks.in_flight(list(inputs))
 
 
-class _Row:
+class _DeviceTasks:
     """One device's tasks. Lists have an entry for each of its stages."""
 
     def __init__(self, costs: StageCosts, program: Program, device: int):
@@ -159,38 +163,36 @@ class _Row:
         self._kind = kind = program.tasks.kind[self.span]
         chunk = np.searchsorted(self.stages, program.tasks.stage[self.span])
         self._chunk = chunk.clip(max=len(self.stages) - 1)
-        self._takes = kind == Kind.F.value
-        self._frees = (kind == Kind.B.value) | (kind == Kind.W.value)
+        self._is_forward = kind == Kind.F.value
+        self._frees_activations = (kind == Kind.B.value) | (kind == Kind.W.value)
 
     def stage_states(self) -> list[ParameterState]:
         weights = self._costs.partition.weights_of
         return [self._costs.layers.state.of(weights[stage]) for stage in self.stages]
 
-    def first_frees(self) -> list[Array]:
+    def first_weight_grads(self) -> list[Array]:
+        """For each stage, the task that first computes its weights' gradients."""
         chunks = range(len(self.stages))
-        return [np.flatnonzero(self._frees & (self._chunk == each))[:1] for each in chunks]
+        return [
+            np.flatnonzero(self._frees_activations & (self._chunk == each))[:1] for each in chunks
+        ]
 
     def in_flight(self, sizes_bytes: list[int]) -> Array:
         """What is held from the start of each forward pass to the end of its weight gradient."""
         sizes = np.array(sizes_bytes, float)[self._chunk]
-        return np.cumsum(_interleaved(sizes * self._takes, -sizes * self._frees))
+        return np.cumsum(_interleaved(sizes * self._is_forward, -sizes * self._frees_activations))
 
     def returned_outputs(self) -> tuple[Array, Array]:
         """PyTorch's last stage keeps every micro-batch's output, and after a call's last pass joins
         them into one more tensor. This gives the first as a curve, the second by task."""
         layers, stages = self._costs.layers, self._costs.partition.stages
-        outputs = [
-            [
-                name
-                for each in stages[stage].layers
-                for name in each.outputs
-                if name in layers.graph.outputs
-            ]
-            for stage in self.stages
-        ]
-        made = np.array([*map(layers.size_bytes, outputs)], float)[self._chunk] * self._takes
+        results = ({x for each in stages[n].layers for x in each.outputs} for n in self.stages)
+        outputs = [names.intersection(layers.graph.outputs) for names in results]
+        made = np.array([*map(layers.size_bytes, outputs)], float)[self._chunk] * self._is_forward
         rounds = self._costs.job.batch.rounds
-        last_passes = np.flatnonzero(self._takes | self._frees).reshape(rounds, -1)[:, -1]
+        last_passes = np.flatnonzero(self._is_forward | self._frees_activations).reshape(
+            rounds, -1
+        )[:, -1]
         merged = np.zeros(len(made))
         merged[last_passes] = made.sum() / rounds
         return np.cumsum(_interleaved(-np.roll(merged, 1), made)), merged
@@ -208,6 +210,7 @@ class _Row:
 
 
 def _interleaved(at_start: Array | int, at_end: Array | int) -> Array:
+    """A curve's points: for each task, one at its start and one at its end."""
     points = np.empty(2 * np.size(at_end if isinstance(at_start, int) else at_start))
     points[0::2], points[1::2] = at_start, at_end
     return points

@@ -18,6 +18,7 @@ from pipesim.program.messages import find_routes
 from pipesim.schedule.catalogue import entry_for
 
 _FORWARD, _BACKWARD = (0,), (1, 2)
+"""Indices into `Passes`."""
 
 
 class StageCosts:
@@ -36,7 +37,7 @@ class StageCosts:
         return totals
 
     def total(self, stage: int, device: int) -> StageTotal:
-        """Where micro-batches differ, the most of each figure."""
+        """Where micro-batches differ, each figure is the largest among them."""
         first, *others = self.totals(stage, device)
         return StageTotal(*map(max, first, *others)) if others else first
 
@@ -52,6 +53,7 @@ class StageCosts:
         return StageTimes(forward_s, input_s + weight_s, input_s, weight_s, update_s)
 
     def hideable_times(self, stage: int, device: int) -> StageTimes:
+        """The experts' all-to-alls, which a schedule may run beside another micro-batch's pass."""
         forward_s, input_s, _ = _by_pass([each.dispatch_s for each in self.totals(stage, device)])
         return StageTimes(forward_s, input_s, input_s, 0.0)
 
@@ -91,7 +93,7 @@ class StageCosts:
         assert_never(phase.kind)
 
     def size_bytes(self, weights: tuple[str, ...]) -> int:
-        """On one device."""
+        """What these weights take on one device, after sharding."""
         return self.layers.state.static(self.layers.state.of(weights)).weights
 
     @cached_property
@@ -120,7 +122,7 @@ class StageCosts:
 
     @property
     def _reductions(self) -> int:
-        """Between replicas, in a step. FSDP under a pipeline reduces and reshards in each round."""
+        """How often a step reduces gradients. FSDP under a pipeline does so in each round."""
         return self.job.batch.rounds if self.job.keeps_weights_gathered else 1
 
     def _passes_s(self, device: int, passes: Sequence[int]) -> list[float]:

@@ -14,7 +14,7 @@ from pipesim.ops.base import Kernel
 from pipesim.ops.tensors import Spec
 from pipesim.parallel.mesh import DENSE_REPLICAS, EXPERT_REPLICAS, Mesh, ReplicaAxes
 
-_WIDE = ITEM_BYTES["fp32"]
+_FP32_BYTES = ITEM_BYTES["fp32"]
 
 
 class ParameterState(NamedTuple):
@@ -38,8 +38,9 @@ class ParameterState(NamedTuple):
     expert_parameters: int = 0
     """The routed experts' share of the first six."""
 
-    def marked(self, is_expert: bool) -> "ParameterState":
-        return ParameterState(*self[:7], *self[:6]) if is_expert else self
+    def as_experts(self) -> "ParameterState":
+        """The same state, with all of it counted as the routed experts'."""
+        return ParameterState(*self[:7], *self[:6])
 
     def split(self) -> tuple["ParameterState", "ParameterState"]:
         """The dense weights, and the experts."""
@@ -56,7 +57,9 @@ class Sharding(NamedTuple):
     weights: int
     """Into how many shards ZeRO cuts each."""
     extra_weight_share: float
+    """Of the weights' bytes, what stays as a shard beside the gathered weights."""
     bucket_share: float
+    """Of the gradients' bytes, what the reduction holds beside them."""
 
 
 class StaticMemory(NamedTuple):
@@ -68,6 +71,8 @@ class StaticMemory(NamedTuple):
 
 
 class ModelState:
+    """Sizes the state of any set of a model's weights, under the job's optimizer and ZeRO stage."""
+
     def __init__(self, job: Job, graph: Graph, profile: Profile):
         self._graph, self._profile, self._training = graph, profile, job.training
         self._has_master = bool(self._training and self._training.master_weights)
@@ -120,7 +125,8 @@ class ModelState:
         self, spec: Spec, trains: bool, rows: int | None, is_expert: bool
     ) -> ParameterState:
         if (key := (spec, trains, rows, is_expert)) not in self._kinds:
-            self._kinds[key] = self._one(spec, trains, rows).marked(is_expert)
+            state = self._of_weight(spec, trains, rows)
+            self._kinds[key] = state.as_experts() if is_expert else state
         return self._kinds[key]
 
     def parts(self, held: ParameterState) -> list[tuple[Sharding, ParameterState]]:
@@ -153,7 +159,7 @@ class ModelState:
         step_bytes = held.gradient_bytes + 2 * rewritten
         other_bytes = 0
         if profile.copies_to_main_grad:  # copy, unscale and take the norm; afterwards copy back
-            other_bytes += 3 * held.main_grad_bytes + 2 * _WIDE * held.parameters
+            other_bytes += 3 * held.main_grad_bytes + 2 * _FP32_BYTES * held.parameters
         elif self._training and self._training.clip_grad_norm:
             other_bytes += 3 * held.gradient_bytes
         clearing = 0 if profile.frees_gradients else held.gradient_bytes / sharding.gradients
@@ -162,17 +168,17 @@ class ModelState:
             Kernel("elementwise", 0, other_bytes / shards + clearing, "fp32"),
         ]
 
-    def _one(self, spec: Spec, trains: bool, rows: int | None) -> ParameterState:
+    def _of_weight(self, spec: Spec, trains: bool, rows: int | None) -> ParameterState:
         """`rows` are those of a row-sparse gradient."""
         if not trains:
             return ParameterState(spec.size_bytes)
         own = ITEM_BYTES[spec.dtype]
         gradient = ITEM_BYTES[self.gradient_formats.get(spec.dtype, spec.dtype)]
-        has_master = self._has_master and own < _WIDE
+        has_master = self._has_master and own < _FP32_BYTES
         moment = ITEM_BYTES[self._moment_dtype or ("fp32" if has_master else spec.dtype)]
-        optimizer = _WIDE * has_master + moment * self._moments
-        has_main_grad = has_master and gradient < _WIDE and self._profile.copies_to_main_grad
-        sizes = (own, own, gradient, optimizer, _WIDE * has_main_grad, 1)
+        optimizer = _FP32_BYTES * has_master + moment * self._moments
+        has_main_grad = has_master and gradient < _FP32_BYTES and self._profile.copies_to_main_grad
+        sizes = (own, own, gradient, optimizer, _FP32_BYTES * has_main_grad, 1)
         whole = ParameterState(*(spec.elements * size for size in sizes))
         if rows is None:
             return whole

@@ -52,6 +52,7 @@ class _Load(NamedTuple):
     """The sum over some kernels, before power throttling and before anything overlaps."""
 
     tensor_s: float = 0.0
+    """On the tensor cores."""
     other_s: float = 0.0
     traffic_s: float = 0.0
     launches: float = 0
@@ -106,7 +107,7 @@ class RankTimer:
         }
         totals = [_total(each) for each in zip(*loads.values(), strict=True)]
         slowdown = self._slowdown(_total(totals), non_matmul_s)
-        sent, returned, entered = self._exposed_shares(totals)
+        in_forward, in_backward, in_column_backward = self._exposed_shares(totals)
         forward_launch_s, backward_launch_s = self._launch_costs_s(again.is_hooked)
 
         def time_s(load: _Load, exposed: float = 1.0) -> float:
@@ -117,8 +118,9 @@ class RankTimer:
         for name, op, _ in lowered.body.nodes:
             forward, of_inputs, of_weights = loads[name]
             repeat = forward if name in again.nodes else _IDLE
-            input_s = time_s(of_inputs, entered if isinstance(op, RegionInput) else returned)
-            times_s = (time_s(forward, sent), time_s(repeat, sent) + input_s, time_s(of_weights))
+            exposed = in_column_backward if isinstance(op, RegionInput) else in_backward
+            input_s = time_s(repeat, in_forward) + time_s(of_inputs, exposed)
+            times_s = (time_s(forward, in_forward), input_s, time_s(of_weights))
             host_s = (
                 forward_launch_s * forward.launches,
                 forward_launch_s * repeat.launches + backward_launch_s * of_inputs.launches,
@@ -149,21 +151,21 @@ class RankTimer:
             return
         regathers = any(beside_s[1:])
         forward_s, input_s, weight_s = beside_s if self.runtime.overlaps("data") else (0, 0, 0)
-        regather_s, backward_bytes = (
-            gather_s * regathers,
-            gathered_bytes * regathers + scattered_bytes,
+        regather_s = gather_s * regathers
+        backward_bytes = gathered_bytes * regathers + scattered_bytes
+        exposed = self._exposed_zero_share(
+            regather_s + scatter_s, backward_bytes, input_s + weight_s
         )
-        exposed = self._prefetched(regather_s + scatter_s, backward_bytes, input_s + weight_s)
-        gather_s *= self._prefetched(gather_s, gathered_bytes, forward_s)
+        gather_s *= self._exposed_zero_share(gather_s, gathered_bytes, forward_s)
         times_s = (gather_s, exposed * regather_s, exposed * scatter_s)
         if gathered_bytes and self.profile.copies_gathered_weights:
             copy_s = self.kernel_s(Kernel("elementwise", 0, 2 * gathered_bytes, "fp32"))
             times_s = summed([times_s, (copy_s, copy_s * regathers, 0.0)])
         yield OpCost("zero", "collective", times_s, moved_bytes=gathered_bytes + backward_bytes)
 
-    def _prefetched(self, traffic_s: float, moved_bytes: float, beside_s: float) -> float:
-        """The share of ZeRO's traffic that shows. Its kernels take multiprocessors and memory
-        bandwidth for each byte that they move, and not for waiting on a slow network."""
+    def _exposed_zero_share(self, traffic_s: float, moved_bytes: float, beside_s: float) -> float:
+        """What prefetching does not hide of ZeRO's traffic. Its kernels slow the compute beside
+        them for each byte that they move, but not while they wait on a slow network."""
         if not traffic_s:
             return 0.0
         busy = min(1.0, moved_bytes / self.device.link.bandwidth / traffic_s)
@@ -213,11 +215,13 @@ class RankTimer:
         return self.exposed_s(traffic_s, compute_s * (ring.members - 1) / ring.members)
 
     def _slowdown(self, load: _Load, non_matmul_s: float) -> float:
+        """How many times longer the power limit makes this layer's matmuls."""
         whole_s = load.tensor_s + load.other_s + non_matmul_s
         return throttled(whole_s and load.tensor_s / whole_s, self.device)
 
     def _exposed_shares(self, totals: Sequence[_Load]) -> Passes:
-        """Of tensor traffic: in forward, in backward, and in a column-parallel backward."""
+        """The share of tensor-parallel traffic that compute does not hide: in forward, in
+        backward, and in a column-parallel layer's backward."""
         forward, backward = (
             load.traffic_s
             and self.exposed_s(load.traffic_s, load.tensor_s, "tensor") / load.traffic_s

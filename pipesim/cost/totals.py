@@ -113,7 +113,7 @@ def _times_s(
     ]
     input_s = _queued_s(inputs, start_s)
     weight_s = sum([cost.weight_grad_s for cost in backward])
-    # The host runs on while tokens travel to their experts, but a total lists that time apart.
+    # Dispatch counted above, since the host runs ahead during it. A total lists it apart.
     return (
         forward_s - sum([cost.dispatch_s[0] for cost in costs]),
         input_s - sum([cost.dispatch_s[1] for cost in backward]),
@@ -154,6 +154,7 @@ def _forward_peak(
 
 
 def _backward_rises(costs: Sequence[LayerCost], added_bytes: Sequence[int]) -> tuple[int, int]:
+    """In a later backward, and in the first. Each layer frees what it saved as the pass goes by."""
     freed_bytes = gradient_bytes = rise_bytes = first_rise_bytes = 0
     for cost, saved_bytes in zip(reversed(costs), reversed(added_bytes), strict=True):
         here_bytes = cost.memory.backward_rise_bytes - freed_bytes

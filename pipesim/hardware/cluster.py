@@ -42,6 +42,7 @@ class Ring(NamedTuple):
     bandwidth: float = 1.0
     latency_s: float = 0.0
     ramp_s: float = 0.0
+    """The cost of each chunk, which shows in messages of middling size."""
     nodes: int = 1
     link_bandwidth: float = 1.0
     network_bandwidth: float = 1.0
@@ -145,8 +146,16 @@ class Cluster:
             bandwidth = min(bandwidth, pooled) if neighbours > 1 else pooled
             latency_s += outside.latency_s * (nodes - 1)
         tuning = device.tuning
-        dealt = inside.bandwidth, outside.bandwidth, tuning.all_to_all_efficiency
-        return Ring(members, bandwidth, latency_s, tuning.link_ramp_s, nodes, *dealt)
+        return Ring(
+            members,
+            bandwidth,
+            latency_s,
+            tuning.link_ramp_s,
+            nodes,
+            link_bandwidth=inside.bandwidth,
+            network_bandwidth=outside.bandwidth,
+            all_to_all_efficiency=tuning.all_to_all_efficiency,
+        )
 
     def _link(self, pp_rank: int, members: int = 2) -> Channel:
         device = self.devices[pp_rank]
@@ -170,7 +179,7 @@ class Cluster:
 
 
 def devices_of(hardware: Hardware, ranks: int = 1) -> list[Device]:
-    """Those that the scenario lists or, where it names one, that one for each pipeline pp_rank."""
+    """Those that the scenario lists or, where it names one, that one for each pipeline rank."""
     key = "hardware.device"
     if hardware.device is None:
         raise ScenarioError(f"a model needs a device. {suggest('', PRESETS)}", key)

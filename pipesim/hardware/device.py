@@ -30,10 +30,11 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("devices"
 MMA_FLOPS = 3.75e12
 """The most that a multiprocessor gets from Ampere's matrix instructions, which older attention
 kernels use on later chips too: an A100's 1,024 multiply-adds a cycle, at an H100's clock."""
-_AMPERE, _HOPPER, _DESKTOP_BLACKWELL = 8, 9, 12
+AMPERE, HOPPER, BLACKWELL, DESKTOP_BLACKWELL = 8, 9, 10, 12
 """Their compute capabilities."""
 _LINKS = ("link", "network")
 _SETS_SPEED = {"flops", "memory_bandwidth", "multiprocessors", "cache", "power", "tuning"}
+"""A device that changes one of these is no longer the one that its preset was checked on."""
 
 
 class Checked(Section):
@@ -103,9 +104,9 @@ class Device(Section):
     def best_attention(self) -> str:
         """The best kernels need a data-centre chip from Hopper on, and FlashAttention 2 Ampere."""
         major = int(self.compute_capability)
-        if 0 < major < _AMPERE:
+        if 0 < major < AMPERE:
             return "flash-1"
-        return "flash-2" if major in (_AMPERE, _DESKTOP_BLACKWELL) else "flash"
+        return "flash-2" if major in (AMPERE, DESKTOP_BLACKWELL) else "flash"
 
     @property
     def softmax_units(self) -> float:
@@ -117,7 +118,7 @@ class Device(Section):
         """Scales for blocks came with Hopper. Tensor cores that apply them also have fp4."""
         if "fp8" not in self.flops:
             return ()
-        blockwise = () if 0 < self.compute_capability < _HOPPER else ("blockwise",)
+        blockwise = () if 0 < self.compute_capability < HOPPER else ("blockwise",)
         return ("tensorwise", "rowwise", *blockwise, *["mxfp8"] * ("fp4" in self.flops))
 
     def peak_flops(self, dtype: str) -> float:
@@ -141,13 +142,13 @@ def find_device(choice: DeviceChoice, key: str) -> Device:
     return _from_mapping(choice, key)
 
 
-def flattened(choice: DeviceChoice) -> dict[str, Any]:
+def stated_keys(choice: DeviceChoice) -> dict[str, Any]:
     """What a choice states, with the keys of each file in place of its path."""
     if isinstance(choice, str):
         if (name := choice.strip().lower()) in PRESETS:
             return {"preset": name}
-        return flattened(Document.read(Path(choice)).parse())
-    base = flattened(choice["preset"]) if "preset" in choice else {}
+        return stated_keys(Document.read(Path(choice)).parse())
+    base = stated_keys(choice["preset"]) if "preset" in choice else {}
     return _overlaid(base, {name: value for name, value in choice.items() if name != "preset"})
 
 
@@ -202,11 +203,12 @@ def _from_mapping(data: Any, key: str) -> Device:
 
 
 def _validated(data: dict[str, Any], stated: dict[str, Any], key: str) -> Device:
-    """Attention's earlier constants become today's, but for any that are stated beside them."""
+    """A file may state attention's constants in their stored form. Stated current ones win."""
     tuning = data["tuning"]
     if not isinstance(tuning, dict) or tuning.keys().isdisjoint(StoredAttention.model_fields):
         return validate(Device, data, Path(), key)
     earlier = {name: tuning.pop(name) for name in StoredAttention.model_fields if name in tuning}
     device = validate(Device, data, Path(), key)
-    constants = validate(StoredAttention, earlier, Path(), f"{key}.tuning".lstrip(".")).constants
-    return device.tuned({n: x for n, x in constants(device).items() if n not in stated["tuning"]})
+    stored = validate(StoredAttention, earlier, Path(), f"{key}.tuning".lstrip("."))
+    constants = stored.constants(device).items()
+    return device.tuned({name: each for name, each in constants if name not in stated["tuning"]})

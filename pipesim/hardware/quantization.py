@@ -1,6 +1,6 @@
 """Matmuls in fp8 and fp4: which devices run them, and what such a kernel moves."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from pipesim.errors import ScenarioError
 from pipesim.formats import ITEM_BYTES, QUANTIZED_BYTES
@@ -12,7 +12,7 @@ _KEY = "model.matmul_dtype"
 
 
 def quantized_matmul(kernel: Kernel, dtype: str) -> Kernel:
-    """The same product with both operands in that format. The result stays as wide as it was."""
+    """The same matmul with both operands in that format. The result stays as wide as it was."""
     batch, m, n, k = kernel.shape
     saved_bytes = batch * (m + n) * k * (ITEM_BYTES[kernel.dtype] - QUANTIZED_BYTES[dtype])
     return kernel._replace(moved_bytes=kernel.moved_bytes - saved_bytes, dtype=dtype)
@@ -29,14 +29,10 @@ def check_matmul_dtype(job: Job, devices: Iterable[Device]) -> None:
         raise ScenarioError("is fp4, which is for serving only. Train in fp8.", _KEY)
     for device in devices:
         if dtype not in device.flops:
-            others = _presets_that(lambda each: dtype in each.flops)
+            others = ", ".join(name for name in PRESETS if dtype in find_device(name, "").flops)
             message = f"is {dtype}, but {device.name} has no rate for it in `flops`."
             raise ScenarioError(f"{message} Remove it, or use one of {others}.", _KEY)
         if dtype == "fp8" and recipe and recipe not in device.fp8_recipes:
             message = f"is {recipe}, which {device.name} cannot run."
             advice = f"Use {' or '.join(device.fp8_recipes)}."
             raise ScenarioError(f"{message} {advice}", "runtime.fp8_recipe")
-
-
-def _presets_that(suit: Callable[[Device], bool]) -> str:
-    return ", ".join(name for name in PRESETS if suit(find_device(name, "")))

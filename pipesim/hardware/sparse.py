@@ -43,7 +43,7 @@ class Constants(NamedTuple):
 
 @cache
 def fitted() -> Constants:
-    """What `python -m pipesim.calibration.sparse_fit` wrote."""
+    """What `python -m tools.fitting.sparse_fit` wrote."""
     return Constants(**json.loads(FITTED_FILE.read_bytes()))
 
 

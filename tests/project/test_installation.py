@@ -49,10 +49,8 @@ def test_the_wheel_has_every_module_data_file_and_scenario_once(wheel):
     assert sorted(packed) == sorted(written)
 
 
-def test_the_fitting_code_is_not_in_the_wheel(wheel, installed):
+def test_the_fitting_code_is_not_in_the_wheel(wheel):
     assert not any("tools/" in name for name in zipfile.ZipFile(wheel).namelist())
-    _, run = installed
-    assert "in a clone" in run("python", "-m", "pipesim.calibration.bundled").stderr
 
 
 def test_the_main_job_writes_a_report(installed):

@@ -39,17 +39,15 @@ class Tables(NamedTuple):
 
 
 def fit_parts(table: Table) -> Table:
-    """Kernels and collectives."""
+    """The table, with the constants that timings of single kernels and collectives decide."""
     with in_force(merged(table, {"device": priors.KERNELS}, priors.HELD)):
         h100 = find_device("h100-sxm", "").tuned(priors.KERNELS)
     kernels = fit_kernels(read_timings(FOLDER / "h100_kernels.csv"), h100)
     # For odd rows cuBLAS falls back on kernels for older chips, which lose less on those.
     own = {"h100-sxm": {"unaligned_load": kernels.pop("unaligned_load")}}
     table = merged(table, {"device": priors.KERNELS | kernels}, own, priors.HELD)
-    unknowns, collectives = (
-        Unknowns.of(priors.COLLECTIVES, table),
-        measured.read_collectives(FOLDER),
-    )
+    unknowns = Unknowns.of(priors.COLLECTIVES, table)
+    collectives = measured.read_collectives(FOLDER)
 
     def predict(values: Array) -> Array:
         with in_force(unknowns.table_at(values)):

@@ -126,7 +126,7 @@ class Collective:
 
 def read_runs(folder: Path) -> list[MeasuredRun]:
     paths = sorted((folder / "runs").glob("*.csv"))
-    return [_run(path.stem, row) for path in paths for row in _rows(path)]
+    return [_run(path.stem, row) for path in paths for row in read_csv(path)]
 
 
 def _run(source: str, row: dict[str, Any]) -> MeasuredRun:
@@ -142,7 +142,7 @@ def _run(source: str, row: dict[str, Any]) -> MeasuredRun:
 
 def read_stages(folder: Path) -> list[StagePasses]:
     stages = []
-    for row in _rows(folder / "h100_stages.csv"):
+    for row in read_csv(folder / "h100_stages.csv"):
         blocks = row["blocks"] or 1
         sizes = {name: row[name] for name in ("hidden", "heads", "kv_heads", "ffn", "vocab")}
         sizes |= {"family": row["model_type"], "layers": blocks, "tied": False}
@@ -171,13 +171,14 @@ def read_collectives(folder: Path) -> list[Collective]:
         Collective(
             row["device"], row["collective"], row["devices"], SIZE.parse(size), time_us / 1e6
         )
-        for row in _rows(folder / "nccl.csv")
+        for row in read_csv(folder / "nccl.csv")
         for size, time_us in row.items()
         if size.endswith("B")
     ]
 
 
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
+def read_csv(path: Path) -> Iterator[dict[str, Any]]:
+    """Empty cells are left out, and a cell that is JSON becomes its value."""
     with path.open(newline="") as file:
         for row in csv.DictReader(file):
             yield {key: _value(text) for key, text in row.items() if text}

@@ -1,21 +1,20 @@
 """Fit serving's constants to the measured runs, and print the errors that remain.
 
-usage: python -m tools.fitting.serving [--check] [--rows]
-
-It writes `pipesim/serving/fitted.json`, unless `--check` asks only for the bundled constants'
-errors. Run it again whenever the kernel model or its own fit has changed.
+`python -m tools.fitting.serving` writes `pipesim/serving/fitted.json`. Run it again whenever the
+kernel model or its own fit has changed.
 """
 
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+import click
 import numpy as np
 
+from pipesim import files
 from pipesim.calibration.fitting import FitProblem, Prior, Response, rounded
 from pipesim.ops.tensors import Array
 from pipesim.scenario.loading import load
@@ -26,8 +25,10 @@ from pipesim.serving.history import History
 from pipesim.serving.resolve import lay_out_serving
 from pipesim.serving.scheduler import BatchSlot, Request
 from pipesim.serving.timing import BatchTimes
-from tools.fitting.measured import FOLDER, _rows, grouped
-from tools.fitting.tables import Table, merged
+from tools.fitting.joint import Unknowns
+from tools.fitting.measured import FOLDER, grouped, read_csv
+from tools.fitting.priors import Priors
+from tools.fitting.tables import Table
 
 THROUGHPUT, TPOT, TTFT = FIGURES = ("output_tokens_per_s", "tpot_s", "ttft_s")
 
@@ -48,12 +49,11 @@ _SHARED = {
 _OF_ENGINE = {name: Prior(1.0, 0.3) for name in ("step_s", "request_s", "frontend_s")}
 _OF_ENGINE |= {name: Prior(1.0, 0.08) for name in ("weight_speed", "cache_speed")}
 _OF_CHIP = {name: Prior(1.0, 0.08) for name in ("weight_speed", "cache_speed", "matmul_speed")}
-_OWNERS = {
+_OWNERS: Priors = {
     "shared": _SHARED,
     **dict.fromkeys(("vllm", "sglang", "tensorrt-llm"), _OF_ENGINE),
     **dict.fromkeys(("sm80", "sm100", "sm120"), _OF_CHIP),  # Hopper's are the shared ones
 }
-_PRIORS = {(owner, name): each for owner, own in _OWNERS.items() for name, each in own.items()}
 _SCATTER = {THROUGHPUT: 0.08, TPOT: 0.1, TTFT: 0.4}
 _TYPICAL_BATCHES = 6
 
@@ -79,9 +79,9 @@ class ServingRun:
 
 def read_runs() -> list[ServingRun]:
     """The first token's time depends on a request count that only InferenceMAX states."""
-    configs = {row.pop("model"): row for row in _rows(FOLDER / "serving" / "models.csv")}
+    configs = {row.pop("model"): row for row in read_csv(FOLDER / "serving" / "models.csv")}
     runs = []
-    for row in _rows(FOLDER / "serving" / "runs.csv"):
+    for row in read_csv(FOLDER / "serving" / "runs.csv"):
         stated = {key: value for key, value in row.items() if "." in key}
         name = " ".join(map(str, [row["model"], row["version"], *stated.values()]))
         stated["model.huggingface"] = configs[row["model"]]
@@ -155,18 +155,13 @@ def simulated(runs: Sequence[ServingRun], table: Table) -> list[Outcome]:
     return list(map(Outcome, runs, _timed(runs, table)))
 
 
-def _table(values: Array) -> Table:
-    pairs = zip(_PRIORS, values.tolist(), strict=True)
-    return merged(*({owner: {name: rounded(value)}} for (owner, name), value in pairs))
-
-
 def fitter(runs: Sequence[ServingRun], start: Table) -> Callable[[str | None], Table]:
     """From a source to leave out, or None, to the constants that the others give."""
-    outcomes, priors = simulated(runs, start), list(_PRIORS.values())
-    values = np.array([start.get(o, {}).get(name, p.value) for (o, name), p in _PRIORS.items()])
+    outcomes, unknowns = simulated(runs, start), Unknowns.of(_OWNERS, {})
+    priors, values = list(unknowns.priors.values()), Unknowns.of(_OWNERS, start).start
 
     def guesses_s(values: Array) -> Array:
-        pairs = zip(outcomes, _timed(runs, _table(values)), strict=True)
+        pairs = zip(outcomes, _timed(runs, unknowns.rounded_table(values)), strict=True)
         return np.array([each for outcome, times in pairs for each in outcome.guesses_s(times)])
 
     response = Response.of(guesses_s, priors, values)
@@ -180,7 +175,7 @@ def fitter(runs: Sequence[ServingRun], start: Table) -> Callable[[str | None], T
         if without is None:  # a batch's time has kinks, so a whole step may overshoot
             steps = (values + share * (best - values) for share in (1, 0.5, 0.25, 0))
             best = min(steps, key=lambda each: problem.cost(each, guesses_s(each)))
-        return _table(best)
+        return unknowns.rounded_table(best)
 
     return table
 
@@ -234,9 +229,12 @@ def _show(title: str, outcomes: Sequence[Outcome]) -> None:
         print(f"    {source:16} {len(own):3} runs  {'  '.join(means)}")
 
 
-def main() -> None:
+@click.command()
+@click.option("--check", is_flag=True, help="Only print the bundled constants' errors.")
+@click.option("--rows", is_flag=True, help="Print each run's errors too.")
+def main(check: bool, rows: bool) -> None:
     runs, table = read_runs(), fitted()["constants"]
-    if "--check" in sys.argv:
+    if check:
         _show("With the bundled constants", inside := simulated(runs, table))
     else:
         table_without = fitter(runs, table)
@@ -244,10 +242,10 @@ def main() -> None:
         left_out = [e for source, own in by_source for e in simulated(own, table_without(source))]
         inside = simulated(runs, table := table_without(None))
         record = {"constants": table, "errors": _record(left_out, inside)}
-        FITTED_FILE.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        files.write_text(FITTED_FILE, json.dumps(record, indent=1) + "\n")
         _show("Each source left out of the fit", left_out)
         _show("All sources fitted", inside)
-    for each in inside if "--rows" in sys.argv else ():
+    for each in inside if rows else ():
         print(each.run.name, *(f"{name} {each.error(name):+.0%}" for name in each.times_s))
 
 

@@ -1,4 +1,4 @@
-"""Fits the sparse kernels' constants: `python -m pipesim.calibration.sparse_fit`, in a clone."""
+"""Fits the sparse kernels' constants: `python -m tools.fitting.sparse_fit`, in a clone."""
 
 import csv
 import json
@@ -16,8 +16,9 @@ from pipesim.hardware.sparse import FITTED_FILE, SPARSE_KINDS, Constants, sparse
 from pipesim.ops.base import Kernel
 from pipesim.ops.sparse import cast_kernel, sparse_matmul_kernel
 from pipesim.ops.tensors import Array, Spec
+from tools.fitting.measured import FOLDER
 
-MEASUREMENTS = Path(__file__).parents[2] / "benchmarks" / "measurements" / "h100_sparse.csv"
+MEASUREMENTS = FOLDER / "h100_sparse.csv"
 
 _START = Constants(
     *(100.0 if name.endswith("_bytes") else 1.0 for name in Constants._fields)

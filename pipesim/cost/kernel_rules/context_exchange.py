@@ -14,14 +14,14 @@ def context_attention(
     site: Site, exchange: str, plain: Callable[[Site], Work], fused: bool
 ) -> Work:
     """`plain` gives what attention costs on one device, and `fused` says if that is one kernel."""
-    ring = _Ring(site)
+    ranks = _ContextRanks(site)
     if exchange == "all-to-all":
-        return ring.by_heads(plain)
-    work = ring.own_queries(plain, fused)
-    return ring.passed_around(work, fused) if exchange == "ring" else ring.gathered(work)
+        return ranks.all_to_all(plain)
+    work = ranks.own_queries(plain, fused)
+    return ranks.ring(work, fused) if exchange == "ring" else ranks.all_gather(work)
 
 
-class _Ring:
+class _ContextRanks:
     def __init__(self, site: Site):
         assert isinstance(site.op, RingAttention)
         self._site, self._op, self._core, self._ranks = site, site.op, site.op.core, site.op.ranks
@@ -34,14 +34,17 @@ class _Ring:
         site, op = self._site, self._op
         if fused:
             return plain(site)
-        q, k, v = self._qkv(self._core.heads, self._core.kv_heads)
-        work = plain(self._with(self._core.heads, self._core.kv_heads, q, op.whole(k), op.whole(v)))
+        heads, kv_heads = self._core.heads, self._core.kv_heads
+        q, k, v = self._qkv(heads, kv_heads)
+        work = plain(self._plain_site(heads, kv_heads, q, op.whole(k), op.whole(v)))
         return work._replace(saved=work.saved._replace(operands=tuple(range(len(site.operands)))))
 
-    def passed_around(self, work: Work, fused: bool) -> Work:
+    def ring(self, work: Work, fused: bool) -> Work:
         """One block is in use while the next arrives, and partial results are merged in fp32."""
         ranks, kv, output = self._ranks, self._kv, self._site.output
-        forward, backward = (self._cut(each, ranks) for each in (work.forward, work.input_grad))
+        forward, backward = (
+            self._per_key_block(each, ranks) for each in (work.forward, work.input_grad)
+        )
         merging = memory_bound("elementwise", output, *[3] * (ranks - 1)) if fused else []
         summing = memory_bound("elementwise", kv, *[3] * (ranks - 1))
         return work._replace(
@@ -58,7 +61,7 @@ class _Ring:
             backward_scratch_bytes=work.backward_scratch_bytes + 4 * kv.size_bytes,
         )
 
-    def gathered(self, work: Work) -> Work:
+    def all_gather(self, work: Work) -> Work:
         """Only its own keys are saved, so the backward pass gathers them again."""
         whole = self._op.whole(self._kv)
         gather = [self._traffic("all_gather", whole), *memory_bound("strided", whole, 2)]
@@ -70,12 +73,12 @@ class _Ring:
             backward_scratch_bytes=work.backward_scratch_bytes + 2 * whole.size_bytes,
         )
 
-    def by_heads(self, plain: Callable[[Site], Work]) -> Work:
+    def all_to_all(self, plain: Callable[[Site], Work]) -> Work:
         """Ulysses (Jacobs et al., 2023): each rank gets all tokens for a share of the heads."""
         core, ranks, site = self._core, self._ranks, self._site
         heads, kv_heads = local_heads(core.heads, ranks), local_heads(core.kv_heads, ranks)
         qkv = [*map(self._op.whole, self._qkv(heads, kv_heads))]
-        work = plain(self._with(heads, kv_heads, *qkv))
+        work = plain(self._plain_site(heads, kv_heads, *qkv))
         # One copy groups the heads by rank, and another puts the runs of tokens in order.
         exchanges = [
             kernel
@@ -103,7 +106,7 @@ class _Ring:
         qk_width, value_width = self._shape[3:]
         return [*map(self._tokens, (heads * qk_width, kv_heads * qk_width, kv_heads * value_width))]
 
-    def _with(self, heads: int, kv_heads: int, *qkv: Spec) -> Site:
+    def _plain_site(self, heads: int, kv_heads: int, *qkv: Spec) -> Site:
         """Plain attention on these tensors."""
         site, core = self._site, replace(self._core, heads=heads, kv_heads=kv_heads)
         return site._replace(
@@ -118,7 +121,7 @@ class _Ring:
         return streaming(collective, 0, tensor)._replace(axis=self._op.axis)
 
     @staticmethod
-    def _cut(kernels: Sequence[Kernel], blocks: int) -> list[Kernel]:
+    def _per_key_block(kernels: Sequence[Kernel], blocks: int) -> list[Kernel]:
         """A fused kernel is launched for each block of keys, and reads the queries each time."""
         cut = []
         for kernel in kernels:

@@ -80,7 +80,7 @@ def router_of(body: Body) -> Routing | None:
 
 
 class ExpertKernels(NamedTuple):
-    """The keys of `runtime`."""
+    """The keys of `runtime` that decide what an expert layer launches."""
 
     routing: str = "balanced"
     expert_dispatch: str = "all-to-all"
@@ -88,6 +88,7 @@ class ExpertKernels(NamedTuple):
 
 
 def exchange(site: Site, own: Work, kernels: ExpertKernels, router: Routing) -> Work:
+    """Sending tokens to their experts or back, as `runtime.expert_dispatch` has it."""
     op, (routing, dispatch, _) = site.op, kernels
     if isinstance(op, ExchangeCounts):  # with a fixed capacity they are known
         return Work() if routing == "padded" else own
@@ -95,7 +96,7 @@ def exchange(site: Site, own: Work, kernels: ExpertKernels, router: Routing) -> 
     sides = (site.operands[0], site.output)
     at_home, at_experts = sides if isinstance(op, Dispatch) else sides[::-1]
     if dispatch == "all-gather":
-        return _all_tokens(site, op, at_home, at_experts, router.top_k)
+        return _all_gather_dispatch(site, op, at_home, at_experts, router.top_k)
     # Rows arrive by sender, and are then sorted by expert. DeepEP permutes only on arrival.
     is_sorted = dispatch == "deepep" or site.operands[1].elements == op.expert_ranks
     sorting = [] if is_sorted else memory_bound("scatter", at_experts, 2)
@@ -106,11 +107,12 @@ def exchange(site: Site, own: Work, kernels: ExpertKernels, router: Routing) -> 
             [k._replace(kind="deepep", shape=shape) if k.axis == EXPERT_AXIS else k for k in each]
             for each in (forward, backward)
         )
-    size_bytes = at_experts.size_bytes
-    return _work(site, [*forward, *sorting], [*backward, *sorting], size_bytes)
+    return _work(site, [*forward, *sorting], [*backward, *sorting], at_experts.size_bytes)
 
 
-def _all_tokens(site: Site, op: RowExchange, at_home: Spec, at_experts: Spec, top_k: int) -> Work:
+def _all_gather_dispatch(
+    site: Site, op: RowExchange, at_home: Spec, at_experts: Spec, top_k: int
+) -> Work:
     """Every rank gathers all tokens of its group and picks its own; the results are scattered."""
     gathered = at_home.reshaped(op.ranks * at_home.rows // top_k, at_home.shape[-1])
     picking = memory_bound("gather", at_experts, 2)

@@ -75,8 +75,8 @@ class Fp8(NamedTuple):
         return casting + memory_bound("elementwise", tensor, 1 / 16)
 
     @property
-    def gathers(self) -> bool:
-        """Whether shards can be cast before they are gathered, as rows with scales cannot."""
+    def casts_before_gather(self) -> bool:
+        """Whether sequence parallelism gathers in fp8. With a scale for each row, it cannot."""
         return self.recipe != "rowwise"
 
 
@@ -103,17 +103,17 @@ def in_fp8(site: Site, work: Work, fp8: Fp8) -> Work:
         is_aligned = not any(size % _ALIGNMENT for size in site.operands[1].shape[-2:])
         return _linear(site, work, fp8) if is_aligned else work
     if fp8.is_deepseeks and isinstance(op, Dispatch):  # the results come back in 16 bits
-        return work._replace(forward=_narrowed(work.forward, site.output))
+        return work._replace(forward=_sent_in_fp8(work.forward, site.output))
     if fp8.is_deepseeks and isinstance(op, Combine):
-        return work._replace(input_grad=_narrowed(work.input_grad, site.output))
-    if not fp8.gathers:
+        return work._replace(input_grad=_sent_in_fp8(work.input_grad, site.output))
+    if not fp8.casts_before_gather:
         return work
     if isinstance(op, GatherFromSequenceRegion) and all(map(_is_linear, site.readers)):
-        return work._replace(forward=_narrowed(work.forward, site.output))
+        return work._replace(forward=_sent_in_fp8(work.forward, site.output))
     # With scales for blocks, a gradient has two copies, and gathering both saves nothing.
     is_after_linear = isinstance(op, ReduceScatterToSequenceRegion) and _is_linear(site.source)
     if is_after_linear and fp8.recipe == "tensorwise":
-        return work._replace(input_grad=_narrowed(work.input_grad, site.output))
+        return work._replace(input_grad=_sent_in_fp8(work.input_grad, site.output))
     return work
 
 
@@ -129,7 +129,7 @@ def _is_linear(op: Op | None) -> bool:
     return isinstance(op, Linear | GroupedLinear) and not isinstance(op, RouterLinear)
 
 
-def _narrowed(collectives: Sequence[Kernel], tensor: Spec) -> list[Kernel]:
+def _sent_in_fp8(collectives: Sequence[Kernel], tensor: Spec) -> list[Kernel]:
     share = tensor.elements / tensor.size_bytes
     return [each._replace(moved_bytes=each.moved_bytes * share) for each in collectives]
 
@@ -141,12 +141,12 @@ def _linear(site: Site, work: Work, fp8: Fp8) -> Work:
         for kernels in work[:3]
     )
     # Under sequence parallelism, a rank casts its own tokens and then gathers the others'.
-    own_x = _shard(x, site.source, GatherFromSequenceRegion)
+    own_x = _own_tokens(x, site.source, GatherFromSequenceRegion)
     reader = site.readers[0] if site.readers else None
-    own_gradient = _shard(site.output, reader, ReduceScatterToSequenceRegion)
-    forward += fp8.cast(own_x if fp8.gathers else x)
+    own_gradient = _own_tokens(site.output, reader, ReduceScatterToSequenceRegion)
+    forward += fp8.cast(own_x if fp8.casts_before_gather else x)
     backward = input_grad if any(site.of_inputs) else weight_grad
-    backward += fp8.cast(own_gradient if fp8.gathers else site.output)
+    backward += fp8.cast(own_gradient if fp8.casts_before_gather else site.output)
     if fp8.is_transformer_engine and isinstance(site.op, GroupedLinear):
         each_expert = per_expert(weight.shape[0]) * len(fp8.cast(x))
         forward += each_expert
@@ -155,7 +155,7 @@ def _linear(site: Site, work: Work, fp8: Fp8) -> Work:
     if not fp8.is_transformer_engine:
         forward += fp8.cast(weight)
         weight_grad += fp8._replace(copies=1).cast(x)
-    elif not (site.source and site.source.kind is Attention):  # which keeps its result anyway
+    elif not (site.source and site.source.kind is Attention):  # attention saves it anyway
         saved = Saved(extra_bytes=own_x.elements)
     return work._replace(
         forward=forward,
@@ -167,7 +167,7 @@ def _linear(site: Site, work: Work, fp8: Fp8) -> Work:
     )
 
 
-def _shard(
+def _own_tokens(
     tensor: Spec,
     neighbour: Op | None,
     boundary: type[GatherFromSequenceRegion | ReduceScatterToSequenceRegion],

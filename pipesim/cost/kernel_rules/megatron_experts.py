@@ -36,8 +36,8 @@ def _fused_permutation(site: Site, own: Work) -> Work:
 
 def _permutation(site: Site, own: Work) -> Work:
     """`index_select` one way, and `scatter_add_` into zeros the other."""
-    is_out = isinstance(site.op, Permute)
-    tokens, rows = (site.operands[0], site.output)[:: 1 if is_out else -1]
+    is_out, sides = isinstance(site.op, Permute), (site.operands[0], site.output)
+    tokens, rows = sides if is_out else sides[::-1]
     out = memory_bound("strided", rows, 2)
     back = [*memory_bound("elementwise", tokens, 1), _atomic_sum(rows)]
     forward, input_grad = (out, back) if is_out else (back, out)
@@ -61,12 +61,12 @@ def _fused_latent_heads(site: Site, own: Work) -> Work:
 
 
 def _latent_heads(site: Site, own: Work) -> Work:
-    """Heads are split, their ends are turned by eager kernels, and `torch.cat` joins them again."""
+    """Heads are split, eager kernels apply RoPE to their ends, and `torch.cat` joins them."""
     keys, values = site.output, site.operands[0]
     ends = keys.reshaped(keys.elements - values.elements)
     copies = memory_bound("strided", keys, 2, 2) + memory_bound("strided", values, 2)
-    turning = memory_bound("strided", ends, 2, 2, 2, 2, 3)
-    return own._replace(forward=copies + turning, input_grad=copies + turning + turning[:2])
+    rope = memory_bound("strided", ends, 2, 2, 2, 2, 3)
+    return own._replace(forward=copies + rope, input_grad=copies + rope + rope[:2])
 
 
 PLAIN: dict[type[Op], Rule] = {

@@ -30,7 +30,7 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax, is_odd: bool = Fa
     matrices = batch * op.heads
     scores = Spec((matrices, queries, keys), output.dtype)
     if softmax == "fused_if_small":
-        softmax = "fused" if _is_small(scores) else "stepwise"
+        softmax = "fused" if _suits_fused_softmax(scores) else "stepwise"
     probs = in_fp32(scores) if softmax == "widened" else scores
 
     def matmul(m: int, n: int, k: int) -> Kernel:
@@ -70,7 +70,7 @@ def unfused_attention(site: Site, own: Work, softmax: Softmax, is_odd: bool = Fa
     )
 
 
-def _is_small(scores: Spec) -> bool:
+def _suits_fused_softmax(scores: Spec) -> bool:
     """After `FusedScaleMaskSoftmax.is_kernel_available`."""
     matrices, _, seq = scores.shape
     is_narrow = ITEM_BYTES[scores.dtype] == 2

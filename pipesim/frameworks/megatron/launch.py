@@ -13,13 +13,10 @@ from pipesim.frameworks.megatron.spellings import canonical, spelled
 from pipesim.frameworks.megatron.stages import layout
 from pipesim.frameworks.shape import Shape, beyond_a_language_model, unsaid
 from pipesim.hardware.cluster import devices_of
+from pipesim.hardware.device import BLACKWELL
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.partition.stages import Partition
-
-_BLACKWELL = 10
-"""Its compute capability."""
-
 
 SWITCHES = {
     "runtime.decayed_weights": ("matrices",),
@@ -78,7 +75,7 @@ def _environment(job: Job) -> dict[str, str]:
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}  # CUDA's default
     if job.hides_dispatch:
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}  # as it advises, or the streams take turns
-    is_blackwell = all(each.compute_capability >= _BLACKWELL for each in devices_of(job.hardware))
+    is_blackwell = all(each.compute_capability >= BLACKWELL for each in devices_of(job.hardware))
     if job.parallel.ranks_per_layer > 1 and not is_blackwell:
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     return {}

@@ -5,14 +5,11 @@ from dataclasses import replace
 from pipesim.cost.kernel_rules import eager
 from pipesim.cost.profiles import Profile
 from pipesim.frameworks import pytorch
-from pipesim.hardware.device import Device
+from pipesim.hardware.device import HOPPER, Device
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.ops.losses import CrossEntropy
 from pipesim.ops.rotary import Rotary
-
-_HOPPER = 9
-"""Its compute capability."""
 
 _EAGER = replace(
     pytorch.KERNELS,
@@ -32,5 +29,5 @@ _EAGER = replace(
 def kernels(job: Job, graph: Graph, device: Device) -> Profile:
     """PyTorch's `FLASH_ATTENTION` backend is FlashAttention 2. It was torchtitan's first choice on
     Hopper in all its published benchmarks; v0.2.2 tries cuDNN first, which is `fused`."""
-    is_hopper = int(device.compute_capability) == _HOPPER
+    is_hopper = int(device.compute_capability) == HOPPER
     return replace(_EAGER, flash="flash-2") if is_hopper else _EAGER
