@@ -20,7 +20,8 @@ _UNSCALED_LOSS = (
 
 
 def export(source: Setup) -> Export:
-    graph, switches = script.runnable_graph(source, "deepspeed"), dict[str, tuple[str, ...]]()
+    graph = script.runnable_graph(source, "deepspeed")
+    switches = {}
     if graph.dtype == "fp32" and source.job.parallel.zero == 0:
         switches["runtime.clip_norm"] = ("global", "first-stage")
     setup, notes = retargeting.retargeted(source, DEEPSPEED, switches)

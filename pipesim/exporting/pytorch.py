@@ -7,9 +7,9 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.exporting import retargeting, script
 from pipesim.exporting.result import Export
-from pipesim.formats import FORMATS, NARROW_FORMATS
+from pipesim.formats import FORMATS
 from pipesim.frameworks import exportable
-from pipesim.frameworks.base import Ties, tie_remedy
+from pipesim.frameworks.base import Ties, has_master_weights, tie_remedy
 from pipesim.frameworks.pytorch import FRAMEWORK as PYTORCH
 from pipesim.job import Job
 from pipesim.scenario.runtime import Runtime
@@ -50,8 +50,9 @@ def export(source: Setup) -> Export:
 
 
 def export_csv(source: Setup) -> Export:
-    """Only the order of work. The loop is the user's: PyTorch's own, but for what they state."""
-    setup = retargeting.under(source, PYTORCH, exportable.chosen(source.job))
+    """Only the order of work. The user's loop is taken to do what PyTorch does by default,
+    except where the scenario states otherwise."""
+    setup = retargeting.under_framework(source, PYTORCH, exportable.chosen(source.job))
     schedule, partition = _loadable(setup, source), setup.partition
     unaided = setup.job.changed(runtime=Runtime.model_validate({"framework": PYTORCH.name}))
     _, advice = tie_remedy(unaided, Ties.of(partition))
@@ -84,7 +85,7 @@ def _update_settings(job: Job) -> dict[str, Any]:
     return {
         "optimizer": script.OPTIMIZERS[training.optimizer],
         "clip_grad_norm": training.clip_grad_norm,
-        "master_weights": bool(training.master_weights) and dtype in NARROW_FORMATS,
+        "master_weights": has_master_weights(job),
         "loss_scale": loss_scale if FORMATS[dtype].needs_loss_scale else None,
         "overlap_data": job.runtime.overlaps("data") and job.replicas > 1,
         "return_outputs": job.runtime.return_outputs,
@@ -101,7 +102,7 @@ def _loadable(setup: Setup, source: Setup) -> Schedule:
         message = f"PyTorch cannot load {entry.name}, which {habit}."
         raise ScenarioError(f"{message} Use {entry.leaner or PLAIN.name}.", KEY)
     broken = PYTORCH.limits(job, setup.partition)
-    if source.job.framework is not PYTORCH:  # a file lifts its classes' own rules
+    if source.job.framework is not PYTORCH:  # the built-in schedules' rules do not bind a file
         lifted = list(PYTORCH.schedule_limits(job, entry, placement))
         broken = [each for each in broken if each not in lifted]
     retargeting.refuse_limits(PYTORCH, broken)

@@ -15,7 +15,7 @@ class Export(Result):
     settings: dict[str, Any]
     """The same facts as data."""
     notes: list[str] = field(default_factory=list)
-    """What the user must still supply, and each default that gave way to the target's."""
+    """What the user must still supply, and each default that the target's own replaced."""
     scenario: Scenario = field(repr=False)
     """What the export runs: the same layout, under the target framework."""
 

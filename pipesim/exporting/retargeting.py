@@ -25,10 +25,10 @@ class Retargeted(NamedTuple):
     notes: list[str]
 
 
-def retargeted(source: Setup, framework: Framework, besides: Switches | None = None) -> Retargeted:
+def retargeted(source: Setup, framework: Framework, extra: Switches | None = None) -> Retargeted:
     """Each switch keeps its value where the target can run that. Elsewhere a stated value is an
-    error, and a default gives way. `besides` adds to what the framework lists."""
-    switches = {**exportable.switches_of(framework), **(besides or {})}
+    error, and a default is replaced. `extra` adds to what the framework lists."""
+    switches = {**exportable.switches_of(framework), **(extra or {})}
     for limit in exportable.objections(framework, source.job, source.graph, switches):
         raise ScenarioError(limit.reason, limit.key)
     job = source.job
@@ -40,29 +40,28 @@ def retargeted(source: Setup, framework: Framework, besides: Switches | None = N
         name = key.partition(".")[2]
         if values[key] != value and (name in remedy or name not in _ONLY_WHERE_TIES_NEED_THEM):
             notes.append(f"The export runs `{key}: {spelled(values[key])}`, not {spelled(value)}.")
-    setup = under(source, framework, values)
-    return Retargeted(setup, notes + list(_unsupplied(job)))
+    setup = under_framework(source, framework, values)
+    return Retargeted(setup, notes + list(_left_to_the_user(job)))
 
 
-def under(source: Setup, framework: Framework, values: Mapping[str, Any]) -> Setup:
+def under_framework(source: Setup, framework: Framework, values: Mapping[str, Any]) -> Setup:
     """`values` are the switches to keep. Only those that are not the framework's own are stated."""
     job = source.job
     bare = load(job.scenario, {"runtime": {"framework": framework.name}} | _settled_layout(source))
     own = replace(job, stated=bare)
     changes = {key: value for key, value in values.items() if value != exportable.value(own, key)}
-    overlaps = {
-        traffic: job.runtime.overlaps(traffic)
-        if job.runtime.overlaps(traffic) in choices or exportable.is_chosen(job, "runtime.overlap")
-        else choices[0]
-        for traffic, choices in framework.overlap_choices(own).items()
-    }
+    overlaps = {}
+    for traffic, choices in framework.overlap_choices(own).items():
+        asked = job.runtime.overlaps(traffic)
+        is_kept = asked in choices or exportable.is_chosen(job, "runtime.overlap")
+        overlaps[traffic] = asked if is_kept else choices[0]
     if any(own.runtime.overlaps(traffic) != overlaps[traffic] for traffic in overlaps):
         changes["runtime.overlap"] = [traffic for traffic in overlaps if overlaps[traffic]]
     return prepare(load(bare, changes))
 
 
 def as_asked(job: Job, source: Job) -> Job:
-    """With the stated switches that gave way, so that the nearest setting can be written."""
+    """With the stated switches that the target lacks, so that it can write the nearest setting."""
     asked = {
         key: exportable.value(source, key)
         for key in job.framework.unsettable_switches
@@ -106,6 +105,6 @@ def _settled_layout(source: Setup) -> dict[str, Any]:
     return keys
 
 
-def _unsupplied(job: Job) -> Iterator[str]:
+def _left_to_the_user(job: Job) -> Iterator[str]:
     if job.training and not job.training.states("lr"):
         yield "The scenario has no `training.lr`, so give the learning rate yourself."

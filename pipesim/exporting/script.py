@@ -80,8 +80,10 @@ def shared_settings(setup: Setup) -> dict[str, Any]:
 
 def script(title: str, settings: Mapping[str, Any], templates: Sequence[str]) -> str:
     """`templates` are the framework's own. Their imports move to the top."""
-    of_model = ["transformer" if "submodules" in settings else "named_layers"]
-    of_model = ["traced_layers"] if "frozen_weights" in settings else of_model
+    if "frozen_weights" in settings:
+        of_model = ["traced_layers"]
+    else:
+        of_model = ["transformer" if "submodules" in settings else "named_layers"]
     of_model += ["tensor_parallel"] * (settings["tensor_parallel"] > 1)
     folder = files(__package__) / "templates"
     texts = [(folder / f"{name}.py.in").read_text() for name in (*templates, "layers", *of_model)]

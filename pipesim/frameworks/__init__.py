@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pipesim.frameworks.base import Framework
 
-_SHARED_MODULES = ("base", "exportable", "flags", "reading", "serving_engine", "settings", "shape")
+_SHARED_MODULES = (
+    "architecture",
+    "base",
+    "exportable",
+    "flags",
+    "reading",
+    "serving_engine",
+    "settings",
+)
 
 
 class _Modules(Mapping[str, "Framework"]):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, get_args
 
 from pipesim.cost.profiles import COMPILED, Profile
+from pipesim.formats import NARROW_FORMATS
 from pipesim.hardware.device import Device
 from pipesim.job import Job
 from pipesim.model.graph import Graph
@@ -28,7 +29,7 @@ class Refusal(NamedTuple):
 
 
 Rule = tuple[str, object, str]
-"""A refusal's key, whether the job meets with it, and its reason."""
+"""A scenario key, a value that is true if the job breaks the rule, and the reason to give."""
 
 
 def broken(rules: Iterable[Rule]) -> Iterator[Refusal]:
@@ -95,12 +96,12 @@ class Framework:
     exported_switches: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """By dotted key, what an export can run where that is not just the sound value."""
     unsettable_switches: ClassVar[Sequence[str]] = ()
-    """Keys that only other releases have a setting for. A stated value gives way too: the
-    export is estimated without it, and may write the nearest setting."""
+    """Keys that the exported release has no setting for. Stating one is no error: the export
+    is estimated without it, and may write the nearest setting."""
 
     @property
     def name(self) -> str:
-        return type(self).__module__.rpartition(".")[2]
+        return type(self).__module__.rpartition(".")[2].replace("_", "-")
 
     def has_axis(self, axis: str) -> bool:
         """Whether `plan` may search it, and an export can write it."""
@@ -120,7 +121,7 @@ class Framework:
         return defaults
 
     def pairs_passes(self, schedule: Entry) -> bool:
-        """Without being asked. Real frameworks run a pair one pass after the other by default."""
+        """Whether it overlaps a paired forward and backward by default. Most run them in turn."""
         return self.is_ideal and schedule.pairs_passes
 
     def training_defaults(self, job: Job) -> dict[str, Any]:
@@ -221,14 +222,7 @@ class Framework:
             each = job.batch.micro_batch_size * job.replicas * job.batch.rounds
             reason = f"its micro-batches have one size. Make `global_size` a multiple of {each}"
             yield Refusal("batch.global_size", reason)
-        training = job.training
-        is_selective = training and training.recompute == "selective"
-        if (
-            training
-            and is_selective
-            and training.recompute_modules != ["core_attn"]
-            and not self.recomputes_modules
-        ):
+        if has_own_recompute_modules(job) and not self.recomputes_modules:
             reason = "its selective recompute is of attention. Remove `training.recompute_modules`"
             yield Refusal("training.recompute_modules", reason)
         yield from self._overlap_limits(job, "tensor", "data")
@@ -241,9 +235,8 @@ class Framework:
             yield Refusal("training.recompute", reason)
 
     def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
-        if self.deals_stages_in_order and not partition.is_consecutive:
-            reason = "its stages are runs of consecutive layers. Reorder them"
-            yield Refusal("pipeline.stages", reason)
+        if self.deals_stages_in_order:
+            yield from consecutive_layer_limits(partition)
 
     def overlaps(self, job: Job) -> Overlaps:
         """A kind of traffic that is left out can overlap or not."""
@@ -276,6 +269,24 @@ class Framework:
         raise NotImplementedError
 
 
+def has_own_recompute_modules(job: Job) -> bool:
+    """Whether its selective recompute is of other modules than the usual `core_attn`."""
+    training = job.training
+    if training is None or training.recompute != "selective":
+        return False
+    return training.recompute_modules != ["core_attn"]
+
+
+def has_master_weights(job: Job) -> bool:
+    """A model in 32 bits or more has none, whatever `training.master_weights` says."""
+    return bool(job.training and job.training.master_weights) and job.dtype in NARROW_FORMATS
+
+
+def consecutive_layer_limits(partition: Partition) -> Iterator[Refusal]:
+    if not partition.is_consecutive:
+        yield Refusal("pipeline.stages", "its stages are runs of consecutive layers. Reorder them")
+
+
 def pipelined_zero_limits(job: Job) -> Iterator[Refusal]:
     if (zero := job.parallel.zero) > 1 and job.pipeline_ranks > 1:
         reason = f"it does not combine ZeRO-{zero} with a pipeline. Use `parallel.zero: 1`"
@@ -284,11 +295,8 @@ def pipelined_zero_limits(job: Job) -> Iterator[Refusal]:
 
 def key_head_limits(job: Job, graph: Graph | None) -> Iterator[Refusal]:
     """For a framework that cannot give several tensor ranks the same key head."""
-    kv_heads, tensor = (
-        graph and graph.transformer and graph.transformer.kv_heads,
-        job.parallel.tensor,
-    )
-    if kv_heads and kv_heads % tensor:
+    kv_heads = graph and graph.transformer and graph.transformer.kv_heads
+    if kv_heads and kv_heads % (tensor := job.parallel.tensor):
         reason = f"it cannot split {kv_heads} key heads {tensor} ways. Use fewer"
         yield Refusal("parallel.tensor", reason)
 

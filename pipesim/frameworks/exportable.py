@@ -1,10 +1,11 @@
 """What an export can write. A framework may well run more than that."""
 
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 from pipesim.formats import NARROW_FORMATS
-from pipesim.frameworks.base import Framework, Refusal
+from pipesim.frameworks.base import Framework, Refusal, broken, has_own_recompute_modules
 from pipesim.job import Job
 from pipesim.model.families.special_parts import (
     NOT_IN_SCRIPTS,
@@ -14,7 +15,7 @@ from pipesim.model.families.special_parts import (
 from pipesim.model.graph import Graph
 
 Switches = Mapping[str, tuple[Any, ...]]
-"""By dotted key, the values that an export can run. The first stands in for another's default."""
+"""By dotted key, the values that an export can run. The first replaces any other default."""
 
 _SOUND_SWITCHES: Switches = {
     "runtime.tie_init": ("broadcast",),
@@ -66,7 +67,7 @@ def objections(
     framework: Framework, job: Job, graph: Graph | None, switches: Switches
 ) -> Iterator[Refusal]:
     """What the job states that an export to the framework would refuse."""
-    yield from _unwritten(framework, job)
+    yield from _layout_objections(framework, job)
     yield from framework.inexpressible(job, graph)
     for key, found in chosen(job).items():
         if found not in switches[key] and key not in framework.unsettable_switches:
@@ -89,27 +90,20 @@ def _model_objections(job: Job, graph: Graph, to: str) -> Iterator[Refusal]:
         yield Refusal("model.frozen", f"`--to {to}` cannot freeze only a part of {name}.")
 
 
-def _unwritten(framework: Framework, job: Job) -> Iterator[Refusal]:
+def _layout_objections(framework: Framework, job: Job) -> Iterator[Refusal]:
+    parallel, has_axis = job.parallel, framework.has_axis
+    splits_context = parallel.context > 1
+    splits_sequence = parallel.sequence and parallel.tensor > 1
     has_groups = job.zero_ranks < job.weight_replicas
-    for key, applies, what in (
-        (
-            "parallel.context",
-            job.parallel.context > 1 and not framework.has_axis("context"),
-            "context parallelism",
-        ),
-        (
-            "parallel.sequence",
-            job.parallel.sequence
-            and job.parallel.tensor > 1
-            and not framework.has_axis("sequence"),
-            "sequence parallelism",
-        ),
-        ("parallel.shard", has_groups and not framework.has_axis("shard"), "several ZeRO groups"),
+    rules = (
+        ("parallel.context", splits_context and not has_axis("context"), "context parallelism"),
+        ("parallel.sequence", splits_sequence and not has_axis("sequence"), "sequence parallelism"),
+        ("parallel.shard", has_groups and not has_axis("shard"), "several ZeRO groups"),
         ("batch.global_size", job.has_short_micro_batch, "a shorter last micro-batch"),
-    ):
-        if applies:
-            reason = f"an export to {framework.title} cannot write {what}."
-            yield Refusal(key, f"{reason} Export without it, and add it yourself.")
+    )
+    for key, what in broken(rules):
+        reason = f"an export to {framework.title} cannot write {what}."
+        yield Refusal(key, f"{reason} Export without it, and add it yourself.")
 
 
 def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]:
@@ -120,13 +114,12 @@ def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]
         return
     is_sharded_error = job.training.loss.op != "cross_entropy" and job.parallel.tensor > 1
     is_early = graph.losses[0].inputs[0] != graph.layers[-1].name and not graph.traced
-    for key, applies, what in (
+    rules = (
         ("batch.rounds", job.batch.rounds > 1, "several calls of a schedule"),
         ("model.matmul_dtype", job.model.quantized, "quantized matmuls"),
         (
             "training.recompute_modules",
-            job.training.recompute == "selective"
-            and job.training.recompute_modules != ["core_attn"],
+            has_own_recompute_modules(job),
             "other recompute_modules than core_attn",
         ),
         ("training.mtp_layers", job.training.mtp_layers, "more than one loss"),
@@ -138,15 +131,15 @@ def loss_objections(job: Job, graph: Graph | None, to: str) -> Iterator[Refusal]
         ),
         ("training.loss.output", is_early, "a loss before the last layer"),
         ("training.loss.op", is_sharded_error, "this loss under tensor parallelism"),
-    ):
-        if applies:
-            yield Refusal(key, f"`--to {to}` cannot run {what}.")
+    )
+    for key, what in broken(rules):
+        yield Refusal(key, f"`--to {to}` cannot run {what}.")
 
 
 def values(job: Job, switches: Switches) -> dict[str, Any]:
-    """The job's value for each of these switches that can change it."""
+    """The job's value for each of these switches, but for those that cannot matter to it."""
     training = job.training
-    bears = {
+    matters = {
         "training.master_weights": training and job.dtype in NARROW_FORMATS,
         "runtime.clip_norm": training and training.clip_grad_norm and job.pipeline_ranks > 1,
         "runtime.decayed_weights": training and training.decay_rate,
@@ -156,7 +149,7 @@ def values(job: Job, switches: Switches) -> dict[str, Any]:
         "runtime.cross_entropy": training,
         "runtime.context_exchange": job.stated.runtime.states("context_exchange"),
     }
-    return {key: value(job, key) for key in switches if bears.get(key, True)}
+    return {key: value(job, key) for key in switches if matters.get(key, True)}
 
 
 def chosen(job: Job) -> dict[str, Any]:
@@ -165,8 +158,7 @@ def chosen(job: Job) -> dict[str, Any]:
 
 
 def value(job: Job, key: str) -> Any:
-    section, name = key.split(".")
-    return getattr(getattr(job, section), name)
+    return attrgetter(key)(job)
 
 
 def is_chosen(job: Job, key: str) -> bool:

@@ -4,15 +4,15 @@
     switch("bf16", on={"model.dtype": "bf16"})
 
 Rows are read in order, so a later one overrides the keys of an earlier one. A table of a model's
-sizes is written from a `Shape`, and its keys are those of `model.transformer`.
+sizes is written from an `Architecture`, and its keys are those of `model.transformer`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pipesim.errors import ScenarioError
+from pipesim.frameworks.architecture import Architecture
 from pipesim.frameworks.settings import JobSettings
-from pipesim.frameworks.shape import Shape
 from pipesim.job import Job
 from pipesim.partition.stages import Partition
 
@@ -29,10 +29,10 @@ class SplitJob(NamedTuple):
     partition: Partition
 
     @property
-    def shape(self) -> Shape:
-        """Wherever the model came from."""
+    def arch(self) -> Architecture:
+        """The same whether the model came from sizes or from a Hugging Face config."""
         assert self.partition.graph
-        return Shape.of(self.job, self.partition.graph)
+        return Architecture.of(self.job, self.partition.graph)
 
     def get(self, key: str) -> Any:
         """None where the key's section is absent."""
@@ -42,7 +42,7 @@ class SplitJob(NamedTuple):
                 self.job.runtime.overlaps(traffic)
             )
         name = key.removeprefix("model.transformer.")
-        found: Any = self.job if name == key else self.shape.sizes
+        found: Any = self.job if name == key else self.arch.sizes
         for part in name.split("."):
             found = None if found is None else getattr(found, part)
         return found
@@ -66,7 +66,7 @@ class Flag(NamedTuple, Generic[S]):
     read: Callable[[Any, JobSettings], Keys] = lambda found, settings: {}
     """From its value, or None if it is absent, and all the settings."""
     is_vital: bool = True
-    """Otherwise a value that cannot be read is left out, and the rest is still a job."""
+    """Whether a value that cannot be read is an error. Otherwise it is reported as left out."""
 
 
 def value(
@@ -138,6 +138,7 @@ def only(holds: Callable[[S], object], is_on: str, *rows: Flag[S]) -> list[Flag[
 
 
 def written(table: Sequence[Flag[S]], source: S) -> dict[str, Any]:
+    """By name, the value of each flag that is not left out."""
     return {flag.name: found for flag in table if (found := flag.write(source)) is not None}
 
 

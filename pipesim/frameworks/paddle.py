@@ -6,9 +6,7 @@ from typing import ClassVar
 
 from pipesim.cost.profiles import Profile
 from pipesim.frameworks import FRAMEWORKS, megatron
-from pipesim.frameworks.base import (
-    Framework,
-)
+from pipesim.frameworks.base import Framework
 from pipesim.hardware.device import Device
 from pipesim.job import Job
 from pipesim.model.graph import Graph

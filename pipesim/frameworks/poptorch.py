@@ -4,11 +4,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from pipesim.cost.profiles import Profile
-from pipesim.frameworks.base import (
-    Framework,
-    Refusal,
-    Ties,
-)
+from pipesim.frameworks.base import Framework, Refusal, Ties
 from pipesim.frameworks.generic import borrowed_kernels
 from pipesim.hardware.device import Device
 from pipesim.job import Job

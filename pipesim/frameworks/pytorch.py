@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from pipesim.cost.kernel_rules import eager
 from pipesim.cost.kernel_rules.work import Rule
 from pipesim.cost.profiles import Profile
-from pipesim.formats import NARROW_FORMATS
 from pipesim.frameworks.base import (
     ALWAYS,
     EITHER,
@@ -16,6 +15,7 @@ from pipesim.frameworks.base import (
     Overlaps,
     Refusal,
     Ties,
+    has_master_weights,
     key_head_limits,
 )
 from pipesim.frameworks.exportable import loss_objections
@@ -102,11 +102,11 @@ class PyTorch(Framework):
         kernels = _hugging_face(graph.family) if graph.family else KERNELS
         if graph.traced and graph.traced.widens_logits:
             kernels = replace(kernels, rules={CrossEntropy: eager.widened_cross_entropy})
-        if job.framework is not self or (job.parallel.zero > 1 and job.weight_replicas > 1):
+        if job.framework is not self or _uses_fsdp(job):
             return kernels
         # Short of FSDP, replicas all-reduce, and master weights need an fp32 copy of the gradients.
-        has_masters = job.training and job.training.master_weights and job.dtype in NARROW_FORMATS
-        return replace(kernels, scatters_gradients=False, copies_to_main_grad=bool(has_masters))
+        has_masters = has_master_weights(job)
+        return replace(kernels, scatters_gradients=False, copies_to_main_grad=has_masters)
 
     def requirements(self, job: Job, partition: Partition, schedule: Schedule) -> Iterator[str]:
         """Its split backward drops the weight gradients of a stage whose input needs none."""
@@ -136,8 +136,7 @@ class PyTorch(Framework):
                 yield count >= stages, f"at least {stages} micro-batches for dualpipe-v"
 
     def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Refusal]:
-        uses_fsdp = job.parallel.zero > 1 and job.weight_replicas > 1
-        if uses_fsdp and ties.share_a_device and job.pipeline_ranks > 1:
+        if _uses_fsdp(job) and ties.share_a_device and job.pipeline_ranks > 1:
             reason = "FSDP cannot shard a weight that two stages of a rank share. Use ZeRO-1"
             yield Refusal("parallel.zero", reason)
         yield from super().placement_limits(job, placement, ties)
@@ -149,6 +148,10 @@ class PyTorch(Framework):
     def overlaps(self, job: Job) -> Overlaps:
         data = ALWAYS if job.parallel.zero > 1 else EITHER
         return {"tensor": NEVER, "data": data, "pipeline": ALWAYS}
+
+
+def _uses_fsdp(job: Job) -> bool:
+    return job.parallel.zero > 1 and job.weight_replicas > 1
 
 
 def _hugging_face(family: Family) -> Profile:

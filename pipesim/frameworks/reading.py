@@ -1,14 +1,13 @@
 """From a framework's settings to the keys of a scenario."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 from pipesim.errors import ScenarioError
-from pipesim.frameworks.settings import JobSettings, Unknown
-from pipesim.frameworks.shape import shortest
+from pipesim.frameworks.architecture import shortest
+from pipesim.frameworks.settings import JobSettings
 from pipesim.scenario.layout import Batch, Parallel
-
-__all__ = ["SECTIONS", "Reading", "Unknown", "read_job"]
 
 SECTIONS = ("model", "batch", "hardware", "parallel", "pipeline", "training", "runtime", "measured")
 """In the order of a scenario's file."""
@@ -58,18 +57,23 @@ def read_job(
     return read_config(settings, devices, vocab)
 
 
+def replica_degrees(keys: Mapping[str, Any]) -> dict[str, int]:
+    """Their product is the number of devices in one replica."""
+    return {name: keys.get(f"parallel.{name}", 1) for name in ("pipeline", "tensor", "context")}
+
+
 def replicas_on(devices: int | None, keys: Mapping[str, Any]) -> int:
     if devices is None:
         raise ScenarioError("the number of devices is not stated. Give it with --devices.")
-    degrees = {name: keys.get(f"parallel.{name}", 1) for name in ("pipeline", "tensor", "context")}
-    replica = degrees["pipeline"] * degrees["tensor"] * degrees["context"]
+    degrees = replica_degrees(keys)
+    replica = prod(degrees.values())
     if devices % replica or devices < 1:
         product = " x ".join(f"{name} {degree}" for name, degree in degrees.items())
         raise ScenarioError(
             f"the job has {devices} devices, but {product} needs a multiple of {replica}. "
             "Give the number with --devices."
         )
-    return int(devices // replica)
+    return devices // replica
 
 
 def split_keys(stages: Sequence[Sequence[str]]) -> dict[str, Any]:

@@ -57,10 +57,6 @@ class ServingEngine(Framework):
     """The largest batch with prompts that has a CUDA graph. Those of decodes alone all have one."""
     deals_stages_in_order = True
 
-    @property
-    def name(self) -> str:
-        return super().name.replace("_", "-")
-
     def runtime_defaults(self, job: Job) -> dict[str, Any]:
         return super().runtime_defaults(job) | {"cuda_graphs": bool(job.stated.serving)}
 

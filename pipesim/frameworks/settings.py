@@ -53,17 +53,22 @@ class JobSettings(Mapping[str, Any]):
     def leave_out(self, name: str, reason: str) -> None:
         self.left_out.setdefault(self.prefix + self.spellings.get(name, name), reason)
 
+    def leave_out_if_set(self, reasons: Mapping[str, str]) -> None:
+        for name, reason in reasons.items():
+            if self.get(name):
+                self.leave_out(name, reason)
+
     def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         """Without a default, it is required."""
         found = self._required(name, default)
         if type(found) is not int or not least <= found < _LARGEST_COUNT:
-            raise self._unfit(name, f"a whole number from {least} up")
+            raise self._wrong_value(name, f"a whole number from {least} up")
         return found
 
     def number(self, name: str, default: float | None = None) -> float:
         found: float = self._required(name, default)
         if type(found) not in (int, float) or not 0 <= found < 2**80:
-            raise self._unfit(name, "a number from 0 up")
+            raise self._wrong_value(name, "a number from 0 up")
         return found
 
     def meaning(self, name: str, meanings: Mapping[str, Any], default: str | None = None) -> Any:
@@ -84,13 +89,13 @@ class JobSettings(Mapping[str, Any]):
             raise self.refusal(name, "is missing. Add it.")
         return default if found is None else found
 
-    def _unfit(self, name: str, wanted: str) -> ScenarioError:
+    def _wrong_value(self, name: str, wanted: str) -> ScenarioError:
         found = "has no value" if self[name] is True else f"is {self[name]!r:.80}"
         return self.refusal(name, f"{found}, but must be {wanted}.")
 
 
 def typed(found: Any) -> Any:
-    """From a command line's word, or from what Python's `str` gave."""
+    """The value that a text spells, on a command line or as Python's `str` printed it."""
     if isinstance(found, list | tuple):
         return [*map(typed, found)]
     if not isinstance(found, str) or isinstance(found, Unknown):

@@ -27,6 +27,7 @@ from pipesim.simulation.estimate import Estimate
 File = str | os.PathLike[str]
 
 _TRUSTED_ERROR = 0.05
+"""A replay that is further than this from the traced step gets a warning."""
 
 
 @dataclass(kw_only=True)
@@ -109,11 +110,11 @@ def _with_traced_times(
         predicted = as_traced(scenario.updated(hardware=hardware), replayed)
         estimate = fitted(predicted, replayed)
         job = scenario.updated(hardware=hardware, variation=estimate.scenario.variation.given())
-    return _result(replayed, estimate, _as_far_as_needed(job, estimate).stated(), predicted)
+    return _result(replayed, estimate, _with_traced_layout(job, estimate).stated(), predicted)
 
 
-def _as_far_as_needed(job: Scenario, estimate: Estimate) -> Scenario:
-    """The job with the traced layout, except that a split which is the default stays open."""
+def _with_traced_layout(job: Scenario, estimate: Estimate) -> Scenario:
+    """A split that the job does not state stays open, so that `plan` may change it."""
     traced = estimate.scenario
     pipeline = {key: getattr(traced.pipeline, key) for key in ("schedule", "chunks")}
     return job.updated(

@@ -131,11 +131,9 @@ def _reading(settings: GatheredSettings, options: Options) -> Reading:
     except ScenarioError as error:
         flag = "--" + error.key.lstrip("-").replace("_", "-")
         origin = settings.origins.get(flag) or settings.origins.get(error.key.rpartition(".")[2])
-        if (
-            origin
-            and flag in settings.may_be_switches
-            and settings.values.get(flag[2:]) is not True
-        ):
+        is_switch = settings.values.get(flag[2:]) is True
+        if origin and flag in settings.may_be_switches and not is_switch:
+            # The unknown word after the flag may be further flags, and not its value.
             with suppress(ScenarioError):
                 as_switch = replace(settings, values={**settings.values, flag[2:]: True})
                 reading = _reading(as_switch, options)

@@ -90,7 +90,7 @@ class Scripts:
         flags = {word for each in words.values() for word in each if word.startswith("--")}
         for name, arguments in words.items():
             if flags and flags <= set(arguments):
-                self.shell.remarks[f"No command starts the job, so ${name} is taken for it."] = None
+                self.shell.remark(f"No command starts the job, so ${name} is taken for it.")
                 return arguments
         return []
 
@@ -197,12 +197,11 @@ class Scripts:
 
     def _chosen(self) -> JobCommand:
         launch, *others = self._launches
-        remarks = self.shell.remarks
         if flags := [plain(word) for word in self._loose_arguments if word.startswith("--")]:
-            remarks[
+            self.shell.remark(
                 f"{flags[0]} and what follows it never reach the job: a comment or a missing "
                 "backslash ends the command before them."
-            ] = None
+            )
         for other in others:
             if doubts := [mark for mark in launch.doubts if mark in other.doubts]:
                 is_same = other.processes.total == launch.processes.total
@@ -212,7 +211,7 @@ class Scripts:
                     processes=launch.processes if is_same else Processes(doubts[-1]),
                 )
             elif other.arguments != launch.arguments:
-                remarks[f"The script starts {len(others) + 1} jobs. This is the first."] = None
+                self.shell.remark(f"The script starts {len(others) + 1} jobs. This is the first.")
         return launch
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.frameworks.megatron.spellings import parsed
-from pipesim.frameworks.reading import Unknown
+from pipesim.frameworks.settings import Unknown
 from pipesim.importing.logs import FrameworkName, LoggedRun
 from pipesim.importing.scripts import Scripts
 from pipesim.importing.shell.interpreter import Shell, file_name
@@ -157,7 +157,7 @@ def _named_config(
     arguments: list[str], flag: str, shell: Shell, given: Mapping[Path, str]
 ) -> tuple[str, str | None]:
     """What the script wrote there, or else the given file, whatever its name."""
-    path = ["", *(value for name, value in pairwise(arguments) if plain(name) == flag)][-1]
+    path = {plain(name): value for name, value in pairwise(arguments)}.get(flag, "")
     name = file_name(path)
     written = shell.written.get(name)
     if written and MARK.sub("", written).strip():

@@ -5,7 +5,7 @@ import random
 from scenario_kit import tiny_lm, with_keys
 
 import pipesim
-from pipesim.frameworks.shape import Shape
+from pipesim.frameworks.architecture import Architecture
 
 YARN = {"kind": "yarn", "factor": 4, "original_positions": 4096}
 LLAMA3 = {"kind": "llama3", "factor": 8}
@@ -155,7 +155,7 @@ def facts(scenario):
     estimate = pipesim.estimate(scenario)
     job, training, runtime = estimate.job, estimate.job.training, estimate.job.runtime
     return {
-        "model": Shape.of(job, estimate.setup.graph).traits,
+        "model": Architecture.of(job, estimate.setup.graph).traits,
         "formats": (job.dtype, job.model.quantized, training.master_weights),
         "degrees": job.parallel.model_dump(exclude={"shard"}) | {"zero_ranks": job.zero_ranks},
         "batch": (job.batch.micro_batch_size, job.micro_batches, job.batch.rounds, job.batch.seq),

@@ -6,7 +6,8 @@ import pytest
 
 import pipesim
 from pipesim.frameworks.megatron.spellings import parsed
-from pipesim.frameworks.reading import Unknown, read_job
+from pipesim.frameworks.reading import read_job
+from pipesim.frameworks.settings import Unknown
 
 GPT = "--num-layers 30 --hidden-size 256 --num-attention-heads 8 --seq-length 64 --vocab-size 999 "
 GPT += "--micro-batch-size 2 --bf16 "

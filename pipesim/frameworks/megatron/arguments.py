@@ -5,6 +5,7 @@ Names and rules are those of Megatron-LM d98e8a64dd. `model` has those of the mo
 
 from typing import Any
 
+from pipesim.frameworks.base import has_own_recompute_modules
 from pipesim.frameworks.flags import (
     Flag,
     Keys,
@@ -21,6 +22,13 @@ from pipesim.frameworks.settings import JobSettings
 from pipesim.job import Job
 
 _STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+_CONTEXT_EXCHANGES = {
+    "p2p": "ring",
+    "a2a": "all-to-all",
+    "allgather": "all-gather",
+    "all_gather": "all-gather",
+}
+"""The last word for an exchange is the one that is written."""
 _MODULES = ("core_attn", "mlp", "moe", "moe_act", "layernorm", "mla_up_proj")
 
 
@@ -30,7 +38,7 @@ def zero_stage(job: Job) -> int:
 
 
 def _prediction_layers(source: SplitJob) -> int:
-    return int(source.get("training.mtp_layers") or source.shape.sizes.extra_heads)
+    return int(source.get("training.mtp_layers") or source.arch.sizes.extra_heads)
 
 
 def _zero(source: SplitJob) -> int:
@@ -62,20 +70,14 @@ def _read_strategy(found: Any, settings: JobSettings) -> Keys:
 def _read_context_exchange(found: Any, settings: JobSettings) -> Keys:
     if settings.count("context-parallel-size", 1) == 1:
         return {}
-    kinds = {
-        "p2p": "ring",
-        "a2a": "all-to-all",
-        "allgather": "all-gather",
-        "all_gather": "all-gather",
-    }
     first, *others = map(str, settings.listed("cp-comm-type") or ["p2p"])
-    if first not in kinds or {*others} - {first}:
+    if first not in _CONTEXT_EXCHANGES or {*others} - {first}:
         settings.leave_out("cp-comm-type", "All blocks exchange their keys in one way.")
-    return {"runtime.context_exchange": kinds.get(first, "ring")}
+    return {"runtime.context_exchange": _CONTEXT_EXCHANGES.get(first, "ring")}
 
 
 def _write_context_exchange(source: SplitJob) -> str | None:
-    words = {"ring": "p2p", "all-to-all": "a2a", "all-gather": "all_gather"}
+    words = {exchange: word for word, exchange in _CONTEXT_EXCHANGES.items()}
     is_used = source.job.parallel.context > 1 or source.states("runtime.context_exchange")
     return words[source.job.runtime.context_exchange] if is_used else None
 
@@ -128,18 +130,16 @@ def _read_expert_tensor(found: Any, settings: JobSettings) -> Keys:
 
 
 def _read_capacity(pads: Any, settings: JobSettings) -> Keys:
-    if (factor := settings.get(name := "moe-expert-capacity-factor")) and not (
-        pads and factor == 1
-    ):
-        settings.leave_out(
-            name, "Experts either take all their tokens, or are padded to a capacity of 1."
-        )
+    factor = settings.get(name := "moe-expert-capacity-factor")
+    if factor and not (pads and factor == 1):
+        reason = "Experts either take all their tokens, or are padded to a capacity of 1."
+        settings.leave_out(name, reason)
     return {"runtime.routing": "padded"} if pads else {}
 
 
 def _aux_loss(source: SplitJob) -> float:
     stated = source.get("training.aux_loss")
-    return float((source.shape.sizes.aux_loss if stated is None else stated) or 0)
+    return float((source.arch.sizes.aux_loss if stated is None else stated) or 0)
 
 
 def _read_aux_loss(found: Any, settings: JobSettings) -> Keys:
@@ -152,7 +152,7 @@ def _read_aux_loss(found: Any, settings: JobSettings) -> Keys:
 
 _DISPATCHERS = {"alltoall": "all-to-all", "allgather": "all-gather", "flex": "deepep"}
 _EXPERTS: list[Flag[SplitJob]] = only(
-    lambda s: s.shape.moe,
+    lambda s: s.arch.moe,
     "num-experts",
     count("expert-model-parallel-size", "parallel.expert"),
     Flag(
@@ -190,7 +190,7 @@ def _recomputes(source: SplitJob, policy: str) -> bool:
 
 def _write_modules(source: SplitJob) -> list[str] | None:
     modules: list[str] = source.get("training.recompute_modules")
-    return modules if _recomputes(source, "selective") and modules != ["core_attn"] else None
+    return modules if has_own_recompute_modules(source.job) else None
 
 
 def _read_modules(found: Any, settings: JobSettings) -> Keys:
@@ -206,7 +206,7 @@ def _read_modules(found: Any, settings: JobSettings) -> Keys:
     return {"training.recompute_modules": None if known == ["core_attn"] else known}
 
 
-# Most of these are written because Megatron's own default is another.
+# Most of these are written because Megatron's default differs from a scenario's.
 _TRAINING: list[Flag[SplitJob]] = [
     count("seq-length", "batch.seq"),
     count("micro-batch-size", "batch.micro_batch_size"),

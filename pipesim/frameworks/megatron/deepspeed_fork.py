@@ -29,8 +29,8 @@ _LEFT_OUT = {
 }
 
 
-def is_spelled_in(settings: JobSettings) -> bool:
-    """Some forks of Megatron-Core have borrowed a name."""
+def has_fork_arguments(settings: JobSettings) -> bool:
+    """A job on Megatron-Core never counts, since some of its forks have borrowed these names."""
     is_core = (
         settings.get("use-mcore-models") or settings.get("transformer-impl") == "transformer_engine"
     )
@@ -38,7 +38,7 @@ def is_spelled_in(settings: JobSettings) -> bool:
 
 
 def add_defaults(settings: JobSettings) -> None:
-    """Its own, under Megatron-LM's names."""
+    """The fork's own defaults, under Megatron-LM's names."""
     splits_experts = settings.get("enable-expert-tensor-parallelism")
     overlaps = settings.get("overlap-p2p-communication") or settings.get("overlap-p2p-comm")
     defaults = {
@@ -91,9 +91,7 @@ def engine_keys(
     if isinstance(shard := config.get("zero_optimization.mics_shard_size"), int) and shard > 0:
         keys["parallel.shard"] = shard
     _set_batch(settings, found, replicas)
-    for name, reason in _LEFT_OUT.items():
-        if config.get(name):
-            config.leave_out(name, reason)
+    config.leave_out_if_set(_LEFT_OUT)
     return keys
 
 

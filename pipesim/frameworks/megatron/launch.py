@@ -6,12 +6,12 @@ from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.frameworks import flags
-from pipesim.frameworks.base import Launch, Refusal, Rule
+from pipesim.frameworks.architecture import Architecture, beyond_a_language_model, lost_traits
+from pipesim.frameworks.base import Launch, Refusal, Rule, broken
 from pipesim.frameworks.megatron.arguments import ARGUMENTS, zero_stage
 from pipesim.frameworks.megatron.model import MODEL, read_model
 from pipesim.frameworks.megatron.spellings import canonical, spelled
 from pipesim.frameworks.megatron.stages import layout
-from pipesim.frameworks.shape import Shape, beyond_a_language_model, unsaid
 from pipesim.hardware.cluster import devices_of
 from pipesim.hardware.device import BLACKWELL
 from pipesim.job import Job
@@ -34,8 +34,8 @@ SWITCHES = {
 
 
 def launch(job: Job, partition: Partition) -> Launch:
-    shape = flags.SplitJob(job, partition).shape
-    arguments = flags.written(MODEL, shape) | flags.write(ARGUMENTS, job, partition)
+    arch = flags.SplitJob(job, partition).arch
+    arguments = flags.written(MODEL, arch) | flags.write(ARGUMENTS, job, partition)
     groups = spelled(arguments)
     environment = _environment(job)
     exports = [f"# Before launching: export {name}={to}\n" for name, to in environment.items()]
@@ -47,11 +47,11 @@ def launch(job: Job, partition: Partition) -> Launch:
         "environment": environment,
     }
     text = " \\\n".join(map(shlex.join, groups)) + "\n" + "".join(exports)
-    return Launch(text, settings, [*_notes(shape, arguments)])
+    return Launch(text, settings, [*_notes(arch, arguments)])
 
 
-def _notes(shape: Shape, arguments: Mapping[str, Any]) -> Iterator[str]:
-    if shape.sizes.padding_index is not None:
+def _notes(arch: Architecture, arguments: Mapping[str, Any]) -> Iterator[str]:
+    if arch.sizes.padding_index is not None:
         yield "Megatron's embedding has no padding row: that token trains as the others do."
     if "lr" in arguments:
         yield "A scenario has a constant learning rate and Adam's default betas. Keep your own."
@@ -60,9 +60,9 @@ def _notes(shape: Shape, arguments: Mapping[str, Any]) -> Iterator[str]:
             "Megatron refuses Transformer Engine's in-place loss. Its native fusion stands in, "
             "which keeps fp32 logits as the unfused loss does."
         )
-    if shape.moe and (weight := arguments.get("moe-aux-loss-coeff")):
-        layers = shape.sizes.layers - len(shape.dense_layers)
-        alike = weight * shape.moe.routing.top_k / layers
+    if arch.moe and (weight := arguments.get("moe-aux-loss-coeff")):
+        layers = arch.sizes.layers - len(arch.dense_layers)
+        alike = weight * arch.moe.routing.top_k / layers
         yield (
             "Megatron sums a balancing loss over the expert layers and divides it by top-k, where "
             f"transformers takes one mean. For a weight from transformers, {alike:.3g} pulls alike."
@@ -87,25 +87,24 @@ def inexpressible(job: Job, graph: Graph | None) -> Iterator[Refusal]:
         reason = "Megatron's arguments describe the training of a decoder, as of a GPT or a Llama."
         yield Refusal(key if job.training else "training", reason)
         return
-    shape = Shape.of(job, graph)
-    for key, what in (*_unsaid_sizes(job, shape), *beyond_a_language_model(job)):
+    arch = Architecture.of(job, graph)
+    for key, what in (*_lost_in_round_trip(job, arch), *beyond_a_language_model(job)):
         yield Refusal(key, f"Megatron has no argument for {what}.")
-    for key, applies, reason in _unsaid_switches(job, shape):
-        if applies:
-            yield Refusal(key, f"Megatron {reason}.")
+    for key, reason in broken(_export_rules(job, arch)):
+        yield Refusal(key, f"Megatron {reason}.")
 
 
-def _unsaid_sizes(job: Job, shape: Shape) -> Iterator[tuple[str, str]]:
-    settings = canonical(flags.written(MODEL, shape) | {"seq-length": shape.seq})
+def _lost_in_round_trip(job: Job, arch: Architecture) -> Iterator[tuple[str, str]]:
+    settings = canonical(flags.written(MODEL, arch) | {"seq-length": arch.seq})
     try:
-        said = Shape.from_keys(read_model(settings), shape.seq)
+        read_back = Architecture.from_keys(read_model(settings), arch.seq)
     except ScenarioError as error:  # as when a factor below 1 is rounded down
         yield f"model.{job.model.source}", f"this model ({error})"
     else:
-        yield from unsaid(job, shape, said)
+        yield from lost_traits(job, arch, read_back)
 
 
-def _unsaid_switches(job: Job, shape: Shape) -> Iterator[Rule]:
+def _export_rules(job: Job, arch: Architecture) -> Iterator[Rule]:
     assert job.training
     runtime, each_round = job.runtime, job.batch.batches_per_step or 1
     yield "model.dtype", job.dtype == "fp64", "has no argument for fp64"
@@ -126,11 +125,11 @@ def _unsaid_switches(job: Job, shape: Shape) -> Iterator[Rule]:
         "has no chunked loss. Use unfused or fused",
     )
     yield "model.matmul_dtype", job.model.quantized not in (None, "fp8"), "is exported only in fp8"
-    has_yarn = shape.get("rope_scaling.kind") == "yarn" and not shape.attention.latent
+    has_yarn = arch.get("rope_scaling.kind") == "yarn" and not arch.attention.latent
     yield (
         "training.mtp_layers" if job.training.mtp_layers else "model.transformer.extra_heads",
-        (job.training.mtp_layers or shape.sizes.extra_heads)
-        and (has_yarn or not shape.family.rotary),
+        (job.training.mtp_layers or arch.sizes.extra_heads)
+        and (has_yarn or not arch.family.rotary),
         "has multi-token prediction only with plain rotary positions",
     )
     yield (

@@ -56,7 +56,7 @@ _REASONS = {
     "All weights train here.": ("freeze-all-layers",),
     "The sizes are the arguments' here, and not the checkpoint's.": ("use-checkpoint-args",),
 }
-_IDLE = {
+_NO_OP_VALUES = {
     "cpu-offloading-num-layers": (0,),
     "moe-z-loss-coeff": (0,),
     "mlp-chunks-for-training": (1,),
@@ -66,13 +66,12 @@ _IDLE = {
     "main-params-dtype": ("fp32", "torch.float32"),
     "make-vocab-size-divisible-by": (128,),
 }
-"""The values with which these do nothing."""
 
 
 def leave_out_the_rest(settings: JobSettings) -> None:
     for reason, names in _REASONS.items():
         for name in names:
-            if name in settings and typed(settings.given[name]) not in _IDLE.get(name, ()):
+            if name in settings and typed(settings.given[name]) not in _NO_OP_VALUES.get(name, ()):
                 settings.leave_out(name, reason)
     if settings.get("optimizer", "adam") not in ("adam", "sgd"):
         settings.leave_out("optimizer", "Its state and its update are Adam's here.")

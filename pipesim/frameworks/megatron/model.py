@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipesim.frameworks import flags
+from pipesim.frameworks.architecture import Architecture, in_family, takes
 from pipesim.frameworks.flags import Flag, Keys, constant, count, only, switch
 from pipesim.frameworks.megatron.patterns import layer_count, marked, pattern
 from pipesim.frameworks.megatron.positions import POSITIONS, head_width, kind_of_positions
 from pipesim.frameworks.settings import JobSettings
-from pipesim.frameworks.shape import Shape, in_family, takes
 from pipesim.model.families.moe import MoeSpec
 from pipesim.ops.norms import LayerNorm
 
@@ -35,15 +35,15 @@ def _biases(present: bool) -> Keys:
     return dict.fromkeys(("qkv_bias", "output_bias", "ffn_bias"), present)
 
 
-def _dropout(name: str, *keys: str) -> Flag[Shape]:
+def _dropout(name: str, *keys: str) -> Flag[Architecture]:
     def read(rate: Any, settings: JobSettings) -> Keys:
         return dict.fromkeys(keys, settings.number(name, 0.1))
 
-    return Flag(name, lambda shape: shape.get(keys[0]), read)
+    return Flag(name, lambda arch: arch.get(keys[0]), read)
 
 
-def _windows(shape: Shape) -> list[int]:
-    return [each.attention.window for each in shape.blocks]
+def _windows(arch: Architecture) -> list[int]:
+    return [each.attention.window for each in arch.blocks]
 
 
 def _read_window(found: Any, settings: JobSettings) -> Keys:
@@ -58,17 +58,17 @@ def _read_window(found: Any, settings: JobSettings) -> Keys:
     return {"window": found[0] + 1, "local_layers": local} if found[0] >= 0 else {}
 
 
-def _moe(shape: Shape) -> MoeSpec:
-    assert shape.moe
-    return shape.moe
+def _moe(arch: Architecture) -> MoeSpec:
+    assert arch.moe
+    return arch.moe
 
 
-def _limits_groups(shape: Shape) -> bool:
-    return _moe(shape).routing.top_groups < _moe(shape).routing.groups
+def _limits_groups(arch: Architecture) -> bool:
+    return _moe(arch).routing.top_groups < _moe(arch).routing.groups
 
 
-def _write_expert_layers(shape: Shape) -> str | None:
-    marks = [isinstance(each.ffn, MoeSpec) for each in shape.blocks]
+def _write_expert_layers(arch: Architecture) -> str | None:
+    marks = [isinstance(each.ffn, MoeSpec) for each in arch.blocks]
     return None if all(marks) else pattern(marks)
 
 
@@ -90,7 +90,7 @@ def _read_renormalizing(is_softmax_first: Any, settings: JobSettings) -> Keys:
     return {"renormalize_routing": not is_softmax_first and settings.get("moe-router-topk") != 1}
 
 
-_EXPERTS: list[Flag[Shape]] = only(
+_EXPERTS: list[Flag[Architecture]] = only(
     lambda s: s.moe,
     "num-experts",
     count("num-experts", "experts"),
@@ -126,7 +126,7 @@ _EXPERTS: list[Flag[Shape]] = only(
         constant("activation-func-clamp-value", "swiglu_limit"),
     ),
 )
-_LATENT_ATTENTION: list[Flag[Shape]] = only(
+_LATENT_ATTENTION: list[Flag[Architecture]] = only(
     lambda s: s.attention.latent,
     "multi-latent-attention",
     switch("multi-latent-attention", {"rope_interleaved": True}, when=lambda s: True),
@@ -136,7 +136,7 @@ _LATENT_ATTENTION: list[Flag[Shape]] = only(
     count("qk-pos-emb-head-dim", "rope_width", absent=64),
     count("v-head-dim", "value_width", absent=128),
 )
-MODEL: list[Flag[Shape]] = [
+MODEL: list[Flag[Architecture]] = [
     Flag("num-layers", lambda s: s.sizes.layers, lambda _, given: {"layers": layer_count(given)}),
     count("hidden-size", "hidden"),
     Flag("ffn-hidden-size", lambda s: s.sizes.ffn, _read_ffn),
@@ -189,12 +189,12 @@ MODEL: list[Flag[Shape]] = [
     *_EXPERTS,
 ]
 
-_FAMILYS_OWN = {
+_SET_BY_FAMILY = {
     "normalization": "LayerNorm",
     "softmax-type": "vanilla",
     **dict.fromkeys(("swiglu", "quick-geglu", "qk-layernorm", "qk-l2-norm", "apply-layernorm-1p")),
 }
-_ROUTERS_OWN = {
+_SET_BY_ROUTER = {
     "moe-router-score-function": "softmax",
     **dict.fromkeys(("moe-shared-expert-gate", "moe-apply-probs-on-input")),
 }
@@ -269,10 +269,10 @@ def _leave_out_the_rest(
     settings: JobSettings, sizes: Mapping[str, Any], keys: Mapping[str, Any]
 ) -> None:
     family = keys["family"]
-    shape = Shape.from_keys(keys, settings.count("seq-length"))
+    arch = Architecture.from_keys(keys, settings.count("seq-length"))
     nearest = f"The nearest family, {family},"
-    ours = flags.written(MODEL, shape)
-    for name, default in (_FAMILYS_OWN | (_ROUTERS_OWN if shape.moe else {})).items():
+    ours = flags.written(MODEL, arch)
+    for name, default in (_SET_BY_FAMILY | (_SET_BY_ROUTER if arch.moe else {})).items():
         given, own = settings.get(name) or default, ours.get(name, default)
         if str(given).lower() != str(own).lower():
             has = "has it" if own is True else f"has {own}" if own else "lacks it"
@@ -280,5 +280,5 @@ def _leave_out_the_rest(
     for key, name in _FLAG_OF.items():
         if key in sizes and not takes(family, key):
             settings.leave_out(name, f"{nearest} lacks it.")
-    if kind_of_positions(settings) == "learned" and shape.family.rotary:
+    if kind_of_positions(settings) == "learned" and arch.family.rotary:
         settings.leave_out("position-embedding-type", f"{nearest} has rotary positions.")

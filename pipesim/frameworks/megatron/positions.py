@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from pipesim.frameworks.architecture import Architecture, amplitude
 from pipesim.frameworks.flags import Flag, Keys, constant, count, only, switch
 from pipesim.frameworks.megatron.patterns import marked, pattern
 from pipesim.frameworks.settings import JobSettings
-from pipesim.frameworks.shape import Shape, amplitude
 from pipesim.ops.rotary import yarn_amplitude
 
 # pretrain_gpt.py takes --rope-scaling-factor, but never passes it on to the model.
@@ -35,21 +35,21 @@ def head_width(settings: JobSettings) -> int:
     return settings.count("kv-channels", usual or 1)
 
 
-def _scales(shape: Shape, kind: str) -> bool:
-    return bool(shape.get("rope_scaling.kind") == kind)
+def _scales(arch: Architecture, kind: str) -> bool:
+    return bool(arch.get("rope_scaling.kind") == kind)
 
 
-def _write_kind(shape: Shape) -> str:
-    if not shape.family.rotary:
+def _write_kind(arch: Architecture) -> str:
+    if not arch.family.rotary:
         return "learned_absolute"
-    if shape.sizes.rope_width == 0:
+    if arch.sizes.rope_width == 0:
         return "none"
-    return "yarn" if _scales(shape, "yarn") and not shape.attention.latent else "rope"
+    return "yarn" if _scales(arch, "yarn") and not arch.attention.latent else "rope"
 
 
-def _write_share(shape: Shape) -> float | None:
-    width, whole = shape.sizes.rope_width, shape.sizes.head_width
-    if not width or width == whole or shape.attention.latent:
+def _write_share(arch: Architecture) -> float | None:
+    width, whole = arch.sizes.rope_width, arch.sizes.head_width
+    if not width or width == whole or arch.attention.latent:
         return None
     share = width / whole
     return share if int(whole * share) == width else (width + 0.5) / whole  # it rounds down
@@ -69,9 +69,9 @@ def _read_linear(factor: Any, settings: JobSettings) -> Keys:
     return {"rope_scaling": {"kind": "linear", "factor": factor}}
 
 
-def _write_mscale(shape: Shape) -> float | None:
-    assert shape.sizes.rope_scaling
-    return shape.mscale(amplitude(shape.sizes.rope_scaling) * shape.score_amplitude)
+def _write_mscale(arch: Architecture) -> float | None:
+    assert arch.sizes.rope_scaling
+    return arch.mscale(amplitude(arch.sizes.rope_scaling) * arch.score_amplitude)
 
 
 def _read_yarn(found: Any, settings: JobSettings) -> Keys:
@@ -100,19 +100,17 @@ def _read_yarn(found: Any, settings: JobSettings) -> Keys:
     return keys
 
 
-def _yarn(name: str, key: str) -> Flag[Shape]:
-    def write(shape: Shape) -> Any:
-        return shape.get(f"rope_scaling.{key}") if _write_kind(shape) == "yarn" else None
+def _yarn(name: str, key: str) -> Flag[Architecture]:
+    def write(arch: Architecture) -> Any:
+        return arch.get(f"rope_scaling.{key}") if _write_kind(arch) == "yarn" else None
 
     return Flag(name, write)
 
 
-def _write_unrotated(shape: Shape) -> str | None:
-    marks = [each.attention.rope is None for each in shape.blocks]
+def _write_unrotated(arch: Architecture) -> str | None:
+    marks = [each.attention.rope is None for each in arch.blocks]
     return (
-        pattern(marks)
-        if shape.family.rotary and shape.sizes.rope_width != 0 and any(marks)
-        else None
+        pattern(marks) if arch.family.rotary and arch.sizes.rope_width != 0 and any(marks) else None
     )
 
 
@@ -123,7 +121,7 @@ def _read_unrotated(found: Any, settings: JobSettings) -> Keys:
     return {"no_rope_layers": blocks}
 
 
-POSITIONS: list[Flag[Shape]] = [
+POSITIONS: list[Flag[Architecture]] = [
     count("max-position-embeddings", "positions", write=lambda s: max(s.sizes.positions, s.seq)),
     Flag("position-embedding-type", _write_kind),
     constant(

@@ -7,9 +7,13 @@ from pipesim.frameworks.settings import JobSettings
 
 _FORMATS = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _FORMATS |= {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "uint8": "fp8"}
-_BACKENDS = {"auto": None, "flash": None, "fused": "fused"} | dict.fromkeys(
-    ("unfused", "local"), "unfused"
-)
+_BACKENDS = {
+    "auto": None,
+    "flash": None,
+    "fused": "fused",
+    "unfused": "unfused",
+    "local": "unfused",
+}
 _WRITTEN_BACKENDS = {"flash-2": "flash", "fused": "fused", "unfused": "unfused"}
 
 
@@ -56,11 +60,7 @@ _RECIPES = {each: each for each in ("tensorwise", "blockwise", "mxfp8")}
 _RECIPES |= dict.fromkeys(("delayed", "custom"), "tensorwise")
 PRECISION: list[Flag[SplitJob]] = [
     switch("bf16", {"model.dtype": "bf16"}, {"model.dtype": "fp32"}),
-    *only(
-        _is_bf16,
-        "bf16",
-        _gradients_in("bf16", "grad-reduce-in-bf16"),
-    ),
+    *only(_is_bf16, "bf16", _gradients_in("bf16", "grad-reduce-in-bf16")),
     *only(
         _is_fp16,
         "fp16",
@@ -141,7 +141,7 @@ KERNELS: list[Flag[SplitJob]] = [
         # How many tokens an expert takes is known only as the step runs.
         Flag(
             "cuda-graph-modules",
-            lambda s: ["attn"] if s.shape.moe and s.job.runtime.routing != "padded" else None,
+            lambda s: ["attn"] if s.arch.moe and s.job.runtime.routing != "padded" else None,
         ),
     ),
 ]

@@ -27,7 +27,7 @@ def read_arguments(
     for name in _REQUIRED:
         settings.count(name)
     on_deepspeed = deepspeed is not None or bool(settings.get("deepspeed"))
-    if is_fork := on_deepspeed or deepspeed_fork.is_spelled_in(settings):
+    if is_fork := on_deepspeed or deepspeed_fork.has_fork_arguments(settings):
         deepspeed_fork.add_defaults(settings)
     settings.given["vocab-size"] = vocab or _vocab(settings, is_fork)
     sizes = read_model(settings)

@@ -15,6 +15,7 @@ from pipesim.frameworks.base import (
     Rule,
     Ties,
     broken,
+    consecutive_layer_limits,
     key_head_limits,
 )
 from pipesim.frameworks.pytorch import FRAMEWORK as PYTORCH
@@ -83,9 +84,8 @@ class Torchtitan(Framework):
 
     def placement_limits(self, job: Job, placement: Placement, ties: Ties) -> Iterator[Refusal]:
         ranks, schedule = job.pipeline_ranks, entry_for(job.pipeline.schedule)
-        if self.runs(schedule) and [*placement] != [
-            *schedule.place(ranks, len(placement) // ranks)
-        ]:
+        chunks = len(placement) // ranks
+        if self.runs(schedule) and [*placement] != [*schedule.place(ranks, chunks)]:
             reason = "its schedule decides the stages' ranks. Leave the devices out"
             yield Refusal("pipeline.placement", reason)
         if ranks > 1 and (ties.most_holders > 1 or ties.share_a_device):
@@ -100,9 +100,7 @@ class Torchtitan(Framework):
         yield from super().parallelism_limits(job, graph)
 
     def split_limits(self, job: Job, partition: Partition) -> Iterator[Refusal]:
-        if not partition.is_consecutive:
-            reason = "its stages are runs of consecutive layers. Reorder them"
-            yield Refusal("pipeline.stages", reason)
+        return consecutive_layer_limits(partition)
 
     def overlaps(self, job: Job) -> Overlaps:
         pairs = self.pairs_passes(entry_for(job.pipeline.schedule)) and not _recomputes(job)

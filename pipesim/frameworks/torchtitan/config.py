@@ -49,12 +49,12 @@ def _write_shard(source: SplitJob) -> int:
 
 
 def _write_modules(source: SplitJob) -> list[list[str]] | None:
-    """Only where its own split would be another."""
+    """Only where its default split would differ."""
     if not _pipelines(source):
         return None
     stages = [[layer.name for layer in stage.layers] for stage in source.partition.stages]
     usual = source.job.pipeline_ranks * SCHEDULES[str(source.job.pipeline.schedule)].chunks
-    own = blocks_by_stage(source.shape.sizes.layers, usual)
+    own = blocks_by_stage(source.arch.sizes.layers, usual)
     if "norm" in stages[-1] and own == [*counts_of(source.partition)]:
         return None
     return [[_MODULE_NAMES.get(x, x.replace("block.", "layers.")) for x in each] for each in stages]
@@ -101,7 +101,7 @@ def _write_converters(source: SplitJob) -> list[str] | None:
     if not source.job.model.quantized:
         return None
     kind = "mx" if source.job.runtime.fp8_recipe == "mxfp8" else "float8"
-    return [f"quantize.linear.{kind}", *[f"quantize.grouped_mm.{kind}"] * bool(source.shape.moe)]
+    return [f"quantize.linear.{kind}", *[f"quantize.grouped_mm.{kind}"] * bool(source.arch.moe)]
 
 
 def _read_converters(found: Any, config: JobSettings) -> Keys:
@@ -180,7 +180,7 @@ CONFIG: tuple[Flag[SplitJob], ...] = (
     Flag("model.converters", _write_converters, _read_converters),
     Flag("optimizer.name", lambda s: "AdamW", lambda *_: {"training.optimizer": "adamw"}),
     constant("optimizer.lr", "training.lr", when=lambda s: s.states("training.lr"), absent=8e-4),
-    # These are written because its own defaults are others.
+    # These are written because its defaults differ from a scenario's.
     Flag("optimizer.beta2", lambda s: 0.999),
     constant(
         "optimizer.weight_decay",
@@ -226,7 +226,7 @@ CONFIG: tuple[Flag[SplitJob], ...] = (
         Flag(MODULES, _write_modules),
     ),
     *only(
-        lambda s: s.shape.moe,
+        lambda s: s.arch.moe,
         HAS_EXPERTS,
         count("parallelism.expert_parallel_degree", "parallel.expert"),
         Flag(

@@ -6,8 +6,8 @@ from typing import Any
 
 from pipesim.errors import ScenarioError
 from pipesim.frameworks import flags
+from pipesim.frameworks.architecture import Architecture, beyond_a_language_model, lost_traits
 from pipesim.frameworks.base import Launch, Refusal, Rule, broken
-from pipesim.frameworks.shape import Shape, beyond_a_language_model, unsaid
 from pipesim.frameworks.torchtitan.config import CONFIG
 from pipesim.frameworks.torchtitan.models import CLASSES, Flavor, flavor_for
 from pipesim.job import Job
@@ -35,8 +35,8 @@ _NESTED_CLASSES = {"moe_args": "MoEArgs", "rope_scaling_args": "RoPEScalingArgs"
 
 
 def launch(job: Job, partition: Partition) -> Launch:
-    shape = flags.SplitJob(job, partition).shape
-    flavor = flavor_for(job, shape)
+    arch = flags.SplitJob(job, partition).arch
+    flavor = flavor_for(job, arch)
     assert flavor
     config: dict[str, Any] = {"model.name": flavor.model, "model.flavor": flavor.name}
     config |= flags.write(CONFIG, job, partition)
@@ -52,7 +52,7 @@ def launch(job: Job, partition: Partition) -> Launch:
     # JSON has no infinity.
     finite = {key: "inf" if each == float("inf") else each for key, each in config.items()}
     settings = {"world_size": job.world_size, "config": overridden({}, finite)}
-    return Launch(text, settings, [*_notes(job, shape, flavor)])
+    return Launch(text, settings, [*_notes(job, arch, flavor)])
 
 
 def _toml(found: Any) -> str:
@@ -79,12 +79,12 @@ def _definition(flavor: Flavor) -> str:
     )
 
 
-def _notes(job: Job, shape: Shape, flavor: Flavor) -> Iterator[str]:
+def _notes(job: Job, arch: Architecture, flavor: Flavor) -> Iterator[str]:
     if flavor.arguments:
         yield "The model is none of torchtitan's flavors. The file's first lines say how to add it."
-    elif unlike := dict.fromkeys(name.partition(".")[0] for name in shape.unlike(flavor.shape)):
+    elif unlike := dict.fromkeys(name.partition(".")[0] for name in arch.unlike(flavor.arch)):
         yield f"The flavor {flavor.name} has the model's sizes, but its own {' and '.join(unlike)}."
-    if shape.sizes.padding_index is not None:
+    if arch.sizes.padding_index is not None:
         yield "torchtitan's embedding has no padding row: that token trains as the others do."
     yield "A scenario has Adam's default betas, and no schedule for the rate. Keep your own."
     yield from job.framework.defects(job)
@@ -96,33 +96,29 @@ def inexpressible(job: Job, graph: Graph | None) -> Iterator[Refusal]:
         reason = "torchtitan's config describes the training of a Llama, a Qwen3 or a DeepSeek."
         yield Refusal(key if job.training else "training", reason)
         return
-    shape = Shape.of(job, graph)
+    arch = Architecture.of(job, graph)
     try:
-        flavor = flavor_for(job, shape)
+        flavor = flavor_for(job, arch)
     except ScenarioError as error:  # the nearest of its models cannot take the sizes
         yield Refusal(key, f"torchtitan has no such model ({error})")
         return
     if flavor is None:
-        yield Refusal(key, f"torchtitan has {shape.sizes.family} only at its own flavors' sizes.")
+        yield Refusal(key, f"torchtitan has {arch.sizes.family} only at its own flavors' sizes.")
         return
-    sizes = unsaid(job, shape, flavor.shape) if flavor.arguments else ()
+    sizes = lost_traits(job, arch, flavor.arch) if flavor.arguments else ()
     for key, what in (*sizes, *beyond_a_language_model(job)):
         yield Refusal(key, f"torchtitan v0.2.2 has no setting for {what}.")
-    for key, reason in broken(_rules(job, shape, flavor)):
+    for key, reason in broken(_export_rules(job, arch, flavor)):
         yield Refusal(key, f"torchtitan v0.2.2 {reason}.")
 
 
-def _rules(job: Job, shape: Shape, flavor: Flavor) -> Iterator[Rule]:
+def _export_rules(job: Job, arch: Architecture, flavor: Flavor) -> Iterator[Rule]:
     assert job.training
     parallel, training = job.parallel, job.training
-    aux_loss = shape.sizes.aux_loss if training.aux_loss is None else training.aux_loss
+    aux_loss = arch.sizes.aux_loss if training.aux_loss is None else training.aux_loss
     yield "training.mtp_layers", training.mtp_layers, "has no multi-token prediction"
-    yield "model.transformer.extra_heads", shape.sizes.extra_heads, "has no multi-token prediction"
-    yield (
-        "training.aux_loss",
-        aux_loss,
-        "balances its experts by a bias, and not by a loss",
-    )
+    yield "model.transformer.extra_heads", arch.sizes.extra_heads, "has no multi-token prediction"
+    yield "training.aux_loss", aux_loss, "balances its experts by a bias, and not by a loss"
     yield (
         "model.matmul_dtype",
         job.model.quantized not in (None, "fp8"),
@@ -147,6 +143,6 @@ def _rules(job: Job, shape: Shape, flavor: Flavor) -> Iterator[Rule]:
     )
     yield (
         "batch.seq",
-        shape.seq % (2 * parallel.ranks_per_layer),
+        arch.seq % (2 * parallel.ranks_per_layer),
         f"needs a multiple of {2 * parallel.ranks_per_layer} tokens on these ranks",
     )

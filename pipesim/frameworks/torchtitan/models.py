@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from pipesim import limits
 from pipesim.errors import ScenarioError, suggest
 from pipesim.frameworks import flags
+from pipesim.frameworks.architecture import Architecture, in_family
 from pipesim.frameworks.flags import Flag, Keys, constant, count, only, switch, value
 from pipesim.frameworks.settings import JobSettings
-from pipesim.frameworks.shape import Shape, in_family
 from pipesim.frameworks.torchtitan.flavors import FLAVORS, SHARED, Arguments
 from pipesim.job import Job
 from pipesim.ops.rotary import yarn_amplitude
 
 _CONSTANTS = ("norm_epsilon", "rope_theta", "rope_scaling", "attention_scale", "routing_scale")
-"""Of a model. They change neither its weights nor its work."""
+"""The keys of a model that change neither its weights nor its work."""
 _LLAMA3_SCALING = {
     "scaling_factor": "factor",
     "low_freq_factor": "low_frequency_factor",
@@ -42,11 +42,11 @@ def _read_llama_scaling(found: Any, arguments: JobSettings) -> Keys:
     return {"rope_scaling": {"kind": "llama3", **own}} if found not in (None, 1) else {}
 
 
-def _scaling(shape: Shape, kind: str, key: str) -> Any:
-    return shape.get(f"rope_scaling.{key}") if shape.get("rope_scaling.kind") == kind else None
+def _scaling(arch: Architecture, kind: str, key: str) -> Any:
+    return arch.get(f"rope_scaling.{key}") if arch.get("rope_scaling.kind") == kind else None
 
 
-def _llama_scaling(name: str) -> Flag[Shape]:
+def _llama_scaling(name: str) -> Flag[Architecture]:
     return Flag(f"rope_scaling_args.{name}", lambda s: _scaling(s, "llama3", _LLAMA3_SCALING[name]))
 
 
@@ -90,9 +90,9 @@ def _read_shared(found: Any, arguments: JobSettings) -> Keys:
     return {"shared_ffn": found * arguments.count("moe_inter_dim", 1)} if found else {}
 
 
-def _experts() -> list[Flag[Shape]]:
-    def moe(name: str, write: Any, read: Any = lambda *_: {}) -> Flag[Shape]:
-        return Flag(f"moe_args.{name}", lambda shape: write(shape.moe), read)
+def _experts() -> list[Flag[Architecture]]:
+    def moe(name: str, write: Any, read: Any = lambda *_: {}) -> Flag[Architecture]:
+        return Flag(f"moe_args.{name}", lambda arch: write(arch.moe), read)
 
     return only(
         lambda s: s.moe,
@@ -116,7 +116,7 @@ def _experts() -> list[Flag[Shape]]:
     )
 
 
-_DECODER: list[Flag[Shape]] = [
+_DECODER: list[Flag[Architecture]] = [
     count("dim", "hidden"),
     count("n_layers", "layers"),
     count("n_heads", "heads"),
@@ -124,8 +124,11 @@ _DECODER: list[Flag[Shape]] = [
     constant("norm_eps", "norm_epsilon", absent=1e-5),
     constant("rope_theta", "rope_theta"),
 ]
-_GROUPED: list[Flag[Shape]] = [count("n_kv_heads", "kv_heads"), count("head_dim", "head_width")]
-_LLAMA: list[Flag[Shape]] = [
+_GROUPED: list[Flag[Architecture]] = [
+    count("n_kv_heads", "kv_heads"),
+    count("head_dim", "head_width"),
+]
+_LLAMA: list[Flag[Architecture]] = [
     *_DECODER,
     count("n_kv_heads", "kv_heads"),
     # It rounds up to a multiple, so a small multiplier leaves that multiple as the width.
@@ -142,7 +145,7 @@ _LLAMA: list[Flag[Shape]] = [
     ),
     *map(_llama_scaling, [*_LLAMA3_SCALING][1:]),
 ]
-_TABLES: dict[str, list[Flag[Shape]]] = {
+_TABLES: dict[str, list[Flag[Architecture]]] = {
     "llama3": _LLAMA,
     "qwen3": [
         *_DECODER,
@@ -199,10 +202,10 @@ CLASSES = {
 class Flavor(NamedTuple):
     model: str
     name: str
-    shape: Shape
-    """What it really is."""
+    arch: Architecture
+    """The model that torchtitan builds for it."""
     arguments: Arguments | None = None
-    """Of one that the user must add."""
+    """Only for a new flavor, which the user must add to torchtitan."""
 
 
 def _family(model: str, arguments: JobSettings) -> str:
@@ -235,33 +238,35 @@ def sizes_of(model: str, flavor: str, seq: int) -> dict[str, Any]:
     return in_family(_family(model, arguments), flags.read(_TABLES[model], arguments))
 
 
-def _model_for(shape: Shape) -> str:
-    sizes = shape.sizes
-    if shape.attention.latent:
+def _model_for(arch: Architecture) -> str:
+    sizes = arch.sizes
+    if arch.attention.latent:
         return "deepseek_v3"
-    if shape.moe and (shape.moe.clamp or shape.moe.scales_input):
-        return "gpt_oss" if shape.moe.clamp else "llama4"
-    is_plain = not (shape.moe or shape.attention.qk_norm or sizes.tied)
+    if arch.moe and (arch.moe.clamp or arch.moe.scales_input):
+        return "gpt_oss" if arch.moe.clamp else "llama4"
+    is_plain = not (arch.moe or arch.attention.qk_norm or sizes.tied)
     return "llama3" if is_plain and sizes.heads * sizes.head_width == sizes.hidden else "qwen3"
 
 
-def _flavors(model: str, shape: Shape) -> Iterator[Flavor]:
+def _flavors(model: str, arch: Architecture) -> Iterator[Flavor]:
     for name in FLAVORS[model]:
-        if FLAVORS[model][name]["n_layers"] == shape.sizes.layers:
-            yield Flavor(model, name, Shape.from_keys(sizes_of(model, name, shape.seq), shape.seq))
+        if FLAVORS[model][name]["n_layers"] == arch.sizes.layers:
+            yield Flavor(
+                model, name, Architecture.from_keys(sizes_of(model, name, arch.seq), arch.seq)
+            )
 
 
-def flavor_for(job: Job, shape: Shape) -> Flavor | None:
+def flavor_for(job: Job, arch: Architecture) -> Flavor | None:
     """One of its own, if that differs at most in constants that the user did not state."""
-    model, stated = _model_for(shape), job.model.transformer
-    for flavor in _flavors(model, shape):
-        unlike = {name.partition(".")[0] for name in shape.unlike(flavor.shape)}
+    model, stated = _model_for(arch), job.model.transformer
+    for flavor in _flavors(model, arch):
+        unlike = {name.partition(".")[0] for name in arch.unlike(flavor.arch)}
         if all(name in _CONSTANTS and not (stated and stated.states(name)) for name in unlike):
             return flavor
     if model not in CLASSES:
         return None
-    arguments = flags.written(_TABLES[model], shape)
+    arguments = flags.written(_TABLES[model], arch)
     name = ",".join(f"{name}={each}" for name, each in arguments.items())
     return Flavor(
-        model, name, Shape.from_keys(sizes_of(model, name, shape.seq), shape.seq), arguments
+        model, name, Architecture.from_keys(sizes_of(model, name, arch.seq), arch.seq), arguments
     )

@@ -7,8 +7,8 @@ from typing import Any
 
 from pipesim import limits
 from pipesim.errors import ScenarioError
+from pipesim.frameworks.architecture import in_family
 from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings
-from pipesim.frameworks.shape import in_family
 from pipesim.frameworks.torchtitan.config import MODULES, RANKS
 from pipesim.ops.rotary import yarn_amplitude
 
@@ -220,9 +220,7 @@ def _translate_recompute(config: JobSettings) -> None:
 
 
 def _leave_out_the_rest(config: JobSettings, classes: str) -> None:
-    for name, reason in _LEFT_OUT.items():
-        if config.get(name):
-            config.leave_out(name, reason)
+    config.leave_out_if_set(_LEFT_OUT)
     optimizers = _items(config, "optim.optimizer.optimizers")
     if any("Adam" not in str(each.get("__class__")) for each in optimizers):
         config.leave_out("optim.optimizer", "Its state and its update are Adam's here.")

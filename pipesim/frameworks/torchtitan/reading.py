@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from pipesim.frameworks import flags
-from pipesim.frameworks.reading import Reading, replicas_on
+from pipesim.frameworks.reading import Reading, replica_degrees, replicas_on
 from pipesim.frameworks.settings import NOT_OFFLOADED, JobSettings
 from pipesim.frameworks.torchtitan import printed
 from pipesim.frameworks.torchtitan.config import (
@@ -35,11 +35,9 @@ def read_config(given: Mapping[str, Any], devices: int | None, vocab: int | None
         sizes = printed.read_sizes(config)
         newer = printed.translate(config)
     else:
-        model, flavor = (
-            str(config.get("model.name", "llama3")),
-            config.get("model.flavor", "debugmodel"),
-        )
-        sizes = sizes_of(model, str(flavor), config.count("training.seq_len", 2048))
+        model = str(config.get("model.name", "llama3"))
+        flavor = str(config.get("model.flavor", "debugmodel"))
+        sizes = sizes_of(model, flavor, config.count("training.seq_len", 2048))
         leave_out_unknown(config)
     sizes["vocab"] = vocab or sizes.get("vocab")
     config.given[HAS_EXPERTS] = "experts" in sizes
@@ -48,9 +46,7 @@ def read_config(given: Mapping[str, Any], devices: int | None, vocab: int | None
     keys |= _replicas(config, keys, devices)
     keys |= _batch(config, keys)
     keys["runtime.overlap"] = _overlap(config, keys)
-    for name, reason in _LEFT_OUT.items():
-        if config.get(name):
-            config.leave_out(name, reason)
+    config.leave_out_if_set(_LEFT_OUT)
     return Reading.of(sizes, keys, config)
 
 
@@ -58,9 +54,7 @@ def _replicas(config: JobSettings, keys: Mapping[str, Any], devices: int | None)
     groups = config.count(REPLICATE, 1)
     shard = None if config.get(SHARD, -1) == -1 else config.count(SHARD)
     if shard:
-        replica = prod(
-            keys.get(f"parallel.{name}", 1) for name in ("pipeline", "tensor", "context")
-        )
+        replica = prod(replica_degrees(keys).values())
         if devices not in (None, stated := shard * groups * replica):
             message = f"makes {stated} devices with the other degrees, and not {devices}."
             raise config.refusal(SHARD, f"{message} Leave out --devices.")

@@ -113,10 +113,10 @@ def _echo(shell: "Shell", arguments: list[str]) -> Status:
 
 
 def _printf(shell: "Shell", arguments: list[str]) -> Status:
-    variable, rest = (
-        (arguments[1], arguments[2:]) if arguments[:-1][:1] == ["-v"] else ("", arguments)
-    )
-    form, *values = rest or [""]
+    variable = ""
+    if len(arguments) > 1 and arguments[0] == "-v":
+        _, variable, *arguments = arguments
+    form, *values = arguments or [""]
     if "%" in _CONVERSION.sub("", form) or len(values) != len(_CONVERSION.findall(form)):
         text = shell.ledger.unknown(f"printf {form}")
     else:

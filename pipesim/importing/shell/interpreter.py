@@ -50,10 +50,15 @@ class Shell:
         self.doubts: list[str] = []
         """The unknown conditions around the current command."""
         self.has_started_job = False
-        self.remarks: dict[str, None] = {}
+        self.remarks: list[str] = []
         self.file, self.line = "", 0
         self._functions: dict[str, Statement] = {}
         self._shadowed: list[dict[str, Array]] = []
+
+    def remark(self, text: str) -> None:
+        """A warning for the user, given once however often a loop meets its cause."""
+        if text not in self.remarks:
+            self.remarks.append(text)
 
     def read(self, path: str) -> str | None:
         """A file that the script wrote, or that the user gave. Folders are not told apart."""
@@ -139,7 +144,7 @@ class Shell:
                 raise _JumpError(jump.kind, jump.loops - 1) from None
             return jump.kind == "continue"
         if self.has_started_job and not had_started_job:
-            self.remarks["The job is started in a loop. This is its first round."] = None
+            self.remark("The job is started in a loop. This is its first round.")
         return not self.has_started_job
 
     def _both(self, condition: str, *branches: Statement) -> Status:
@@ -263,7 +268,7 @@ class Shell:
     def _source(self, path: str, arguments: Sequence[str]) -> Status:
         if (text := self.read(path)) is None:
             name = self.ledger.shown(file_name(path))
-            self.remarks[f"The script sources {name}, which was not given."] = None
+            self.remark(f"The script sources {name}, which was not given.")
             return True
         arguments = arguments or self.state.arguments[1:]
         outer = self.state.variables.get("BASH_SOURCE", {})
@@ -276,7 +281,7 @@ class Shell:
         """An exit before the job, as for want of an argument, is passed over: it may be a path."""
         if kind == "exit" and not self.doubts and not self.has_started_job:
             place = f"line {self.line} of {file_name(self.file)}"
-            self.remarks[f"With no arguments or variables, the script exits at {place}."] = None
+            self.remark(f"With no arguments or variables, the script exits at {place}.")
             return True
         if number and kind == "return":
             self.state.status = unknown_in(number) or number == "0"

@@ -28,7 +28,7 @@ _CHARACTERS_PER_STEP = 500
 
 
 def plain(text: str) -> str:
-    """As bash has it."""
+    """Without unset marks, which is the text that bash would have."""
     return UNSET.sub("", text)
 
 
@@ -69,7 +69,7 @@ class MarkOrigin:
 
 @dataclass
 class Ledger:
-    """What all the shells of one script share."""
+    """What a script and its subshells share: each mark's meaning, and the budget of steps."""
 
     pinned: Mapping[str, str]
     """Variables that the user gave. No assignment changes them."""

@@ -131,7 +131,7 @@ def read_trace(path: Path) -> RankEvents:
         raise ScenarioError(message, file=str(path)) from None
     # Whole days are dropped, which keeps a double exact to well under a microsecond.
     rows["ts"] += base_s % 86_400 * 1e6
-    return RankEvents(rank, size, names, *_sorted_out(rows, roles))
+    return RankEvents(rank, size, names, *_split_events(rows, roles))
 
 
 def _role(name: str) -> Role:
@@ -159,7 +159,9 @@ def _rows(path: Path, header: dict[str, Any]) -> tuple[Array, list[str]]:
     return np.frombuffer(values, [(name, float) for name in _COLUMNS]), list(names)
 
 
-def _sorted_out(rows: Array, roles: Array) -> tuple[Events, Events, Events, Array]:
+def _split_events(rows: Array, roles: Array) -> tuple[Events, Events, Events, Array]:
+    """The last four fields of `RankEvents`."""
+
     def events(chosen: Array, issued_us: Array | None = None) -> Events:
         start_us, name = rows["ts"][chosen], rows["name"][chosen].astype(np.int32)
         end_us = start_us + np.maximum(rows["dur"][chosen], 0)
@@ -183,12 +185,8 @@ def _sorted_out(rows: Array, roles: Array) -> tuple[Events, Events, Events, Arra
     if not len(kernels.of(Role.COMPUTE)):
         work = host.of(Role.COMPUTE, Role.BACKWARD)
         arrivals_s = annotations.of(Role.TRANSFER).end_s
-        return (
-            annotations,
-            host.of(Role.COMPUTE, Role.BACKWARD, Role.POST),
-            work,
-            np.sort(arrivals_s),
-        )
+        host = host.of(Role.COMPUTE, Role.BACKWARD, Role.POST)
+        return annotations, host, work, np.sort(arrivals_s)
     # All-to-all and ring attention use the kernel of a send, but from inside an operator.
     computing = host.of(Role.COMPUTE, Role.BACKWARD)
     transfers = kernels.of(Role.TRANSFER)

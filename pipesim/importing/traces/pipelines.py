@@ -87,8 +87,9 @@ def _is_first(passes: list[Pass]) -> bool:
     return not passes[0].posts if passes[0].stage is None else passes[0].stage == 0
 
 
-def readings(pipeline: Sequence[TracedRank], step: int) -> list[TracedOrder]:
-    """The simplest first. Without annotations, several schedules may spell the same letters."""
+def candidate_orders(pipeline: Sequence[TracedRank], step: int) -> list[TracedOrder]:
+    """The simplest first. Without annotations, several schedules may have the same kinds of pass
+    in the same order."""
     passes = [rank.steps[step].passes for rank in pipeline]
     rounds = _rounds(passes)
     passes = [row[: len(row) // rounds] for row in passes]
@@ -103,7 +104,11 @@ def readings(pipeline: Sequence[TracedRank], step: int) -> list[TracedOrder]:
     ]
     if not is_labelled:
         looped = [each for each in found if len(each.placement) > len(passes)]
-        if looped and (looped == found or _comes_round(passes[0])) and _covers_the_world(pipeline):
+        if (
+            looped
+            and (looped == found or _has_later_stages(passes[0]))
+            and _covers_the_world(pipeline)
+        ):
             found = looped
         elif _ends_a_pipeline(passes[-1]):
             found = [each for each in found if each not in looped] or looped
@@ -118,9 +123,9 @@ def readings(pipeline: Sequence[TracedRank], step: int) -> list[TracedOrder]:
     return found or [own]
 
 
-def _comes_round(first: list[Pass]) -> bool:
-    """Whether the first device has later stages too. Its warm-up then begins to receive, where
-    otherwise it only sends, once after each forward."""
+def _has_later_stages(first: list[Pass]) -> bool:
+    """If the first device has later stages too, its warm-up begins to receive. Otherwise it only
+    sends, once after each forward."""
     warm_up = list(takewhile(lambda each: each.kind is Kind.F, first))
     return len({each.posts for each in warm_up[1:]}) > 1
 
@@ -169,12 +174,12 @@ def _named(devices: int, forwards: int, trains: bool) -> Iterator[tuple[str, Row
                     yield name, schedule.only(*PASSES).rows
 
 
-def _is_whole(reading: TracedOrder) -> bool:
+def _is_whole(order: TracedOrder) -> bool:
     """Whether every stage takes every micro-batch forward once, and back once or never."""
-    actions = [each for row in reading.rows for each in row]
+    actions = [each for row in order.rows for each in row]
     forwards = Counter((a.stage, a.micro_batch) for a in actions if a.kind is Kind.F)
     backwards = Counter((a.stage, a.micro_batch) for a in actions if a.kind in (Kind.B, Kind.W))
-    stages, batches = len(reading.placement), reading.micro_batches
+    stages, batches = len(order.placement), order.micro_batches
     is_grid = all(stage < stages and batch < batches for stage, batch in forwards)
     is_grid &= len(forwards) == forwards.total() == stages * batches
-    return all(reading.rows) and is_grid and (not backwards or backwards == forwards)
+    return all(order.rows) and is_grid and (not backwards or backwards == forwards)

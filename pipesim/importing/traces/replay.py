@@ -9,13 +9,18 @@ from typing import Any
 from pipesim import api
 from pipesim.errors import DeadlockError, ScenarioError
 from pipesim.importing.traces.passes import TracedRank, read_rank
-from pipesim.importing.traces.pipelines import TracedOrder, find_pipelines, readings, steady_steps
+from pipesim.importing.traces.pipelines import (
+    TracedOrder,
+    candidate_orders,
+    find_pipelines,
+    steady_steps,
+)
 from pipesim.importing.traces.timing import measured_costs, slowdowns
 from pipesim.progress import Progress
 from pipesim.simulation.estimate import Estimate
 
 _EQUALLY_NEAR = 0.02
-"""Of the step. Readings whose replays differ by less are told apart by simplicity."""
+"""A share of the step. Of orders whose replays differ by less, the simplest is taken."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,9 @@ def replay(paths: Sequence[Path], progress: Progress) -> Replay:
     }
     steps_s = [first.end_s - first.start_s for first, *_ in steps]
     replays = []
-    for reading in readings(pipeline, numbers[0]):
-        costs = _tidy(measured_costs(steps, reading))
-        keys = _scenario(reading, costs | ({"slow_devices": slow_devices} if slow_devices else {}))
+    for order in candidate_orders(pipeline, numbers[0]):
+        costs = _tidy(measured_costs(steps, order))
+        keys = _scenario(order, costs | ({"slow_devices": slow_devices} if slow_devices else {}))
         try:
             estimate = api.estimate(keys)
         except (DeadlockError, ScenarioError) as error:
@@ -89,11 +94,11 @@ def _tidy(costs: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _scenario(reading: TracedOrder, costs: dict[str, Any]) -> dict[str, Any]:
-    rounds = {"rounds": reading.rounds} if reading.rounds > 1 else {}
+def _scenario(order: TracedOrder, costs: dict[str, Any]) -> dict[str, Any]:
+    rounds = {"rounds": order.rounds} if order.rounds > 1 else {}
     return {
         "model": {"costs": costs},
-        "batch": {"batches_per_step": reading.micro_batches, **rounds},
-        "parallel": {"pipeline": len(reading.rows)},
-        "pipeline": {"schedule": reading.schedule},
+        "batch": {"batches_per_step": order.micro_batches, **rounds},
+        "parallel": {"pipeline": len(order.rows)},
+        "pipeline": {"schedule": order.schedule},
     }

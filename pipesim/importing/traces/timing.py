@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,25 +18,25 @@ _IDLE_SHARE = 0.1
 
 
 class _Handover(NamedTuple):
-    """What led up to a pass."""
+    """How a pass got its input from the pass before it."""
 
     step: int
     source: int
     """The device that computed its input."""
     target: int
     lag_s: float
-    """Since then, but between two clocks."""
+    """Since its input was ready. The two ends are on different clocks."""
     gap_s: float
     """Since the device's own previous pass."""
     has_waited: bool
     follows_send: bool
 
 
-def measured_costs(steps: list[list[TracedStep]], reading: TracedOrder) -> dict[str, Any]:
+def measured_costs(steps: list[list[TracedStep]], order: TracedOrder) -> dict[str, Any]:
     """`model.costs`, from each step's devices. Each figure is a median over the steps."""
-    handovers = [each for i, step in enumerate(steps) for each in _handovers(i, step, reading)]
-    transfer_s, offsets_s = _clocks(handovers, len(reading.rows))
-    by_step = [_passes_s(step, reading) | _outside_s(step, reading, offsets_s) for step in steps]
+    handovers = [each for i, step in enumerate(steps) for each in _handovers(i, step, order)]
+    transfer_s, offsets_s = _clocks(handovers, len(order.rows))
+    by_step = [_passes_s(step, order) | _outside_s(step, order, offsets_s) for step in steps]
     costs = {key: np.median([each[key] for each in by_step], axis=0).tolist() for key in by_step[0]}
     # Other devices may wait for the busiest to take their tensors, which is no cost of sending.
     busiest = int(np.argmax([sum(each.duration_s for each in own.passes) for own in steps[0]]))
@@ -57,13 +57,13 @@ def _labelled(step: TracedStep, row: list[Action]) -> Iterator[tuple[int, Action
     return ((i // len(row), row[i % len(row)], each) for i, each in enumerate(step.passes))
 
 
-def _passes_s(devices: list[TracedStep], reading: TracedOrder) -> dict[str, Any]:
+def _passes_s(devices: list[TracedStep], order: TracedOrder) -> dict[str, Any]:
     times_s: dict[tuple[int, Kind], list[float]] = defaultdict(list)
-    for step, row in zip(devices, reading.rows, strict=True):
+    for step, row in zip(devices, order.rows, strict=True):
         for _, action, each in _labelled(step, row):
             times_s[action.stage, action.kind].append(each.duration_s)
-    times_s[0, Kind.F][0] -= _preamble_s(devices[0], reading)
-    stages, batches = range(len(reading.placement)), reading.micro_batches * reading.rounds
+    times_s[0, Kind.F][0] -= _preamble_s(devices[0], order)
+    stages, batches = range(len(order.placement)), order.micro_batches * order.rounds
     forward_s, full_s, input_s, weight_s = (
         np.array([sum(times_s[stage, kind]) / batches for stage in stages])
         for kind in (Kind.F, Kind.B, Kind.I, Kind.W)
@@ -80,12 +80,12 @@ def _passes_s(devices: list[TracedStep], reading: TracedOrder) -> dict[str, Any]
     }
 
 
-def _preamble_s(first: TracedStep, reading: TracedOrder) -> float:
+def _preamble_s(first: TracedStep, order: TracedOrder) -> float:
     """Without annotations, nothing parts the step's first pass from the operators before it."""
     own, *later = (
         each
-        for _, action, each in _labelled(first, reading.rows[0])
-        if (action.stage, action.kind) == (reading.rows[0][0].stage, Kind.F)
+        for _, action, each in _labelled(first, order.rows[0])
+        if (action.stage, action.kind) == (order.rows[0][0].stage, Kind.F)
     )
     if own.micro_batch is not None or not later:
         return 0.0
@@ -102,9 +102,9 @@ def _sent_s(passes: list[Pass]) -> list[float]:
     return times_s
 
 
-def _handovers(index: int, devices: list[TracedStep], reading: TracedOrder) -> Iterator[_Handover]:
-    placement = reading.placement
-    rows = [list(_labelled(*pair)) for pair in zip(devices, reading.rows, strict=True)]
+def _handovers(index: int, devices: list[TracedStep], order: TracedOrder) -> Iterator[_Handover]:
+    placement = order.placement
+    rows = [list(_labelled(*pair)) for pair in zip(devices, order.rows, strict=True)]
     ends_s = {
         (round_, action.stage, action.kind is Kind.F, action.micro_batch): (each.end_s, sent_s)
         for step, row in zip(devices, rows, strict=True)
@@ -153,25 +153,25 @@ def _clocks(handovers: list[_Handover], devices: int) -> tuple[float, list[float
 
 
 def _outside_s(
-    devices: list[TracedStep], reading: TracedOrder, offsets_s: list[float]
+    devices: list[TracedStep], order: TracedOrder, offsets_s: list[float]
 ) -> dict[str, Any]:
     """Only the device that starts the pipeline and the one that ends it wait for no other stage.
     So all their time outside it counts, and of the others' only what they are seen to do."""
-    load_s, load_each_s, update_s = np.zeros((3, len(reading.placement)))
+    load_s, load_each_s, update_s = np.zeros((3, len(order.placement)))
     ends_s = [
         step.passes[-1].end_s - ahead_s for step, ahead_s in zip(devices, offsets_s, strict=True)
     ]
     first = devices[0]
     for device, step in enumerate(devices):
-        stage = reading.placement.index(device)
+        stage = order.placement.index(device)
         head_start_s = max(0.0, first.start_s - (step.start_s - offsets_s[device]))
         load_s[stage] = max(0.0, step.opening_s - head_start_s)
-        load_each_s[stage] = step.loading_s / (reading.micro_batches * reading.rounds)
+        load_each_s[stage] = step.loading_s / (order.micro_batches * order.rounds)
         is_last = ends_s[device] == max(ends_s)
         update_s[stage] = step.end_s - step.passes[-1].end_s if is_last else step.closing_s
-    load_s[0] = max(0.0, first.passes[0].start_s - first.start_s) + _preamble_s(first, reading)
+    load_s[0] = max(0.0, first.passes[0].start_s - first.start_s) + _preamble_s(first, order)
     # Where each micro-batch is loaded in turn, so was the first.
-    batches = reading.micro_batches * reading.rounds
+    batches = order.micro_batches * order.rounds
     load_each_s *= batches / max(1, batches - 1)
     return {
         "load": np.maximum(load_s - load_each_s, 0),
@@ -187,9 +187,7 @@ def slowdowns(ranks: Sequence[TracedRank]) -> dict[int, float]:
         for name, times in rank.operators.items():
             medians_s[name].append(times.median_s)
     # The lower median, so that of two ranks the faster is the measure.
-    usual_s = {
-        name: sorted(each)[(len(each) - 1) // 2] for name, each in medians_s.items() if each[1:]
-    }
+    usual_s = {name: median_low(each) for name, each in medians_s.items() if each[1:]}
     slow: dict[int, float] = {}
     for rank in ranks:
         shared = [

@@ -1,7 +1,7 @@
 """What a transformer computes, whichever family and keys describe it.
 
-Settings can say a model if reading them back gives the same traits. So no list of what they cannot
-say has to be kept beside their table.
+A framework's settings express a model if reading them back gives the same traits. So nobody has to
+keep a list of what they cannot express.
 """
 
 from collections.abc import Iterator, Mapping
@@ -40,7 +40,7 @@ _PLAIN: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Shape:
+class Architecture:
     sizes: Sizes
     seq: int
 
@@ -116,7 +116,7 @@ class Shape:
         names = dict.fromkeys(name for found in own.values() for name in found)
         return traits | {name: [own[each].get(name) for each in self.blocks] for name in names}
 
-    def unlike(self, other: "Shape") -> list[str]:
+    def unlike(self, other: "Architecture") -> list[str]:
         """The traits that the other lacks, or has otherwise."""
         ours, theirs = self.traits, other.traits
         return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
@@ -178,11 +178,12 @@ def amplitude(scaling: RopeScaling) -> float:
 
 
 def _rounded(number: float) -> float:
-    """Settings may give it by way of a logarithm."""
+    """Settings may state it through a logarithm, which loses the last digits."""
     return float(f"{number:.8g}")
 
 
 def takes(family: str, key: str) -> bool:
+    """Whether the family accepts this key of `model.transformer`."""
     defaults = FAMILIES[family].defaults
     if key in EXPERT_KEYS:
         return "experts" in defaults
@@ -192,7 +193,7 @@ def takes(family: str, key: str) -> bool:
 
 
 def in_family(family: str, sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that the family takes. What they do not mention is absent, whatever its defaults."""
+    """The sizes as keys that the family takes. Any feature that they leave out is turned off."""
     keys = {"family": family, **_PLAIN, **sizes}
     return {
         name: keys[name]
@@ -205,7 +206,7 @@ def shortest(keys: Mapping[str, Any], seq: int) -> dict[str, Any]:
     """Without those that the family would assume, at any length of sequence."""
 
     def traits(keys: Mapping[str, Any]) -> dict[str, Any]:
-        return Shape(Shape.from_keys(keys, seq).sizes, _ANY_LENGTH).traits
+        return Architecture(Architecture.from_keys(keys, seq).sizes, _ANY_LENGTH).traits
 
     whole, kept = traits(keys), dict(keys)
     for name in [each for each in reversed([*keys]) if each not in _ALWAYS_SHOWN]:
@@ -217,24 +218,24 @@ def shortest(keys: Mapping[str, Any], seq: int) -> dict[str, Any]:
     return kept
 
 
-def unsaid(job: Job, shape: Shape, said: Shape) -> Iterator[tuple[str, str]]:
-    """The scenario's key and some words, for each trait that settings meaning `said` lose."""
-    lost = shape.unlike(said)
+def lost_traits(job: Job, arch: Architecture, read_back: Architecture) -> Iterator[tuple[str, str]]:
+    """A scenario key and a description, for each trait that differs in what was read back."""
+    lost = arch.unlike(read_back)
     keyed = [name for name in lost if name.partition(".")[0] in Transformer.model_fields]
     if own := [name for name in lost if name not in keyed]:
-        names = [("family", f"the family {shape.sizes.family}, with its {' and '.join(own)}")]
+        names = [("family", f"the family {arch.sizes.family}, with its {' and '.join(own)}")]
     else:
-        names = [(name, _in_words(shape, name)) for name in keyed]
+        names = [(name, _in_words(arch, name)) for name in keyed]
     for name, words in names:
         yield f"model.transformer.{name}" if job.model.transformer else "model.huggingface", words
 
 
-def _in_words(shape: Shape, name: str) -> str:
+def _in_words(arch: Architecture, name: str) -> str:
     def stated(name: str) -> str:
-        return name if shape.get(name) is None else f"{name} {shape.get(name)}".lower()
+        return name if arch.get(name) is None else f"{name} {arch.get(name)}".lower()
 
     beside = f"beside {stated(_BOUND_TO[name])}" if name in _BOUND_TO else "in this model"
-    return f"{stated(name)} {beside}, of the family {shape.sizes.family}"
+    return f"{stated(name)} {beside}, of the family {arch.sizes.family}"
 
 
 def beyond_a_language_model(job: Job) -> Iterator[tuple[str, str]]:
