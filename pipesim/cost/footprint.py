@@ -33,8 +33,7 @@ def footprint(lowered: Lowered, dropped: Set[str] = frozenset()) -> LayerMemory:
     kept: Set[str] = savers.keys()
     if dropped:
         kept = (kept | _recompute_inputs(lowered, dropped)) - dropped
-        for _ in range(2):  # the second reaches a matmul on a matmul's result, as in an adapter
-            dropped = dropped | _matmuls_reading(lowered, dropped)
+        dropped = dropped | _matmuls_reading(lowered, dropped)
         whole_bytes, inner_bytes = inner_bytes, _inner_bytes(lowered, kept, dropped)
         rise_bytes = max(rise_bytes + whole_bytes, peak_bytes) - inner_bytes
         peak_bytes = _forward_peak(lowered, kept, dropped)

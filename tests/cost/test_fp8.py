@@ -71,6 +71,15 @@ def test_transformer_engine_saves_a_byte_for_each_input_but_attentions_result():
     assert saved[0] - saved[1] == 2 * 8192 * (8192 + 8192 + 4 * 8192)
 
 
+def test_a_recomputed_norm_frees_nothing_between_an_adapters_matmuls():
+    def freed_bytes(rank):
+        norms = {"training__recompute": "selective", "training__recompute_modules": ["layernorm"]}
+        kept, repeated = (in_fp8(model__lora={"rank": rank}, **keys) for keys in ({}, norms))
+        return kept.stages[0].activation_bytes - repeated.stages[0].activation_bytes
+
+    assert freed_bytes(16) == freed_bytes(64) > 0
+
+
 def test_sequence_ranks_gather_their_tokens_in_fp8():
     keys = {"parallel": {"tensor": 8, "sequence": True}, "runtime__overlap": False}
     name = "block.ffn.input"
