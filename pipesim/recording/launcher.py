@@ -68,7 +68,26 @@ def record_into(
         return watch.collect(folder)
 
 
+class _Activity:
+    """Tells a program that is slow from one that is stuck: it prints, or it uses the CPU."""
+
+    def __init__(self, program: UserProgram, log: Path):
+        self._program, self._log = program, log
+        self._active_s = self._surveyed_s = time.monotonic()
+        self._cpu_s, self._log_bytes = 0.0, 0
+
+    def last_seen_s(self, now_s: float) -> float:
+        if (elapsed_s := now_s - self._surveyed_s) > _SURVEY_S:
+            cpu_s, log_bytes = self._program.cpu_s(), self._log.stat().st_size
+            if log_bytes != self._log_bytes or cpu_s - self._cpu_s > _IDLE_SHARE * elapsed_s:
+                self._active_s = now_s
+            self._surveyed_s, self._cpu_s, self._log_bytes = now_s, cpu_s, log_bytes
+        return self._active_s
+
+
 class _Watch:
+    """Follows one program through its ranks' status files, and says what went wrong."""
+
     def __init__(self, scratch: Path, words: list[str], role: str, steps: int):
         self._scratch, self._words, self._role, self._steps = scratch, words, role, steps
         self._log = scratch / "output.log"
@@ -96,8 +115,8 @@ class _Watch:
             raise ScenarioError(message) from None
 
     def _wait(self, program: UserProgram, timeout_s: float | None, progress: Progress) -> None:
-        advanced_s = active_s = surveyed_s = time.monotonic()
-        advance, cpu_s, log_bytes = 0, 0.0, 0
+        advanced_s, recorded = time.monotonic(), 0
+        activity = _Activity(program, self._log)
         while (exit_status := program.exit_status) is None:
             ranks, now_s = list(self._ranks().values()), time.monotonic()
             if _are_done(ranks):
@@ -105,14 +124,9 @@ class _Watch:
                     time.sleep(_OTHER_NODES_S)
                 return
             progress(f"recording {self._role}", max([0, *(r.steps for r in ranks)]), self._steps)
-            if advance != (advance := sum(rank.steps + rank.calls for rank in ranks)):
-                advanced_s = active_s = now_s
-            if now_s - surveyed_s > _SURVEY_S:
-                used_s = -cpu_s + (cpu_s := program.cpu_s())
-                has_written = log_bytes != (log_bytes := self._log.stat().st_size)
-                if has_written or used_s > _IDLE_SHARE * (now_s - surveyed_s):
-                    active_s = now_s
-                surveyed_s = now_s
+            if (count := sum(rank.steps + rank.calls for rank in ranks)) != recorded:
+                recorded, advanced_s = count, now_s
+            active_s = max(advanced_s, activity.last_seen_s(now_s))
             is_idle = timeout_s is None and now_s - active_s > IDLE_TIMEOUT_S
             if is_idle or now_s - advanced_s > (timeout_s or BUSY_TIMEOUT_S):
                 if not self._has_all_steps():
@@ -120,9 +134,9 @@ class _Watch:
                 return
             time.sleep(_POLL_S)
         if exit_status and not self._has_all_steps():
-            how = f"exit status {exit_status}"
-            how = f"the signal {signal.strsignal(-exit_status)!r}" if exit_status < 0 else how
-            self._fail(f"crashed with {how}.")
+            if exit_status < 0:
+                self._fail(f"crashed with the signal {signal.strsignal(-exit_status)!r}.")
+            self._fail(f"crashed with exit status {exit_status}.")
 
     def _processes(self) -> dict[Path, Status]:
         """Those that have imported torch, oldest first."""
@@ -130,7 +144,7 @@ class _Watch:
         return {file.parent: Status.read(file.parent) for file in files}
 
     def _ranks(self) -> dict[Path, Status]:
-        """Not the launcher, nor a parent that only tries the model out before it spawns."""
+        """The workers: not torchrun, nor a parent that only tries the model before it spawns."""
         active = {
             folder: status
             for folder, status in self._processes().items()

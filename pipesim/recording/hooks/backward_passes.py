@@ -51,10 +51,11 @@ class BackwardPasses:
         # Under ZeRO 3 it has been gathered for its forward pass, and its gradient will be whole.
         whole = weight.detach() if hasattr(weight, "ds_tensor") else weight
         own = local(whole)
-        has_values = own.numel() >= _LEAST_VALUES and own.untyped_storage().nbytes()
+        size = own.numel()
+        has_values = size >= _LEAST_VALUES and own.untyped_storage().nbytes()
         if own.is_meta or not has_values or (starts := self._sampler.run_starts(whole)) is None:
             return
-        positions = sampling.positions_of(starts[:_RUNS], own.numel(), sampling.WINDOW)
+        positions = sampling.positions_of(starts[:_RUNS], size, sampling.WINDOW)
         probe = _GradientProbe(ref(module), attribute, positions, gather(flat(whole), positions))
         self._probes.append(probe)
 
@@ -66,7 +67,6 @@ class BackwardPasses:
                     probe.passes.append(gather(flat(gradient), positions))
                 self._on_pass(len(probe.passes))
 
-        size = own.numel()
         weight.register_hook(torch.utils.hooks.unserializable_hook(note))
 
     def tensors(self, name_of: Mapping[int, str]) -> dict[str, Array]:

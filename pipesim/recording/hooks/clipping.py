@@ -23,7 +23,7 @@ _watched: set[tuple[str, str]] = set()
 
 
 def watch(on_clipped: Callable[[float], None]) -> None:
-    """Those of the modules that have been imported so far."""
+    """Wraps the clipping functions of the frameworks that have been imported so far."""
     for module, name in set(_FUNCTIONS) - _watched:
         if clip := getattr(sys.modules.get(module), name, None):
             setattr(sys.modules[module], name, _measuring(clip, on_clipped))
@@ -40,7 +40,7 @@ def factor_under_zero() -> float | None:
 
 
 def _measuring(clip: Callable[..., Any], on_clipped: Callable[[float], None]) -> Callable[..., Any]:
-    """On one local gradient, since reading a DTensor's total norm would take a collective."""
+    """Measures the factor on one local gradient: a DTensor's total norm takes a collective."""
 
     @functools.wraps(clip)
     def measured(parameters: Any, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ _RATE = re.compile(r"dropout(_p|_prob|_rate)?$|^drop_prob$|^layerdrop$")
 
 
 def turn_off() -> None:
-    """In the operators that modules, `torch.nn.functional` and hand-written code all end in."""
+    """Patches the operators that modules, `torch.nn.functional` and hand-written code all call."""
     for name in (*_KINDS, *(f"{kind}_" for kind in _KINDS)):
         replacement = _with_no_rate(getattr(torch, name), "p", 1)
         setattr(torch, name, replacement)

@@ -14,7 +14,7 @@ from .tensors import FORMATS, local
 
 
 @dataclass
-class Named:
+class NamedWeight:
     weight: torch.Tensor
     names: list[str] = field(default_factory=list)
     """Several, if it is tied."""
@@ -32,25 +32,25 @@ class Modules:
         self._counter = count()
 
     def note_call(self, module: torch.nn.Module) -> bool:
-        """Whether it is the first."""
+        """Says whether this is the module's first call."""
         is_new = module not in self.uses
         if is_new:
             self.uses[module] = next(self._counter)
         return is_new
 
-    def named_weights(self, optimized: Iterable[torch.Tensor] = ()) -> list[Named]:
-        """Those of the roots, and the optimizers' (oldest first) if any module has them."""
+    def named_weights(self, optimized: Iterable[torch.Tensor] = ()) -> list[NamedWeight]:
+        """The roots' weights, and those of `optimized` (oldest first) that some module has."""
         order = {id(tensor): index for index, tensor in enumerate(optimized)}
         wanted = set(order)
         roots = [root for root in self.roots if _weights(root)]
         # The model that trains first gets the plain names, and keeps them when another follows.
         roots.sort(key=lambda root: min(order.get(key, len(order)) for key in _weights(root)))
-        has_loose = any(wanted & _weights(root) for root in roots) and wanted.difference(
-            *map(_weights, roots)
-        )
+        in_roots = set[int]().union(*map(_weights, roots))
+        # An optimizer that has more than the roots' weights points to a module around them.
+        has_loose = wanted & in_roots and wanted - in_roots
         tops = _containers(roots) if len(roots) > 1 or has_loose else roots
-        wanted = wanted.union(*map(_weights, roots))
-        found: dict[int, Named] = {}
+        wanted |= in_roots
+        found: dict[int, NamedWeight] = {}
         taken: set[str] = set()
         for index, top in enumerate(tops):
             own = dict(top.named_parameters(remove_duplicate=False))
@@ -58,10 +58,11 @@ class Modules:
             taken.update(own)
             for name, weight in own.items():
                 if id(weight) in wanted and weight.dtype in FORMATS and not local(weight).is_meta:
-                    found.setdefault(id(weight), Named(weight)).names.append(prefix + name)
+                    found.setdefault(id(weight), NamedWeight(weight)).names.append(prefix + name)
         for module, use in reversed(list(self.uses.items())):
             for weight in module.parameters(recurse=False):
-                found.get(id(weight), Named(weight)).use = use
+                if id(weight) in found:
+                    found[id(weight)].use = use
         for root in roots:
             for key in _weights(root) & found.keys():
                 found[key].roots.append(self.uses[root])

@@ -35,17 +35,17 @@ Layout = list[tuple[torch.Tensor, int]]
 def spans_of(
     tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], rank: int
 ) -> list[list[Span]]:
-    """For each of the optimizer's tensors. One that is no part of any weight gets none."""
+    """The parts of weights that each of the optimizer's tensors holds, which may be none."""
     known = {id(weight) for weight in weights}
     if all(id(tensor) in known for tensor in tensors):
-        return [[_whole(tensor)] for tensor in tensors]
+        return [[whole_span(tensor)] for tensor in tensors]
     stated: defaultdict[int, list[Span]] = defaultdict(list)
     for owner, span in _stated_by_frameworks(tensors, weights):
         stated[id(owner)].append(span)
     unclaimed = {id(weight): weight for weight in weights if weight.requires_grad}
     found = []
     for tensor in tensors:
-        spans = [_whole(tensor)] if id(tensor) in known else stated[id(tensor)]
+        spans = [whole_span(tensor)] if id(tensor) in known else stated[id(tensor)]
         spans = spans or _by_value(tensor, list(unclaimed.values()), rank)
         for span in spans:
             unclaimed.pop(id(span.weight), None)
@@ -53,7 +53,7 @@ def spans_of(
     return found
 
 
-def _whole(weight: torch.Tensor) -> Span:
+def whole_span(weight: torch.Tensor) -> Span:
     return Span(weight, 0, local(weight).numel(), 0)
 
 
@@ -65,7 +65,10 @@ def _storage(tensor: torch.Tensor) -> int:
 def _stated_by_frameworks(
     tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
 ) -> Iterator[tuple[torch.Tensor, Span]]:
-    """Values alone cannot place a shard of a constant weight, such as a norm's."""
+    """The spans in Megatron's and DeepSpeed's own tables.
+
+    Values alone cannot place a shard of a constant weight, such as a norm's.
+    """
     by_storage = defaultdict(list)
     for tensor in tensors:
         by_storage[_storage(tensor)].append(tensor)
@@ -79,7 +82,7 @@ def _stated_by_frameworks(
             continue
         if (main := getattr(weight, "main_param", None)) is not None:  # Megatron in 16 bits
             if main.numel() == weight.numel():
-                yield main, _whole(weight)
+                yield main, whole_span(weight)
             elif megatron and weight in megatron.model_param_gbuf_map:
                 start = megatron._get_model_param_range_map(weight)["param"].start
                 yield main, Span(weight, start, main.numel(), 0)
@@ -112,13 +115,14 @@ def _overlaps(layout: Layout, begin: int, size: int) -> list[Span]:
 
 
 def _by_value(tensor: torch.Tensor, weights: list[torch.Tensor], rank: int) -> list[Span]:
-    """A copy of one weight, or one of the equal parts of a weight or of a flat buffer."""
+    """Finds the tensor as a copy of one weight, or as an equal part of one or of a flat buffer."""
     values = flat(tensor)
     size = len(values)
     for layout in _layouts(weights, size) if size else ():
         total = max(at + local(weight).numel() for weight, at in layout)
         begins = list(range(0, total, size))
-        for begin in begins[rank % len(begins) :] + begins if begins else ():
+        own_first = begins[rank % len(begins) :] if begins else []
+        for begin in own_first + begins:
             spans = _overlaps(layout, begin, size)
             is_filled = sum(span.count for span in spans) > size / 2
             if is_filled and all(_has_values(span, values) for span in spans):

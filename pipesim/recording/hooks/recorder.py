@@ -1,4 +1,4 @@
-"""PyTorch's global hooks on modules and optimizers, and the files that they write.
+"""What one process does on each call of a module or an optimizer, and the files that it writes.
 
 A step ends at the first forward pass after an optimizer has run, since a rank may have several.
 Until a backward pass shows that the program trains, its modules' outputs are recorded instead.
@@ -7,7 +7,6 @@ Until a backward pass shows that the program trains, its modules' outputs are re
 from __future__ import annotations
 
 import faulthandler
-import functools
 import os
 import signal
 import sys
@@ -19,7 +18,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim import optimizer as optimizers
 
 from . import clipping, dropout
 from .backward_passes import MOST_PASSES, BackwardPasses
@@ -28,13 +26,15 @@ from .protocol import FOLDER_VARIABLE, STACK_FILE, STEPS_VARIABLE, Status
 from .steps import Steps
 from .tensors import FORMATS, Sampler, folded_rows, local, save, unobserved
 
-_CALLS_PER_STEP, _MOST_ROWS = 256, 2**16
-_MOST_OUTPUTS = 4
+_CALLS_PER_STEP, _MOST_ROWS, _MOST_OUTPUTS = 256, 2**16, 4
+"""How much is recorded of a program that does not train."""
 _FRAMEWORKS = {"megatron.core": "megatron", "deepspeed": "deepspeed"}
 """By the module of an object that wraps the model. transformers imports DeepSpeed for any run."""
 
 
 class _Depth(threading.local):
+    """How many calls of modules are under way, one inside the other."""
+
     modules = 0
 
 
@@ -53,15 +53,15 @@ class Recorder:
         self._facts: dict[str, Any] = {"skipped_steps": 0}
         self._clip_factors: list[float] = []
         self._rows = self.optimizer_calls = 0
-        self._is_watched = False
+        self._has_folder = False
 
     def announce(self) -> None:
-        """Also lets the launcher ask where this process waits, should it hang."""
-        if not self._is_watched:
+        """Writes the status file. From then on, SIGURG gives the launcher this process's stack."""
+        if not self._has_folder:
             self._folder.mkdir()
             self._stack = (self._folder / STACK_FILE).open("w")
             faulthandler.register(signal.SIGURG, self._stack, all_threads=False, chain=True)
-            self._is_watched = True
+            self._has_folder = True
         status = self._status
         if dist.is_available() and dist.is_initialized():
             status.rank, status.world_size = dist.get_rank(), dist.get_world_size()
@@ -146,7 +146,7 @@ class Recorder:
             self._steps.start_over()
             self._steps.read_weights()
             self._save_step(0)
-        if self._rows >= _MOST_ROWS or status.calls >= _CALLS_PER_STEP * self._wanted_steps:
+        if self._has_enough_outputs():
             return
         results = list(_tensors_in(output))
         results = [each for each in results if each.dtype in FORMATS] or results
@@ -157,11 +157,16 @@ class Recorder:
         widths = {key: (local(each).shape or [1])[-1] for key, each in named.items()}
         self._rows += len(tensors.get("output0", ()))
         status.calls += 1
-        is_last = self._rows >= _MOST_ROWS or status.calls >= _CALLS_PER_STEP * self._wanted_steps
+        is_last = self._has_enough_outputs()
         facts = {"root": number, "widths": widths, "is_cut_short": is_last}
         save(self._folder / f"call{status.calls - 1}.safetensors", tensors, facts)
         status.is_done = is_last and not status.has_optimizer
         self.announce()
+
+    def _has_enough_outputs(self) -> bool:
+        return (
+            self._rows >= _MOST_ROWS or self._status.calls >= _CALLS_PER_STEP * self._wanted_steps
+        )
 
     def _on_backward_pass(self, count: int) -> None:
         status = self._status
@@ -200,7 +205,8 @@ class Recorder:
             self._steps.read_gradients(optimizer)
             self._steps.after_update(optimizer)
         if not self._stepping:
-            self._status.steps += not self._stepped
+            if not self._stepped:  # a rank's further optimizers belong to the same step
+                self._status.steps += 1
             self._stepped.add(id(optimizer))
             # Now, because a process may end without running its exit handlers.
             self._save_step(self._status.steps - 1)
@@ -257,7 +263,7 @@ def _found_overflow(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Those with rows. A loss is a mean over the micro-batch, and so has no counterpart."""
+    """The tensors with rows. A loss is a mean over the micro-batch, and has no counterpart."""
     if isinstance(value, torch.Tensor):
         own = local(value)
         if (
@@ -270,57 +276,3 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, (Mapping, tuple, list)):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_in(each)
-
-
-@functools.cache
-def _recorder_of(pid: int) -> Recorder:
-    return Recorder()
-
-
-def _recorder() -> Recorder:
-    """A forked rank starts with one of its own."""
-    return _recorder_of(os.getpid())
-
-
-def install() -> None:
-    dropout.turn_off()
-    _watch_clipping()
-    modules = torch.nn.modules.module
-    modules.register_module_forward_pre_hook(lambda module, _: _recorder().before_forward(module))
-    modules.register_module_forward_hook(
-        lambda *call: _recorder().after_forward(*call), always_call=True
-    )
-    optimizers.register_optimizer_step_pre_hook(
-        lambda optimizer, args, kwargs: _recorder().before_update(
-            optimizer, any(map(callable, [*args[1:], kwargs.get("closure")]))
-        )
-    )
-    optimizers.register_optimizer_step_post_hook(
-        lambda optimizer, *_: _recorder().after_update(optimizer)
-    )
-    _watch_what_has_no_hook()
-    _recorder().announce()
-
-
-def _watch_clipping() -> None:
-    clipping.watch(lambda factor: _recorder().on_clipped(factor))
-
-
-def _watch_what_has_no_hook() -> None:
-    construct, scaled_step = torch.optim.Optimizer.__init__, torch.amp.GradScaler.step
-
-    @functools.wraps(construct)
-    def watched_construct(*args: Any, **kwargs: Any) -> None:
-        construct(*args, **kwargs)
-        _recorder().on_new_optimizer()
-        _watch_clipping()  # a framework has been imported by now
-
-    @functools.wraps(scaled_step)
-    def watched_step(*args: Any, **kwargs: Any) -> Any:
-        calls = _recorder().optimizer_calls
-        result = scaled_step(*args, **kwargs)
-        if _recorder().optimizer_calls == calls:
-            _recorder().on_skipped_update()
-        return result
-
-    torch.optim.Optimizer.__init__, torch.amp.GradScaler.step = watched_construct, watched_step

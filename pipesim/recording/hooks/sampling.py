@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 WINDOW = 4
 """Values in a key. They are rounded to bf16, so that a run in bf16 has an fp32 reference's keys."""
 RUN = 32
+"""Values that are kept from each chosen place."""
 CHUNK = 2**18
 MOST_WHOLE = 2**16
 """Weights up to this size are kept whole."""
@@ -31,9 +32,14 @@ _REPEATED = np.uint64(0x0001000100010001)
 
 
 def keys_of(codes: NDArray[np.uint16]) -> NDArray[np.uint64]:
-    """One for each window of these bf16 bit patterns. It is a view, and takes no memory."""
+    """A key for each window of these bf16 bit patterns, as a view that takes no memory."""
     count = max(0, len(codes) - WINDOW + 1)
     return np.ndarray((count,), np.uint64, np.ascontiguousarray(codes), strides=(codes.itemsize,))
+
+
+def chunk_slices(size: int) -> list[slice]:
+    """They overlap, so that each window lies whole in the chunk where it begins."""
+    return [slice(start, start + CHUNK + WINDOW - 1) for start in range(0, size, CHUNK)]
 
 
 def run_count(size: int) -> int:
@@ -41,9 +47,9 @@ def run_count(size: int) -> int:
 
 
 def run_starts(chunks: Iterable[NDArray[np.uint16]], size: int) -> NDArray[np.int64] | None:
-    """Smallest hash first. None if the values are too alike to be told apart.
+    """Where the kept runs begin, smallest hash first. None if the values are too alike.
 
-    `chunks` begin every `CHUNK` values, and each has the `WINDOW - 1` values after it as well.
+    `chunks` are the bf16 bit patterns of the `chunk_slices`.
     A shard is sampled more densely than its whole, and so has every run that the whole has in it.
     """
     wanted = run_count(size)
@@ -66,7 +72,7 @@ def even_starts(size: int) -> NDArray[np.int64]:
 
 
 def positions_of(starts: NDArray[Any], size: int, run: int = RUN) -> NDArray[np.int64]:
-    """Flat, sorted and unique."""
+    """The flat positions that the runs cover, sorted and each once."""
     positions = np.sort((starts[:, None] + np.arange(run)).ravel())
     kept: NDArray[np.int64] = positions[(np.diff(positions, prepend=-1) > 0) & (positions < size)]
     return kept

@@ -11,8 +11,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import sampling
-from .modules import Modules, Named
-from .owners import Span, spans_of
+from .modules import Modules, NamedWeight
+from .owners import Span, spans_of, whole_span
 from .tensors import FORMATS, Array, Sampler, dot, flat, gather, is_partial, local
 
 _SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum", "nesterov", "amsgrad")
@@ -45,7 +45,7 @@ class Steps:
         """By name and size, so that a model that is built again keeps its first sample."""
         self._positions: dict[str, Array | None] = {}
         self._spans = WeakIdKeyDictionary()
-        self._named: list[Named] = []
+        self._named: list[NamedWeight] = []
         self.name_of: dict[int, str] = {}
         self.clear()
 
@@ -97,8 +97,8 @@ class Steps:
         named += [e for e in earlier if id(e.weight) not in known and e.names[0].isidentifier()]
         for index, tensor in enumerate(new):
             if not found[index] and tensor.dtype in FORMATS:
-                named.append(Named(tensor, [f"parameter{len(self._spans)}"]))
-                found[index] = [Span(tensor, 0, local(tensor).numel(), 0)]
+                named.append(NamedWeight(tensor, [f"parameter{len(self._spans)}"]))
+                found[index] = [whole_span(tensor)]
             self._spans[tensor] = found[index]
         self._named = named
         self.name_of = {id(each.weight): each.names[0] for each in named}
@@ -155,7 +155,7 @@ class Steps:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON holds it, or None."""
+    """A setting as numbers that JSON can hold. None for anything else."""
     if isinstance(value, (tuple, list)):
         return [_plain(each) for each in value]
     if isinstance(value, torch.Tensor):

@@ -60,7 +60,7 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def gather(values: torch.Tensor, positions: Array | None) -> Array:
-    """From a flat tensor. No positions stand for all."""
+    """The values of a flat tensor at these positions, or all if there are none."""
     if positions is not None:
         values = values.index_select(0, torch.from_numpy(positions).to(values.device))
     return as_array(values)
@@ -93,6 +93,7 @@ def folded_rows(tensor: torch.Tensor, most_rows: int) -> Array:
 class _Choice(NamedTuple):
     starts: Array | None
     witness: Array
+    """A few of the values, which show whether the weight has changed since."""
 
 
 class Sampler:
@@ -122,8 +123,8 @@ class Sampler:
 
 
 def _bf16_chunks(values: torch.Tensor) -> Iterator[Array]:
-    for start in range(0, len(values), sampling.CHUNK):
-        chunk = values[start : start + sampling.CHUNK + sampling.WINDOW - 1]
+    for part in sampling.chunk_slices(len(values)):
+        chunk = values[part]
         # A copy, since FSDP cannot free a storage that NumPy has shared.
         yield chunk.to("cpu", torch.bfloat16, copy=True).view(torch.int16).numpy().view(np.uint16)
 

@@ -19,7 +19,7 @@ def _install_hooks() -> None:
     """By path, since the program's Python need not have pipesim, or may have another version."""
     package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
     package.__path__ = [str(_HERE.with_name("hooks"))]
-    importlib.import_module(f"{_PACKAGE}.recorder").install()
+    importlib.import_module(f"{_PACKAGE}.install").install()
 
 
 class _AfterTorch:
