@@ -30,7 +30,7 @@ class MissingTensorError(RuntimeError):
 
 
 class Scaling(NamedTuple):
-    """On top of each micro-batch's share of the loss. Right if `loss` x `gradients` is 1."""
+    """Factors beyond a micro-batch's share of the loss. In a right run their product is 1."""
 
     loss: float
     """On the gradient that a backward pass starts from."""
@@ -41,13 +41,13 @@ class Scaling(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        runtime, count, in_step = job.runtime, job.micro_batches, job.step_micro_batches
-        divides = runtime.loss_scaling != "none"
-        return cls(
-            loss=in_step if not divides else count if runtime.scale_grads else 1,
-            received=1 / in_step if runtime.loss_scaling == "every-stage" else 1,
-            gradients=1 / count if divides and runtime.scale_grads else 1,
-        )
+        runtime, in_step = job.runtime, job.step_micro_batches
+        if runtime.loss_scaling == "none":
+            return cls(loss=in_step, received=1, gradients=1)
+        # PyTorch's `scale_grads` divides the gradients by a round's micro-batches, not the loss.
+        count = job.micro_batches if runtime.scale_grads else 1
+        received = 1 / in_step if runtime.loss_scaling == "every-stage" else 1
+        return cls(loss=count, received=received, gradients=1 / count)
 
 
 def loss_share(job: Job, targets_here: int, targets_in_step: int) -> float:
@@ -88,8 +88,9 @@ class ActionRunner:
         for device, place in zip(self._devices, places, strict=True):
             own = {name: tensors[name][device.rank] for name in leaving}
             self._hooks.computed(place, device.weights, own)
-            for name in () if self._job.trains else outputs:
-                device.outputs[name][micro_batch] = own[name]
+            if not self._job.trains:
+                for name in outputs:
+                    device.outputs[name][micro_batch] = own[name]
         for edge in outgoing:
             payload = {name: tensors[name] for name in edge.tensors}
             self._post(places, Address(stage, edge.target, False, micro_batch), payload)
@@ -103,6 +104,7 @@ class ActionRunner:
                 address = Address(edge.target, stage, True, micro_batch)
                 for name, parts in self._take(places, address).items():
                     add_gradient(gradients, name, parts)
+        # Another seed draws other dropout masks, as a recompute that restores no state does.
         seed = self._job.seed + (self._job.runtime.recompute_rng == "fresh")
         stage_pass.input_grad(self._executor(micro_batch, seed), gradients)
         for edge in edges:
@@ -172,13 +174,13 @@ class ActionRunner:
     def _score(self, loss: Layer, place: Place, summed_loss: Array) -> Array:
         """Adds to the device's loss, and gives the gradient that its backward starts from."""
         device = self._devices[place.rank]
-        score = self._weighed(loss, device, place.micro_batch)
+        score = self._loss_term(loss, device, place.micro_batch)
         device.losses[loss.name] += float(summed_loss) * score.share
         self._hooks.scored(place, loss.name, score)
         seed = score.share * self._scaling.loss * device.loss_scale
         return np.asarray(seed, self._blueprint.arithmetic.precision)
 
-    def _weighed(self, loss: Layer, device: VirtualDevice, micro_batch: int) -> LossTerm:
+    def _loss_term(self, loss: Layer, device: VirtualDevice, micro_batch: int) -> LossTerm:
         op, targets, runtime = loss_of(loss), self._batch[loss.inputs[1]], self._job.runtime
         if loss.name not in self._targets_in_step:
             self._targets_in_step[loss.name] = op.count(targets)
@@ -192,9 +194,9 @@ class ActionRunner:
             if runtime.context_loss == "per-shard":
                 share *= divisor / (self._job.parallel.context * max(1, own))
                 divisor = own
-        return LossTerm(
-            own, math.nan if not divisor and runtime.empty_loss == "nan" else share, shard
-        )
+        if not divisor and runtime.empty_loss == "nan":
+            share = math.nan
+        return LossTerm(own, share, shard)
 
     def _recomputed(self, places: Sequence[Place], layer: str, first: Parts, second: Parts) -> None:
         for place in places:
@@ -206,13 +208,13 @@ class ActionRunner:
             self._hooks.sent(place, address, device.mailbox[address])
 
     def _take(self, places: Sequence[Place], address: Address) -> RankTensors:
-        payloads = [device.mailbox.pop(address, {}) for device in self._devices]
+        factor = self._scaling.received if address.is_gradient else 1
+        payloads = [
+            {name: scaled(x, factor) for name, x in device.mailbox.pop(address, {}).items()}
+            for device in self._devices
+        ]
         for place, own in zip(places, payloads, strict=True):
-            if address.is_gradient:
-                payloads[place.rank] = {
-                    n: scaled(x, self._scaling.received) for n, x in own.items()
-                }
-            self._hooks.received(place, address, payloads[place.rank])
+            self._hooks.received(place, address, own)
         return {name: [own[name] for own in payloads] for name in payloads[0]}
 
     def _places(self, stage: int, micro_batch: int) -> list[Place]:

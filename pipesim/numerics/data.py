@@ -1,7 +1,6 @@
 """What the host gives a run: initial weights and each step's samples, from files or the seed."""
 
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,13 @@ from pipesim.errors import ScenarioError
 from pipesim.job import Job
 from pipesim.model.graph import Graph
 from pipesim.model.inputs import Indices
+from pipesim.numerics.data_files import read_rows
 from pipesim.ops.losses import IGNORED_TARGET
 from pipesim.ops.ring_attention import own_tokens
-from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array, map_values
 
 Batch = dict[str, Any]
 """By input name, with the samples on axis 0."""
-
-_KEY = "batch.data"
 
 
 def stream(seed: int, name: str, *indices: int) -> np.random.Generator:
@@ -42,6 +39,8 @@ def initial_weights(graph: Graph, seed: int, precision: np.dtype[Any]) -> dict[s
 
 
 class Feed:
+    """The data loader: the user's rows in turn where there are some, and else random ones."""
+
     def __init__(self, job: Job, graph: Graph, precision: np.dtype[Any]):
         self._seed, self._graph, self._precision = job.seed, graph, precision
         self.samples = job.global_batch_size
@@ -54,7 +53,7 @@ class Feed:
             raise ScenarioError(f"{message} Remove it.", "batch.padding")
         self._given = {name: each.given for name, each in inputs if each.given is not None}
         if job.batch.data:
-            self._given |= self._read(job.batch.data)
+            self._given |= read_rows(job.batch.data, graph, self.samples, self._given)
 
     def batch(self, step: int) -> Batch:
         """The whole batch of one step: replica after replica, micro-batch after micro-batch."""
@@ -76,12 +75,12 @@ class Feed:
         return any(self._counts_differ(batch[name]) for name in self._maskable)
 
     def has_uneven_shards(self, batch: Batch) -> bool:
-        """Whether the context shards of one of its micro-batches differ so."""
+        """Whether the context shards of some micro-batch differ in their counts of targets."""
         return any(self._shards_differ(batch[name]) for name in self._maskable)
 
     @property
     def is_ever_uneven(self) -> bool:
-        """The same for a long run, which meets all of the user's data and any random padding."""
+        """`is_uneven` in any step of a long run, which meets all data and any random padding."""
         return self._job.has_short_micro_batch or self.is_ever_masked_unevenly
 
     @property
@@ -139,50 +138,3 @@ class Feed:
         lost = np.floor(shares * rows.shape[1] + generator.random(shares.shape))
         is_lost = np.arange(rows.shape[1])[::-1] < lost
         return np.where(is_lost, IGNORED_TARGET, rows).reshape(targets.shape)
-
-    def _read(self, path: Path) -> Batch:
-        file, inputs = TensorFile(path, _KEY), self._graph.inputs
-        unread = (n for n in file.names if self._given.keys().isdisjoint([n, n.rpartition(".")[0]]))
-        given = {name: file.read(name) for name in unread}
-        if "" in given:
-            given = self._from_token_rows(given[""], path)
-        targets = set(self._graph.targets)
-        if unknown := sorted(given.keys() - inputs.keys() - {"target"}):
-            message = f"{path} has {unknown[0]!r}, but the inputs are {', '.join(inputs)}."
-            raise ScenarioError(f"{message} Rename or remove it.", _KEY)
-        if missing := sorted(inputs.keys() - given.keys() - self._given.keys() - targets):
-            raise ScenarioError(f"{path} has no array {missing[0]!r}. Add it.", _KEY)
-        checked = {}
-        for name in given.keys() & inputs.keys():
-            try:
-                checked[name] = rows = inputs[name].check(given[name])
-            except ValueError as error:
-                raise ScenarioError(f"{name!r} in {path} {error}.", _KEY) from None
-            if rows.shape[0] < self.samples:
-                message = f"{name!r} in {path} has {rows.shape[0]} rows, but a step takes"
-                raise ScenarioError(f"{message} {self.samples}. Add rows.", _KEY)
-        if len({rows.shape[0] for rows in (checked | self._given).values()}) > 1:
-            raise ScenarioError(f"the arrays in {path} differ in their number of rows.", _KEY)
-        return checked
-
-    def _from_token_rows(self, rows: Array, path: Path) -> Batch:
-        targets = self._graph.targets
-        names = [name for name in self._graph.inputs if name not in targets]
-        first, *others = (self._graph.inputs[name] for name in names)
-        spec, is_one_text = first.spec, all(isinstance(x, Indices) and x.lookahead for x in others)
-        if not is_one_text or spec.is_float or len(spec.shape) != 2:
-            message = f"an .npy holds token rows. Save an .npz with the keys {', '.join(names)}."
-            raise ScenarioError(message, _KEY)
-        if rows.shape[1:] != (spec.shape[1] + 1,):
-            message = f"{path} has shape {list(rows.shape)}, but needs rows of seq + 1 ="
-            raise ScenarioError(f"{message} {spec.shape[1] + 1} tokens.", _KEY)
-        if rows.dtype.kind not in "iu":
-            raise ScenarioError(f"{path} holds {rows.dtype}, but tokens are integers.", _KEY)
-
-        def ahead(places: int, beyond: int) -> Array:
-            padded = np.pad(rows.astype(np.int64), ((0, 0), (0, places)), constant_values=beyond)
-            return padded[:, places : places + spec.shape[1]]
-
-        # Each further head of a multi-token model reads, and predicts, one token further on.
-        given = {name: ahead(depth, 0) for depth, name in enumerate(names)}
-        return given | {name: ahead(n, IGNORED_TARGET) for n, name in enumerate(targets, 1)}

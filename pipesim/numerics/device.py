@@ -25,7 +25,7 @@ from pipesim.simulation.setup import Setup
 
 
 def sharded_graph(setup: Setup) -> ShardedGraph:
-    """As it is costed. Without tensor ranks, padding a vocabulary could change no value."""
+    """The graph that is costed, but with no padded vocabulary where there are no tensor ranks."""
     assert setup.graph
     mesh = Mesh.of(setup.job.parallel)
     return shard(setup.graph, mesh, vocab_multiple(setup) if mesh.size("tp") > 1 else 1)
@@ -38,7 +38,7 @@ def vocab_multiple(setup: Setup) -> int:
 
 
 class Blueprint:
-    """What every device knows. It holds no tensor."""
+    """What all devices of a run share: the job, the sharded graph and the layouts. No tensors."""
 
     def __init__(self, setup: Setup, arithmetic: Arithmetic):
         self.job, self.arithmetic, self.sharded = setup.job, arithmetic, sharded_graph(setup)
@@ -50,7 +50,7 @@ class Blueprint:
         training = setup.job.training
         self.plans = plan_layers(graph, Recompute.of(training)) if training else {}
         self.close_calls: list[tuple[Array, Array]] | None = None
-        """Where the run is compared with another: see `Context`."""
+        """Routing decisions that this run shares with its reference: see `Context`."""
         self._layouts: dict[str, TensorLayout] = {}
 
     def layout(self, name: str) -> TensorLayout:
@@ -139,7 +139,7 @@ def loaded_devices(blueprint: Blueprint, initial: Mapping[str, Array]) -> list[l
 def _loaded(blueprint: Blueprint, initial: Mapping[str, Array], pp_rank: int, rank: int) -> Tensors:
     """A copy of a tied weight has only what its own device puts in it."""
     job, partition = blueprint.job, blueprint.partition
-    copies = {tie.weight for tie in partition.ties if pp_rank in tie.devices[1:]}
+    copies = partition.copies_on(pp_rank)
     weights = {}
     for name in partition.weights_on[pp_rank]:
         whole = initial[name]
@@ -148,6 +148,7 @@ def _loaded(blueprint: Blueprint, initial: Mapping[str, Array], pp_rank: int, ra
         elif name in copies:
             whole = np.zeros(whole.shape, whole.dtype)
         value = blueprint.layout(name).local(whole, rank)
+        # A shard is a view, and a replica must not write to the first device's table.
         if value is not whole or (rank and job.trains and name not in copies):
             value = value.copy()
         weights[name] = blueprint.arithmetic.stored(value)

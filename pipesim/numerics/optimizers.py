@@ -56,7 +56,6 @@ class AdamW:
 
     BETAS = (0.9, 0.999)
     EPSILON = 1e-8
-    WEIGHT_DECAY = 0.01
 
     def updated(self, name: str, weight: Array, gradient: Gradient) -> Array:
         first, second = self.BETAS

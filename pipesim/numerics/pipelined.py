@@ -105,7 +105,7 @@ class PipelinedRun:
         stage, kind, micro_batch = program.tasks[task]
         if phase := program.phases.get(task):
             parts = [arrived[message] for message in sorted(arrived)]
-            if lane >= program.devices:
+            if lane >= program.devices:  # a collective's own lane hands all parts to each member
                 return dict.fromkeys(outgoing, parts)
             return dict.fromkeys(outgoing, self._do_phase(lane, kind, phase, parts))
         if lane >= program.devices:
@@ -211,6 +211,5 @@ def _scaling_tasks(setup: Setup) -> set[int]:
     rounds = tasks.micro_batch // setup.job.micro_batches
     kinds = [Kind.REDUCE_GRAD] if tasks.is_verbatim else [Kind.B, Kind.W, Kind.REDUCE_GRAD]
     found = np.flatnonzero(np.isin(tasks.kind, kinds)).tolist()
-    return {
-        *{(tasks.device[task], tasks.stage[task], rounds[task]): task for task in found}.values()
-    }
+    last = {(tasks.device[task], tasks.stage[task], rounds[task]): task for task in found}
+    return set(last.values())

@@ -24,7 +24,7 @@ class NormPart(NamedTuple):
 
 
 class PipelineRank:
-    """For training."""
+    """The optimizers, master weights and loss scale of its devices. Inference has none."""
 
     def __init__(self, blueprint: Blueprint, devices: Sequence[VirtualDevice], writes_tables: bool):
         assert blueprint.job.training
@@ -32,10 +32,7 @@ class PipelineRank:
         self.training, self.runtime = blueprint.job.training, blueprint.job.runtime
         self.names = blueprint.partition.weights_on[self.number]
         """Of the weights that it holds."""
-        self.copies = {
-            tie.weight for tie in blueprint.partition.ties if self.number in tie.devices[1:]
-        }
-        """The tied weights that a lower rank owns."""
+        self.copies = blueprint.partition.copies_on(self.number)
         self.masters: dict[str, Parts] = {}
         """What each device's optimizer last gave."""
         self.optimizers = [self._optimizers(writes_tables) for _ in devices]

@@ -109,6 +109,15 @@ class Partition:
             if len(users) > 1 or len(devices_of[users[0]]) > 1
         ]
 
+    @property
+    def copied_ties(self) -> list[TiedWeight]:
+        """The ties that several devices hold, whose copies must be kept equal."""
+        return [tie for tie in self.ties if len(tie.devices) > 1]
+
+    def copies_on(self, device: int) -> set[str]:
+        """The tied weights that the device holds, but that a lower one owns."""
+        return {tie.weight for tie in self.ties if device in tie.devices[1:]}
+
 
 def cut(graph: Graph, groups: Sequence[Sequence[Layer]], placement: Placement) -> Partition:
     """Make each group of layers a stage, and find what passes between the stages."""
@@ -119,12 +128,8 @@ def cut(graph: Graph, groups: Sequence[Sequence[Layer]], placement: Placement) -
         for name in layer.outputs
     }
     stages = tuple(
-        Stage(
-            tuple(group),
-            graph.losses_on(*group),
-            devices,
-        )
-        for index, (group, devices) in enumerate(zip(groups, placement, strict=True))
+        Stage(tuple(group), graph.losses_on(*group), devices)
+        for group, devices in zip(groups, placement, strict=True)
     )
     crossing: dict[tuple[int, int], dict[str, None]] = {}
     for target, stage in enumerate(stages):

@@ -14,7 +14,7 @@ PhasesByDevice = list[list[Phase]]
 
 def opening_phases(job: Job, partition: Partition) -> PhasesByDevice:
     """Once, before the first step, the owner of each tied weight sends it to the other holders."""
-    ties = _copied(partition) if job.runtime.tie_init == "broadcast" else []
+    ties = partition.copied_ties if job.runtime.tie_init == "broadcast" else []
     phases = [Phase("broadcast", *group) for group in _by_holders(ties)]
     return _by_device(partition, phases)
 
@@ -42,7 +42,7 @@ def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> Phases
     replicates_experts = bool(graph.expert_weights) and job.expert_replicas > 1
     reduces = job.weight_replicas > 1 or replicates_experts
     data = _by_device(partition, on_each("reduce_data") if reduces else [])
-    trained = [tie for tie in _copied(partition) if tie.weight in graph.needs_gradient]
+    trained = [tie for tie in partition.copied_ties if tie.weight in graph.needs_gradient]
     ties = _tie_reductions(runtime, partition, trained)
     first, second = (ties, data) if job.framework.reduces_ties_first else (data, ties)
 
@@ -58,10 +58,6 @@ def closing_phases(job: Job, partition: Partition, schedule: Schedule) -> Phases
         phases += on_each("gather_weights")
     last = _by_device(partition, phases)
     return [first[device] + second[device] + last[device] for device in devices]
-
-
-def _copied(partition: Partition) -> list[TiedWeight]:
-    return [tie for tie in partition.ties if len(tie.devices) > 1]
 
 
 def _by_holders(ties: Iterable[TiedWeight]) -> list[tuple[tuple[int, ...], tuple[str, ...]]]:
