@@ -47,7 +47,7 @@ _OUTLIER = Limit(3, 5)
 """A block's largest residual, over its second largest plus half the expected error."""
 _RESIDUAL = Limit(1, 1.5)
 """Any residual, over what is gross for its kind."""
-_GROSS_MATRIX, GROSS_VECTOR, _GROSS_WITH_KINKS = 0.1, 0.2, 0.4
+_GROSS_MATRIX, GROSS_VECTOR, _GROSS_WITH_FLIPS = 0.1, 0.2, 0.4
 _MANY_ROWS, ANY_ROW = Limit(1.3, 1.8), Limit(3.5, 5)
 """The test of `_SCALE` on an embedding's rows: their 90th percentile, and the largest."""
 _ENOUGH_ROWS = 10
@@ -100,13 +100,17 @@ def _severity(symptom: Symptom) -> float:
     return math.inf if math.isnan(symptom.value) else symptom.value / symptom.limit.failure
 
 
-def _has_kinks(evidence: Evidence) -> bool:
-    """Where two forward passes round differently, a token may get another expert, or land on the
-    other side of a ReLU. Most gradients then differ by far more than rounding alone gives."""
+def _may_flip(evidence: Evidence) -> bool:
+    """Whether a token may get another expert, or land on the other side of a ReLU.
+
+    That takes forward passes that round differently. Most gradients then differ by far more than
+    rounding alone gives.
+    """
     return not evidence.precision.rounds_alike
 
 
 def _of_one(evidence: Evidence, copy: CopyFit) -> Iterator[Symptom]:
+    """The tests that look at a single gradient."""
     precision, fit = evidence.precision, copy.fit
     subject = f"The gradient of {copy.name} on device {copy.device}"
     if not precision.is_narrow:
@@ -116,8 +120,8 @@ def _of_one(evidence: Evidence, copy: CopyFit) -> Iterator[Symptom]:
     bias, gross = (_MATRIX_BIAS, _GROSS_MATRIX) if copy.is_matrix else (_VECTOR_BIAS, GROSS_VECTOR)
     if math.prod(copy.shape) < _FEW_VALUES:
         bias = _FEW_VALUES_BIAS
-    if evidence.has_experts or _has_kinks(evidence):
-        gross = _GROSS_WITH_KINKS
+    if evidence.has_experts or _may_flip(evidence):
+        gross = _GROSS_WITH_FLIPS
     residual = fit.error(fit.scale, relative_to=1)
     shift = abs(fit.scale - 1) * fit.size / (fit.size + fit.floor) if fit.size else 0.0
     text = f"{subject} is {fit.scale:.3g} times the reference's, with a residual of {residual:.2g}."
@@ -126,6 +130,7 @@ def _of_one(evidence: Evidence, copy: CopyFit) -> Iterator[Symptom]:
 
 
 def _of_many(evidence: Evidence, copies: list[CopyFit]) -> Iterator[Symptom]:
+    """The 16-bit tests that hold gradients against each other, to see what one alone hides."""
     matrices = [copy for copy in copies if copy.is_matrix and copy.fit.is_above_noise]
     blocks: defaultdict[tuple[str, int], list[CopyFit]] = defaultdict(list)
     for copy in matrices:
@@ -149,7 +154,7 @@ def _of_residuals(
     """A sample that is lost or has a wrong weight leaves a residual in every gradient."""
     ranked = sorted(matrices, key=lambda copy: copy.fit.relative_residual)
     tests = [(ranked[0], LEAST_RESIDUAL, "Every")]
-    if not (evidence.has_experts or _has_kinks(evidence)):
+    if not (evidence.has_experts or _may_flip(evidence)):
         tests.append((ranked[len(ranked) // 2], _MEDIAN_RESIDUAL, "Every second"))
     for copy, limit, which in tests:
         residual = copy.fit.relative_residual
@@ -177,7 +182,7 @@ def _of_block(
         f"The gradient of {worst.name} has a residual of {largest:.2g}, and no other matrix of "
         f"{block} more than {second:.2g}."
     )
-    if not _has_kinks(evidence) or names.is_router(worst.name):
+    if not _may_flip(evidence) or names.is_router(worst.name):
         yield Symptom(largest / (second + expected / 2), _OUTLIER, worst, text)
 
 
@@ -188,8 +193,8 @@ def _of_rows(evidence: Evidence, copy: CopyFit) -> Iterator[Symptom]:
     if len(factors) < _ENOUGH_ROWS:
         return
     bias = _MATRIX_BIAS
-    if _has_kinks(evidence):  # a token's own loss then differs too, which scales its whole row
-        bias = _VECTOR_BIAS + evidence.has_experts * copy.fit.relative_residual / 2
+    if _may_flip(evidence):  # a token's own loss then differs too, which scales its whole row
+        bias = _VECTOR_BIAS + (copy.fit.relative_residual / 2 if evidence.has_experts else 0)
     shifts = abs(factors - 1) / (bias + residuals)
     for share, limit in ((0.9, _MANY_ROWS), (1.0, ANY_ROW)):
         shift = float(np.quantile(shifts, share, method="lower"))

@@ -22,7 +22,7 @@ from pipesim.parity.diagnosis.evidence import CopyFit, Evidence, median_scale
 
 
 def magnified_rounding(evidence: Evidence) -> str | None:
-    """What was seen, if it could be that. It could still be a fault."""
+    """Describes the gradients if magnified rounding could explain them. A fault could too."""
     precision = evidence.precision
     if not precision.is_narrow or precision.rounds_alike or unevenness(evidence) > 1:
         return None
@@ -53,7 +53,7 @@ def magnified_rounding(evidence: Evidence) -> str | None:
 
 
 def _grows_backwards(matrices: list[CopyFit]) -> bool:
-    """It flows into every earlier block. A fault in the loss is there from the last block on."""
+    """Rounding grows toward the first block. A fault in the loss is there from the last on."""
     residuals = defaultdict(list)
     for copy in matrices:
         if numbers := names.numbers_in(copy.name):

@@ -47,15 +47,15 @@ class ErrorTable:
         self._located: dict[tuple[str, str, str, int], float] = {}
 
     def note(self, phase: str, tensor: str, error: float) -> None:
-        """For an error that something else judges."""
-        error = math.inf if math.isnan(error) else error
+        """Puts an error into the table, and leaves it to the caller to judge."""
+        error = _ordered(error)
         self._tensors.setdefault(phase, set()).add(tensor)
         self._worst[phase] = max(self._worst.get(phase, (error, tensor)), (error, tensor))
 
     def locate(self, phase: str, tensor: str, name_on_rank: str, rank: int, error: float) -> None:
         """Keep where in the model, and on which rank, an error lies."""
         place = phase, tensor, name_on_rank, rank
-        error = math.inf if math.isnan(error) else error
+        error = _ordered(error)
         self._located[place] = max(self._located.get(place, error), error)
 
     @property
@@ -66,26 +66,26 @@ class ErrorTable:
         self, phase: str, tensor: str, device: int | None, error: float
     ) -> Divergence | None:
         """Gives the divergence, if rounding cannot explain the error."""
-        error = math.inf if math.isnan(error) else error
+        error = _ordered(error)
         self.note(phase, tensor, error)
         return None if error <= self.tolerance else self.reject(phase, tensor, device, error)
 
     def reject(self, phase: str, tensor: str, device: int | None, error: float) -> Divergence:
-        """For what is wrong whatever its size."""
-        self._tensors.setdefault(phase, set()).add(tensor)
-        self._worst[phase] = max(self._worst.get(phase, (error, tensor)), (error, tensor))
+        """Fails the phase, however small the error is."""
+        self.note(phase, tensor, error)
         self._failed.add(phase)
         return Divergence(self.step, phase, tensor, device, error)
 
     @property
     def checks(self) -> list[Check]:
-        return [
-            Check(
-                phase,
-                len(self._tensors[phase]),
-                *self._worst[phase][::-1],
-                phase not in self._failed,
-            )
-            for phase in PHASES
-            if phase in self._worst
-        ]
+        checks = []
+        for phase in (each for each in PHASES if each in self._worst):
+            error, worst = self._worst[phase]
+            holds = phase not in self._failed
+            checks.append(Check(phase, len(self._tensors[phase]), worst, error, holds))
+        return checks
+
+
+def _ordered(error: float) -> float:
+    """A NaN is the worst of errors, but `max` would pass over it."""
+    return math.inf if math.isnan(error) else error

@@ -81,7 +81,7 @@ class Fit(NamedTuple):
 
     @property
     def plain_error(self) -> float:
-        """To be shown. The floor is for judging, and would make a missing gradient 0.9 off."""
+        """The error that is shown. With the noise floor, a missing gradient would be 0.9 off."""
         return self._replace(floor=0.0).error() if self.is_above_noise else self.error()
 
     def divided(self, factor: float) -> "Fit":
@@ -91,7 +91,7 @@ class Fit(NamedTuple):
 
     @property
     def relative_residual(self) -> float:
-        """Whatever the scale is."""
+        """Relative to the fitted multiple, so that a wrong scale does not change it."""
         return ratio(self.residual, abs(self.scale) * self.size)
 
     @property
@@ -100,8 +100,11 @@ class Fit(NamedTuple):
 
     @property
     def lacks_a_part(self) -> bool:
-        """The uses of a weight give gradients that are near right angles to each other, so what
-        is missing takes its whole square off the scale. Noise would take nothing off."""
+        """Whether the gradient of one of the weight's uses seems to be missing.
+
+        The uses give gradients that are near right angles to each other, so a missing one takes
+        its whole square off the scale. Noise would take nothing off.
+        """
         missing = self.residual**2 + ((1 - self.scale) * self.size) ** 2
         share = ratio((1 - self.scale) * self.size**2, missing)
         return self.residual > 0 and 1 / _RIGHT_ANGLE_SLACK < share < _RIGHT_ANGLE_SLACK

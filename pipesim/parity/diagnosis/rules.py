@@ -34,7 +34,9 @@ def diagnose(evidence: Evidence) -> Diagnosis:
 
 def diagnose_reduction(evidence: Evidence) -> Diagnosis:
     """Given that the gradients added up to the reference's before they were reduced."""
-    of_ties = (tie_rules.reduction_of(evidence, each, 1.0, True) for each in evidence.weights)
+    of_ties = (
+        tie_rules.reduction_of(evidence, each, 1.0, raw_is_right=True) for each in evidence.weights
+    )
     return (
         tie_rules.replicas_not_reduced(evidence)
         or next(filter(None, of_ties), None)
@@ -56,14 +58,14 @@ def _not_finite(evidence: Evidence) -> Diagnosis | None:
 
 
 def _unknown(evidence: Evidence) -> Diagnosis:
-    """No name, but what can be said for certain."""
+    """When no rule names a cause, the evidence says what is certain."""
     copies = evidence.copies
-    scale = median_scale(copies)
     # With clipping on, one wrong gradient puts a common factor on all the rest.
-    wrong, base = min(
-        (([c for c in copies if not have_factor(evidence, [c], s)], s) for s in (1.0, scale)),
-        key=lambda pair: len(pair[0]),
-    )
+    wrong_under = {
+        factor: [copy for copy in copies if not have_factor(evidence, [copy], factor)]
+        for factor in (1.0, median_scale(copies))
+    }
+    base, wrong = min(wrong_under.items(), key=lambda item: len(item[1]))
     sentences = []
     if wrong:
         which = list(dict.fromkeys(copy.name for copy in wrong))

@@ -24,7 +24,7 @@ _STAGES_TO_TELL = 3
 """With two stages, a factor of 1/m on the first is also what a wrong loss scale there gives."""
 
 
-def exact_factors(evidence: Evidence) -> Groups | None:
+def _exact_factors(evidence: Evidence) -> Groups | None:
     """None unless every gradient is a multiple of the reference's, and some factor is not 1."""
     factors = [1.0]
     above_noise = (copy for copy in evidence.copies if copy.fit.is_above_noise)
@@ -36,9 +36,8 @@ def exact_factors(evidence: Evidence) -> Groups | None:
                 return None
             factors.append(copy.fit.scale)
     if len(factors) == 1:  # in 16 bits, a small factor shows only in many gradients together
-        factors += [s for s in map(median_scale, _blocks(evidence)) if not evidence.is_near(s, 1)][
-            :1
-        ]
+        of_blocks = map(median_scale, _blocks(evidence))
+        factors += [scale for scale in of_blocks if not evidence.is_near(scale, 1)][:1]
     nearest: defaultdict[float, list[CopyFit]] = defaultdict(list)
     for copy in evidence.copies:
         nearest[min(factors, key=lambda factor: abs(copy.fit.scale - factor))].append(copy)
@@ -127,13 +126,7 @@ def _clipped_alone(
     if (rest := worst_symptom(evidence, lambda copy: scales[place_of(copy)])) and rest.is_failure:
         return None
     whole, largest = evidence.reference_norm, max(scales.values())
-    # A stage may leave its copy of a tie out of its norm.
-    untied = set(map(id, evidence.untied))
-    counted = {
-        place: next(filter(lambda each: _has_reference_norm(evidence, _norm(each)), ways), None)
-        for place, own in held.items()
-        for ways in [(own, [copy for copy in own if id(copy) in untied])]
-    }
+    counted = {place: _with_reference_norm(evidence, own) for place, own in held.items()}
     clipped = [place for place in held if counted[place]]
     # The others were under the threshold, so they share the largest factor.
     others = [place for place in held if place not in clipped]
@@ -142,13 +135,20 @@ def _clipped_alone(
     if not all(_norm(held[p]) < whole and evidence.is_near(scales[p], largest) for p in others):
         return None
     factors = [f"{scale:.4g} on device {held[p][0].device}" for p, scale in scales.items()]
-    first = counted[clipped[0]] or []
+    first = counted[clipped[0]]
     return Diagnosis(
         Cause.CLIP_NORM_PER_STAGE,
         f"The gradients have the factors {names.listed(factors, 4)}. With device "
         f"{first[0].device}'s weights alone their norm is {_norm(first):.4g}, and that of the "
         f"whole clipped reference is {whole:.4g}.",
     )
+
+
+def _with_reference_norm(evidence: Evidence, held: list[CopyFit]) -> list[CopyFit]:
+    """Those of a stage's gradients that have the whole model's norm. It may leave a tie out."""
+    untied = set(map(id, evidence.untied))
+    ways = held, [copy for copy in held if id(copy) in untied]
+    return next((each for each in ways if _has_reference_norm(evidence, _norm(each))), [])
 
 
 def clipped_by_first_stage(evidence: Evidence) -> Diagnosis | None:
@@ -203,9 +203,9 @@ def scaled_per_stage(evidence: Evidence) -> Diagnosis | None:
 
 def scaled(evidence: Evidence) -> Diagnosis | None:
     """What is left when no more specific cause explains the factors."""
-    groups, of_experts = exact_factors(evidence), _expert_factor(evidence)
+    groups, of_experts = _exact_factors(evidence), _expert_factor(evidence)
     if groups:
-        text = describe_factors(evidence, groups)
+        text = _describe_factors(evidence, groups)
         if of_experts:
             return Diagnosis(Cause.EXPERT_SCALED, text)
         return Diagnosis(Cause.GRADIENT_SCALED, text + _what_could_give(evidence, groups))
@@ -228,7 +228,7 @@ def _expert_factor(evidence: Evidence) -> int | None:
     return next((each for each in counts if have_factor(evidence, experts, base * each)), None)
 
 
-def describe_factors(evidence: Evidence, groups: Groups) -> str:
+def _describe_factors(evidence: Evidence, groups: Groups) -> str:
     if len(groups) == 1:
         return f"Every gradient is {next(iter(groups)):.4g} times the reference's."
     wrong = sorted((f for f in groups if f != 1), key=lambda factor: len(groups[factor]))
@@ -239,7 +239,9 @@ def describe_factors(evidence: Evidence, groups: Groups) -> str:
     ]
     if more := len(wrong[_MOST_FACTORS_SHOWN:]):
         sentences.append(f"There are {more} more factors.")
-    return " ".join([*sentences, *["The rest are right."] * (1 in groups)])
+    if 1 in groups:
+        sentences.append("The rest are right.")
+    return " ".join(sentences)
 
 
 def _holders(evidence: Evidence, copies: list[CopyFit]) -> str:

@@ -21,7 +21,7 @@ _SPAN_GAIN = 5
 """How much better all copies together must fit the reference than the best does alone."""
 
 
-def untied_scale(evidence: Evidence) -> float | None:
+def _untied_scale(evidence: Evidence) -> float | None:
     """The factor on every untied gradient, if there is one. Clipping may have put it there."""
     scales = (1.0, median_scale(evidence.untied))
     return next((s for s in scales if s > 0 and have_factor(evidence, evidence.untied, s)), None)
@@ -64,7 +64,7 @@ def _each_alone(copies: list[CopyFit], scale: float = 1.0) -> str:
 
 
 def scaled_twice(evidence: Evidence) -> Diagnosis | None:
-    if not (scale := untied_scale(evidence)):
+    if not (scale := _untied_scale(evidence)):
         return None
     for each in evidence.tied:
         is_right = have_factor(evidence, each.copies, scale)
@@ -101,8 +101,8 @@ def _multiples(evidence: Evidence, copy: CopyFit) -> Array:
 
 def tie_reduction(evidence: Evidence) -> Diagnosis | None:
     # Where every weight has copies, as under DualPipe, none is a witness to the scale.
-    if scale := untied_scale(evidence) or float(evidence.least_holders > 1):
-        found = (reduction_of(evidence, each, scale, False) for each in evidence.weights)
+    if scale := _untied_scale(evidence) or (1.0 if evidence.least_holders > 1 else None):
+        found = (reduction_of(evidence, each, scale) for each in evidence.weights)
         if diagnosis := next(filter(None, found), None):
             return diagnosis
     # Another fault, such as clipping by stage, may have given each copy a factor of its own.
@@ -117,7 +117,7 @@ def tie_reduction(evidence: Evidence) -> Diagnosis | None:
 
 
 def reduction_of(
-    evidence: Evidence, each: WeightEvidence, scale: float, raw_is_right: bool
+    evidence: Evidence, each: WeightEvidence, scale: float, raw_is_right: bool = False
 ) -> Diagnosis | None:
     """`raw_is_right` if the gradients added up to the reference's before they were reduced."""
     are_right = [have_factor(evidence, [copy], scale) for copy in each.copies]
@@ -159,14 +159,13 @@ def _has_untouched_rows(evidence: Evidence, copy: CopyFit, scale: float) -> bool
 
 
 def use_dropped(evidence: Evidence) -> Diagnosis | None:
-    if not (scale := untied_scale(evidence)):
+    if not (scale := _untied_scale(evidence)):
         return None
     for each in evidence.tied:
         copy = each.copies[0]
         fit = copy.fit.divided(scale)
-        if each.copies_differ or any(
-            have_factor(evidence, [copy], s) for s in (scale, copy.fit.scale)
-        ):
+        is_multiple = any(have_factor(evidence, [copy], s) for s in (scale, copy.fit.scale))
+        if each.copies_differ or is_multiple:
             continue
         if fit.lacks_a_part and _has_untouched_rows(evidence, copy, scale):
             return Diagnosis(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,18 +100,19 @@ _IN_INFERENCE_TOO = ("tie_init", "skip_tensors", "message_matching", "send_buffe
 
 def unexercised(setup: Setup, feed: Feed) -> list[str]:
     """The common causes that could not have shown."""
-    present = set(_what_it_has(setup, feed))
+    present = set(_needs_met(setup, feed))
     if earlier := before_resume(setup):
-        present.update(_what_it_has(earlier, feed))
+        present.update(_needs_met(earlier, feed))
     possible = (fault for fault in COMMON_FAULTS if _applies(setup.job, fault))
     return [fault.cause.value for fault in possible if fault.needs not in present]
 
 
-def _what_it_has(setup: Setup, feed: Feed) -> Iterator[str]:
+def _needs_met(setup: Setup, feed: Feed) -> Iterator[str]:
     job, partition, graph = setup.job, setup.partition, setup.graph
     assert graph
-    copied = {tie.weight for tie in partition.ties if len(tie.devices) > 1}
-    yield from [_ANY_COPIES] if copied else []
+    copied = {tie.weight for tie in partition.copied_ties}
+    if copied:
+        yield _ANY_COPIES
     if not (training := job.training):
         return
     trained, several = graph.needs_gradient, job.step_micro_batches > 1
@@ -140,16 +142,14 @@ def chosen(setup: Setup) -> list[Fault]:
 
     They are told from the framework's by value, since a saved scenario may state those too.
     """
-    runtime = setup.job.runtime
-    usual = setup.job.changed(
-        runtime=Runtime.model_validate({"framework": runtime.framework})
-    ).runtime
-    usual = usual.model_copy(update=setup.job.framework.usual_switches)
+    job, runtime = setup.job, setup.job.runtime
+    unstated = job.changed(runtime=Runtime.model_validate({"framework": runtime.framework}))
+    usual = unstated.runtime.model_copy(update=job.framework.usual_switches)
     return [
         fault
         for fault in (*FAULTS, *HANGING_FAULTS)
         if getattr(runtime, fault.switch) == fault.value != getattr(usual, fault.switch)
-        and not _has_another_name(fault, setup.job)
+        and not _has_another_name(fault, job)
     ]
 
 
@@ -165,38 +165,28 @@ def doubt_pass(result: Parity, setup: Setup) -> None:
     """
     hidden = chosen(setup)
     reasons = [_why_hidden(setup, fault) for fault in hidden]
-    if not hidden and _turns_uneven_later(result, setup):
-        reasons.append(
-            "Each micro-batch is averaged over its own targets. Their counts are equal in the "
-            "steps that were run, but not in later ones. Raise `training.steps`."
-        )
-    if not hidden and _shards_turn_uneven_later(setup):
-        reasons.append(
-            "Each context shard is averaged over its own targets. Their counts are equal in the "
-            "steps that were run, but not in later ones. Raise `training.steps`."
-        )
+    if not hidden:
+        reasons = [
+            f"Each {part} is averaged over its own targets. Their counts are equal in the steps "
+            "that were run, but not in later ones. Raise `training.steps`."
+            for part in _uneven_later(result, setup)
+        ]
     if reasons:
         result.verdict, result.message = "inconclusive", " ".join(reasons)
     causes = [fault.cause.value for fault in hidden if fault in FAULTS]
     result.unexercised = list(dict.fromkeys(result.unexercised + causes))
 
 
-def _turns_uneven_later(result: Parity, setup: Setup) -> bool:
-    assert setup.graph
-    return (
-        setup.job.runtime.loss_scaling == "mean-of-means"
-        and Cause.MEAN_OF_MEANS in result.unexercised
-        and Feed(setup.job, setup.graph, np.dtype(np.float32)).is_ever_uneven
-    )
-
-
-def _shards_turn_uneven_later(setup: Setup) -> bool:
-    """After a pass, in which they cannot have been uneven."""
-    assert setup.graph
-    return (
-        setup.job.runtime.context_loss == "per-shard"
-        and Feed(setup.job, setup.graph, np.dtype(np.float32)).ever_has_uneven_shards
-    )
+def _uneven_later(result: Parity, setup: Setup) -> Iterator[str]:
+    """The parts of a step that each take their own mean, and that a longer run makes uneven."""
+    job, graph = setup.job, setup.graph
+    assert graph
+    feed = partial(Feed, job, graph, np.dtype(np.float32))
+    was_even = Cause.MEAN_OF_MEANS in result.unexercised
+    if job.runtime.loss_scaling == "mean-of-means" and was_even and feed().is_ever_uneven:
+        yield "micro-batch"
+    if job.runtime.context_loss == "per-shard" and feed().ever_has_uneven_shards:
+        yield "context shard"
 
 
 def _applies(job: Job, fault: Fault) -> bool:
@@ -218,22 +208,23 @@ def _why_hidden(setup: Setup, fault: Fault) -> str:
 
 
 def applicable(setup: Setup) -> list[Fault]:
-    """Those that could be made in a model of this kind."""
-    training = setup.job.training
+    """The faults that could be made in a model of this kind."""
+    job, has_experts = setup.job, setup.graph and setup.graph.expert_weights
+    is_possible = {
+        _SPREAD: has_experts,
+        _BALANCED: has_experts,
+        _REPLICATED: job.parallel.tensor > 1,
+        _UNEVEN_SHARDS: job.parallel.context > 1,
+        _RESUMED: job.training and job.training.resume,
+        _EMPTY: job.batch.padding or job.batch.data,
+    }
     return [
         fault
         for fault in FAULTS
-        if _applies(setup.job, fault)
+        if _applies(job, fault)
+        and is_possible.get(fault.needs, True)
         and (setup.partition.ties or not fault.cause.startswith("tie-"))
-        and (
-            bool(setup.graph and setup.graph.expert_weights)
-            or fault.needs not in (_SPREAD, _BALANCED)
-        )
-        and (setup.job.parallel.tensor > 1 or fault.needs != _REPLICATED)
-        and (setup.job.parallel.context > 1 or fault.needs != _UNEVEN_SHARDS)
-        and (bool(training and training.resume) or fault.needs != _RESUMED)
-        and (bool(setup.job.batch.padding or setup.job.batch.data) or fault.needs != _EMPTY)
-        and not _has_another_name(fault, setup.job)
+        and not _has_another_name(fault, job)
     ]
 
 

@@ -83,12 +83,10 @@ def sizes_of(original: Setup, small: Setup) -> str:
     sizes = f"{small.graph.parameters:,} parameters for {original.graph.parameters:,}"
     if original.job.replicas > small.job.replicas:
         sizes += f", {small.job.replicas} replicas for {original.job.replicas}"
-    if (tensor := original.job.parallel.tensor) > small.job.parallel.tensor:
-        sizes += f", {small.job.parallel.tensor} tensor ranks for {tensor}"
-    if (expert := original.job.parallel.expert) > small.job.parallel.expert:
-        sizes += f", {small.job.parallel.expert} expert ranks for {expert}"
-    if (context := original.job.parallel.context) > small.job.parallel.context:
-        sizes += f", {small.job.parallel.context} context ranks for {context}"
+    for key in ("tensor", "expert", "context"):
+        many, few = (getattr(each.job.parallel, key) for each in (original, small))
+        if many > few:
+            sizes += f", {few} {key} ranks for {many}"
     return sizes
 
 
@@ -109,15 +107,14 @@ def shrunk(setup: Setup) -> Setup | None:
     if not job.serving:
         job, small = small_steps.masked_like(Feed(setup.job, graph, _FP32), job, small)
     if graph.traced:  # it keeps its depth
-        job = small_steps.with_small_resume(job, small)
-        small_partition = cut(small, traced.same_stages(partition, small), partition.placement)
-        return replace(setup, layout=replace(setup.layout, job=job, partition=small_partition))
-    groups = [_one_of_each_kind(graph, stage.layers) for stage in partition.stages]
-    small = _only(small, {layer.name for group in groups for layer in group})
+        groups = traced.same_stages(partition, small)
+    else:
+        kept = [_one_of_each_kind(graph, stage.layers) for stage in partition.stages]
+        small = _only(small, {layer.name for group in kept for layer in group})
+        by_name = {layer.name: layer for layer in small.layers}
+        groups = [[by_name[layer.name] for layer in group] for group in kept]
     job = small_steps.with_small_resume(job, small)
-    by_name = {layer.name: layer for layer in small.layers}
-    small_groups = [[by_name[layer.name] for layer in group] for group in groups]
-    small_partition = cut(small, small_groups, partition.placement)
+    small_partition = cut(small, groups, partition.placement)
     return replace(setup, layout=replace(setup.layout, job=job, partition=small_partition))
 
 
@@ -161,7 +158,10 @@ def _small_job(setup: Setup, graph: Graph) -> Job:
 
 
 def _with_expert_degrees(degrees: dict[str, int], job: Job, is_long: bool) -> dict[str, int]:
-    """With enough replicas to hold the experts: twice if the original does, in a short step."""
+    """Adds the expert degrees, and enough replicas to hold the experts.
+
+    If the original has copies of each expert, the miniature has two, unless its step is long.
+    """
     small = degrees | {key: min(getattr(job.parallel, key), 2) for key in _EXPERT_DEGREES}
     if job.serving:  # it has one replica, so its tensor ranks hold them
         return small | {"tensor": max(small["tensor"], small["expert"] * small["expert_tensor"])}
@@ -192,7 +192,7 @@ def _small_layers(job: Job) -> dict[str, Any]:
     wide = sorted(size for size in stated if size and size > _NARROW)
     small = {size: min(size, step * (_NARROW // step + n)) for n, size in enumerate(wide, 1)}
 
-    def shrunk(section: Any, *keys: str) -> Any:
+    def narrowed(section: Any, *keys: str) -> Any:
         sizes = {key: getattr(section, key) for key in keys}
         changes: dict[str, Any] = {key: small[size] for key, size in sizes.items() if size in small}
         if section.density:  # or a narrow row would have no values
@@ -202,9 +202,9 @@ def _small_layers(job: Job) -> dict[str, Any]:
         return section.model_copy(update=changes)
 
     return {
-        "layers": [shrunk(each, "width", "vocab") for each in layers],
+        "layers": [narrowed(each, "width", "vocab") for each in layers],
         "inputs": {
-            name: shrunk(each, "high").model_copy(
+            name: narrowed(each, "high").model_copy(
                 update={"shape": [small.get(size, size) for size in each.shape]}
             )
             for name, each in inputs.items()

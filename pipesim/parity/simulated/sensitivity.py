@@ -40,7 +40,7 @@ def why_vacuous(
     reference: ReferencePass,
     tolerance: float,
 ) -> str | None:
-    """None if a fault could have shown."""
+    """Why a match with the reference would prove nothing. None if a fault could have shown."""
     job, graph = setup.job, setup.graph
     assert graph
     size = job.batch.micro_batch_size
@@ -139,7 +139,7 @@ class _Prober:
         self._slopes: Slopes | None = None
 
     def surely_lives(self, probe: _Probe, samples: int) -> bool:
-        """Tells without running the model again."""
+        """Whether the slopes alone show a response, which saves running the model again."""
         if self._slopes is None:
             usual = self._unprobed(samples)
             self._slopes = Slopes(self._graph, usual, self._results, self._context)

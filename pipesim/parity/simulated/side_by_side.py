@@ -83,7 +83,7 @@ class SideBySide:
             self.finding = next(iter(findings), None)
 
     def _compared_step(self, step: int, batch: Batch) -> bool:
-        """Whether the reference could be compared with."""
+        """Runs one step on both sides. False if the reference is not finite, and so no use."""
         context = Context(self.job.trains, self.job.seed, step, close_calls=[])
         self.run.blueprint.close_calls = context.close_calls
         reference = run_reference(
@@ -91,7 +91,7 @@ class SideBySide:
             self._weights,
             batch,
             context,
-            self._cuts(),
+            self._crossing(),
         )
         if doubt := not_finite(reference, step):
             self.doubt = doubt
@@ -117,8 +117,8 @@ class SideBySide:
             )
         return True
 
-    def _cuts(self) -> list[str]:
-        """The tensors between stages that have one row for each sample."""
+    def _crossing(self) -> list[str]:
+        """The tensors that pass between stages and have one row for each sample."""
         if self.job.model.onnx:  # any of its axes may be the batch
             return []
         crossing = {name for edge in self.run.setup.partition.edges for name in edge.tensors}
@@ -126,6 +126,6 @@ class SideBySide:
         return [n for n in crossing if specs[n].nonzeros is None and specs[n].shape[:1] == (size,)]
 
     def _on_initial_weights(self, when: str) -> list[Finding]:
-        return [
-            *wrong_weights(self.run.blueprint, self.run.devices, self._weights, self.table, when)
-        ]
+        """A list, since the table must have every weight and not only the first wrong one."""
+        run = self.run
+        return list(wrong_weights(run.blueprint, run.devices, self._weights, self.table, when))

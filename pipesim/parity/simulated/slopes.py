@@ -25,7 +25,7 @@ _DEVIATIONS = 5
 
 
 class Slopes:
-    """Of the results, by the outputs of the entries: the layers that read only the inputs."""
+    """Gradients of the results by the outputs of the entries, the layers that read only inputs."""
 
     def __init__(
         self, graph: Graph, usual: Mapping[str, Any], results: Collection[str], context: Context

@@ -20,7 +20,7 @@ _FP32 = np.dtype(np.float32)
 
 
 def shortened_like(original: Job, small: Job) -> Job:
-    """Its last micro-batch is short if the original's is."""
+    """The small job, with a short last micro-batch if the original has one."""
     if not original.has_short_micro_batch:
         return small
     size = max(2, small.batch.micro_batch_size)
@@ -35,7 +35,7 @@ def masked_like(original: Feed, job: Job, graph: Graph) -> tuple[Job, Graph]:
     """
     uneven_shards = original.ever_has_uneven_shards
     if original.is_all_masked or not original.is_ever_masked_unevenly:
-        job = job.changed(batch={"padding": _ALL * original.is_all_masked})
+        job = job.changed(batch={"padding": _ALL if original.is_all_masked else 0.0})
         return job, _without_first_targets(job, graph) if uneven_shards else graph
     for seed in range(job.seed, job.seed + _PADDING_DRAWS):
         padded = job.changed(batch={"padding": _PADDING}, seed=seed)
@@ -47,7 +47,7 @@ def masked_like(original: Feed, job: Job, graph: Graph) -> tuple[Job, Graph]:
 
 
 def _without_first_targets(job: Job, graph: Graph) -> Graph:
-    """Every sample loses as many, and all from the first context rank."""
+    """Masks each sample's first target. Micro-batches stay even, but context shards do not."""
     feed, inputs = Feed(job, graph, _FP32), {}
     for name in graph.targets:
         rows = feed.draw(name, 0)

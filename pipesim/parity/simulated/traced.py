@@ -21,6 +21,7 @@ from pipesim.simulation.setup import Setup
 
 _SAME_LOSS = 1e-4
 """Well above the rounding of a sum in fp32."""
+_NOTHING_ELSE = "Against the module on each micro-batch alone, nothing differs."
 
 
 def small_model(model: Model) -> tuple[dict[str, Any], int]:
@@ -77,42 +78,52 @@ def mixed_samples(setup: Setup, precision: np.dtype[Any], table: ErrorTable) -> 
         return None
     parts, loss, _ = run_module(graph, weights, batch, None, size)
     compared = [name for name in graph.outputs if _is_by_sample(whole[name], parts[name])]
-    differs = (relative_error(parts[n], whole[n]) > table.tolerance for n in compared)
-    if precision != np.float64 and not _first_batch_norm(graph) and any(differs):
+    errors = {name: relative_error(parts[name], whole[name]) for name in compared}
+    differs = any(error > table.tolerance for error in errors.values())
+    if precision != np.float64 and not _first_batch_norm(graph) and differs:
         # Rounding differs with the batch size, and can make a router choose another expert.
         return mixed_samples(setup, np.dtype(np.float64), table)
     table.step = 0
-    nothing_else = "Against the module on each micro-batch alone, nothing differs."
-    for name in compared:
-        error = relative_error(parts[name], whole[name])
-        layer = _first_batch_norm(graph) or graph.producers[name]
-        device = next(each.devices[0] for each in setup.partition.stages if layer in each.layers)
-        if divergence := table.record("activations", layer.name, device, error):
-            evidence = (
-                f"A sample's result depends on the others in its micro-batch of {size}: the output "
-                f"is {error:.1%} from the whole batch's. {nothing_else}"
-            )
-            cause = Cause.BATCH_NORM if _first_batch_norm(graph) else Cause.SAMPLES_INTERACT
-            return Finding(divergence, Diagnosis(cause, evidence))
+    if finding := _on_outputs(setup, errors, table):
+        return finding
     if loss is None or whole_loss is None:
         return None
     error = ratio(abs(loss - whole_loss), abs(whole_loss))
     if not (divergence := table.record("loss", "loss", None, error)):
         return None
+    evidence = (
+        f"The mean of the module's own loss over micro-batches is {loss:.6g}, but on the whole "
+        f"batch it is {whole_loss:.6g}."
+    )
     if math.isclose(whole_loss, loss * feed.samples / size, rel_tol=_SAME_LOSS):
         cause = Cause.GRADIENT_SCALED
-        nothing_else = f"It is a sum, and each is divided as if it were a mean. {nothing_else}"
+        evidence += " It is a sum, and each is divided as if it were a mean."
     elif _first_batch_norm(graph):
         cause = Cause.BATCH_NORM
     elif _is_mean(graph, weights, batch, feed.samples, whole_loss):
         cause = Cause.MEAN_OF_MEANS
     else:
         cause = Cause.SAMPLES_INTERACT
-    evidence = (
-        f"The mean of the module's own loss over micro-batches is {loss:.6g}, but on the whole "
-        f"batch it is {whole_loss:.6g}. {nothing_else}"
-    )
-    return Finding(divergence, Diagnosis(cause, evidence))
+    return Finding(divergence, Diagnosis(cause, f"{evidence} {_NOTHING_ELSE}"))
+
+
+def _on_outputs(setup: Setup, errors: Mapping[str, float], table: ErrorTable) -> Finding | None:
+    """`errors` are those of the micro-batches' outputs against the whole batch's."""
+    graph = setup.graph
+    assert graph
+    batch_norm = _first_batch_norm(graph)
+    for name, error in errors.items():
+        layer = batch_norm or graph.producers[name]
+        device = next(each.devices[0] for each in setup.partition.stages if layer in each.layers)
+        if divergence := table.record("activations", layer.name, device, error):
+            evidence = (
+                "A sample's result depends on the others in its micro-batch of "
+                f"{setup.job.batch.micro_batch_size}: the output is {error:.1%} from the whole "
+                f"batch's. {_NOTHING_ELSE}"
+            )
+            cause = Cause.BATCH_NORM if batch_norm else Cause.SAMPLES_INTERACT
+            return Finding(divergence, Diagnosis(cause, evidence))
+    return None
 
 
 def _is_mean(

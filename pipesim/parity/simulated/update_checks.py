@@ -121,8 +121,10 @@ class UpdateChecks:
         if not self._training.clip_grad_norm:
             return None
         wanted = math.hypot(*self._sizes.values())
-        for rank in (rank for rank in self._ranks if rank.norm is not None):
-            error = ratio(abs((rank.norm or 0.0) - wanted), wanted)
+        for rank in self._ranks:
+            if rank.norm is None:
+                continue
+            error = ratio(abs(rank.norm - wanted), wanted)
             if divergence := self._table.record("norm", "gradient norm", rank.number, error):
                 return Finding(divergence, self._why_norm(rank, wanted))
         return None

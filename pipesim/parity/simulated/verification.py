@@ -119,9 +119,8 @@ def _precision(setup: Setup) -> np.dtype[Any]:
     graph = setup.graph
     assert graph
     is_small = graph.parameters <= SMALL_PARAMETERS and footprint(setup).flops <= _SMALL_FLOPS
-    can_widen = not (
-        setup.job.model.onnx or graph.traced
-    )  # an imported graph runs as its runtime would
+    # An imported graph runs in the format that its own runtime would use.
+    can_widen = not (setup.job.model.onnx or graph.traced)
     return _FP64 if graph.dtype == "fp64" or (is_small and can_widen) else _FP32
 
 
