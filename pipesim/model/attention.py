@@ -48,8 +48,8 @@ def _projected(body: BodyBuilder, spec: AttentionSpec, x: str, sizes: Sizes) -> 
     for name, counts in ({"qkv": heads} if spec.packs_qkv else apart).items():
         shape, style = (sum(counts) * spec.head_width, sizes.hidden), Colwise(counts)
         operands.append(linear(body, f"attention.{name}", x, shape, spec.qkv_bias, style))
-    marked = zip(operands, heads[:2], strict=False)
-    operands[:2] = [_normed_and_rotated(body, spec, *each, sizes) for each in marked]
+    q_and_k = zip(operands, heads[:2], strict=False)
+    operands[:2] = [_normed_and_rotated(body, spec, *each, sizes) for each in q_and_k]
     return operands
 
 

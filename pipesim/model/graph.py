@@ -133,7 +133,7 @@ class Graph:
 
     @cached_property
     def bodies(self) -> tuple[Body, ...]:
-        """Each distinct one."""
+        """Each distinct body, once."""
         return tuple(dict.fromkeys([layer.body for layer in self.layers]))
 
     @property
@@ -143,7 +143,7 @@ class Graph:
 
     @cached_property
     def expert_weights(self) -> frozenset[str]:
-        """Those of routed experts, each of which stacks all of a layer's."""
+        """The routed experts' weights. Each is a stack with a matrix for every expert."""
         own = {
             body: {x for _, op, xs in body.nodes if isinstance(op, GroupedLinear) for x in xs}
             for body in self.bodies
@@ -281,6 +281,12 @@ class Graph:
     def for_micro_batch(self, index: int) -> Self:
         specs = self.uneven_inputs[index]
         return self.with_inputs({n: replace(self.inputs[n], spec=specs[n]) for n in specs})
+
+    def with_bodies(self, rewrite: Callable[[Body], Body]) -> Self:
+        """With each distinct body rewritten once, and so without the stored weights."""
+        bodies = {body: rewrite(body) for body in self.bodies}
+        layers = tuple([layer._replace(body=bodies[layer.body]) for layer in self.layers])
+        return replace(self, layers=layers, stored=None)
 
     def with_inputs(self, inputs: Mapping[str, Input]) -> Self:
         return replace(self, inputs={**self.inputs, **inputs})

@@ -1,6 +1,6 @@
 """Which of a layer's operators run again in its backward pass. Costs and numerics both ask."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple, Self
 
@@ -28,18 +28,19 @@ class Recompute(NamedTuple):
     def of(cls, training: Training | None) -> Self:
         if training is None:
             return cls()
-        is_selective = training.recompute == "selective"
-        return cls(training.recompute, frozenset(training.recompute_modules * is_selective))
+        if training.recompute == "selective":
+            return cls("selective", frozenset(training.recompute_modules))
+        return cls(training.recompute)
 
     def nodes(self, graph: Graph, layer: Layer) -> list[Node]:
-        """In running order."""
+        """The operators that run again, in running order."""
         body = layer.body
         if self.policy == "selective":
             again = {node.name for each in self.modules for node in module_nodes(body, each)}
             return [node for node in body.nodes if node.name in again]
         if self.policy == "none" or not graph.recomputes(layer):
             return []
-        return list(_POLICIES[self.policy](body))
+        return list(body.nodes if self.policy == "full" else _selective_op(body))
 
 
 def module_nodes(body: Body, module: str) -> Sequence[Node]:
@@ -67,9 +68,3 @@ def _selective_op(body: Body) -> Iterator[Node]:
                 yield node
         elif not (node.op.kind is Attention or isinstance(node.op, ReduceScatterToSequenceRegion)):
             yield node
-
-
-_POLICIES: dict[str, Callable[[Body], Iterator[Node]]] = {
-    "full": lambda body: iter(body.nodes),
-    "selective-op": _selective_op,
-}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from pipesim.errors import ScenarioError, require_extra
 from pipesim.model import transformer
@@ -24,6 +25,7 @@ _MODULES = {
 def build_graph(scenario: Scenario) -> Graph:
     model = scenario.model
     if _is_traced(scenario):
+        _check_traceable(scenario)
         from pipesim.model.tracing import source
 
         graph = source.build(scenario)
@@ -47,27 +49,34 @@ def build_graph(scenario: Scenario) -> Graph:
 
 
 def _is_traced(scenario: Scenario) -> bool:
-    """Refuses what cannot be traced, before torch takes seconds to import."""
     model = scenario.model
-    if model.huggingface is not None:
-        from pipesim.model.importers import huggingface
+    if model.huggingface is None:
+        return model.module is not None
+    from pipesim.model.importers import huggingface
 
-        config = hub.read_config(model.huggingface)
-        if not model.trace and huggingface.has_family(config):
-            if model.inputs:
-                message = "describes a traced model. Remove it, or set `model.trace: true`."
-                raise ScenarioError(message, "model.inputs")
-            return False
-        model_type = config.get("model_type")
-        if config.get("auto_map") or not isinstance(model_type, str):
-            found = "code of its own (auto_map), which is never run"
-            found = found if config.get("auto_map") else "no model_type"
-            advice = "Build the model yourself, and give it as `model.module`."
-            raise ScenarioError(f"the config has {found}. {advice}", hub.KEY)
-        for package in ("torch", "transformers"):
-            require_extra(package, "torch", f"Tracing the model_type {model_type!r:.40}")
-    elif model.module is None:
-        return False
+    config = hub.read_config(model.huggingface)
+    if model.trace or not huggingface.has_family(config):
+        _check_traceable_config(config)
+        return True
+    if model.inputs:
+        message = "describes a traced model. Remove it, or set `model.trace: true`."
+        raise ScenarioError(message, "model.inputs")
+    return False
+
+
+def _check_traceable_config(config: dict[str, Any]) -> None:
+    advice = "Build the model yourself, and give it as `model.module`."
+    if config.get("auto_map"):
+        message = "the config has code of its own (auto_map), which is never run."
+        raise ScenarioError(f"{message} {advice}", hub.KEY)
+    if not isinstance(model_type := config.get("model_type"), str):
+        raise ScenarioError(f"the config has no model_type. {advice}", hub.KEY)
+    for package in ("torch", "transformers"):
+        require_extra(package, "torch", f"Tracing the model_type {model_type!r:.40}")
+
+
+def _check_traceable(scenario: Scenario) -> None:
+    """Refuses what only a family can do, before torch takes seconds to import."""
     for axis in ("tensor", "context", "expert", "expert_tensor"):
         if getattr(scenario.parallel, axis) > 1:
             message = f"a traced model cannot use {axis.replace('_', ' ')} parallelism."
@@ -80,10 +89,9 @@ def _is_traced(scenario: Scenario) -> bool:
     ):
         if is_asked:
             raise ScenarioError("needs a family, but this model is traced. Remove it.", key)
-    if model.lora:
+    if scenario.model.lora:
         message = "cannot adapt a traced model. Add the adapters to the module, as PEFT does."
         raise ScenarioError(message, "model.lora")
-    return True
 
 
 def _transformer(scenario: Scenario) -> Graph:

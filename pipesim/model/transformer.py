@@ -73,10 +73,8 @@ def _blocks(sizes: Sizes, bodies: "_Bodies") -> list[Layer]:
     blocks: list[Layer] = []
     body_for = cache(bodies.block)
     for index in range(sizes.layers):
-        body, source = (
-            body_for(bodies.family.block(sizes, index)),
-            blocks[-1].name if blocks else "embed",
-        )
+        body = body_for(bodies.family.block(sizes, index))
+        source = blocks[-1].name if blocks else "embed"
         block = layer(f"block.{index}", body, source, is_block=True)
         if sizes.distinct_blocks and index >= sizes.distinct_blocks:
             owner = blocks[index % sizes.distinct_blocks]

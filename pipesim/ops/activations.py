@@ -16,7 +16,7 @@ from pipesim.ops.base import (
     Saved,
     Split,
     Wanted,
-    require,
+    require_floats,
     streaming,
 )
 from pipesim.ops.tensors import Array, Spec
@@ -33,7 +33,7 @@ class Activation(Op):
     def slope(self, x: Array, term: Array) -> Array: ...
 
     def output(self, *operands: Spec) -> Spec:
-        require(operands[0].is_float, f"it needs values, but its input is {operands[0]}")
+        require_floats(operands[0])
         return operands[0]
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:
@@ -179,7 +179,7 @@ class Dropout(Op):
         return self.rate > 0
 
     def output(self, *operands: Spec) -> Spec:
-        require(operands[0].is_float, f"it needs values, but its input is {operands[0]}")
+        require_floats(operands[0])
         return operands[0]
 
     def forward(self, context: Context, *operands: Array) -> tuple[Array, Any]:

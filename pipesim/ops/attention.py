@@ -119,19 +119,19 @@ class Attention(Op):
         scores = q @ k.mT
         if self.causal:
             scores += _causal_bias(self, *scores.shape[-2:], scores.dtype)
-        sunk = None
+        sink_probs = None
         if self.has_sinks:
-            probs, sunk = _softmax_with_sinks(scores, operands[-1])
+            probs, sink_probs = _softmax_with_sinks(scores, operands[-1])
         else:
             probs = _masked_softmax(scores, operands[3]) if len(operands) > 3 else _softmax(scores)
         keep = None
         if context.training and self.dropout:
             by_head = (len(probs), self.heads, *probs.shape[-2:])
             keep = context.keep_mask(by_head, self.dropout, self.splits).reshape(probs.shape)
-        return _merge_heads(self._dropped(probs, keep) @ v), (q, k, v, probs, keep, sunk)
+        return _merge_heads(self._dropped(probs, keep) @ v), (q, k, v, probs, keep, sink_probs)
 
     def backward(self, gradient: Array, saved: Any, wanted: Wanted) -> Gradients:
-        q, k, v, probs, keep, sunk = saved
+        q, k, v, probs, keep, sink_probs = saved
         gradient = self._by_head(gradient, self.heads)
         of_v = self._dropped(probs, keep).mT @ gradient
         of_scores = self._dropped(gradient @ v.mT, keep)
@@ -146,7 +146,7 @@ class Attention(Op):
         if len(wanted) == 1:
             return [np.concatenate(parts, axis=-1)]
         if self.has_sinks:
-            parts.append(-np.vecdot(expected, sunk).sum(axis=0).ravel())
+            parts.append(-np.vecdot(expected, sink_probs).sum(axis=0).ravel())
         return [parts[index] if is_wanted else None for index, is_wanted in enumerate(wanted)]
 
     def unpacked(self, operands: Sequence[Array]) -> Sequence[Array]:

@@ -138,6 +138,10 @@ def require(condition: bool, message: str) -> None:
         raise ShapeError(message)
 
 
+def require_floats(x: Spec) -> None:
+    require(x.is_float, f"it needs values, but its input is {x}")
+
+
 @dataclass(frozen=True)
 class Op(ABC):
     """An operator's settings. It holds no state, and never writes to an array that it is given.

@@ -61,7 +61,7 @@ class GroupOp(Op):
     def forward_in(
         self, contexts: Sequence[Context], *operands: Sequence[Any]
     ) -> Sequence[tuple[Any, Any]]:
-        """For an operator that must also know where each rank stands."""
+        """`forward_group` with each rank's context, which only a random operator needs."""
         return self.forward_group(*operands)
 
     def backward_group(
@@ -154,7 +154,7 @@ class ScatterToSequenceRegion(RegionBoundary):
 
 @dataclass(frozen=True)
 class GatherToReplicatedRegion(RegionBoundary):
-    """Undoes that, for readers that all do the same with the result."""
+    """Gives every rank all tokens again. Each then has the same gradient, so nothing is summed."""
 
     seq: int
     in_forward, in_backward = "all_gather", "split"

@@ -6,7 +6,7 @@ experts, so each gets the same rows, and their results are summed on the way bac
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from pipesim.ops.base import Gradients, Kernel, Wanted, streaming
 from pipesim.ops.collectives import GroupOp, RegionBoundary
 from pipesim.ops.tensors import Array, Spec
 
-EXPERT_AXES = EXPERT_AXIS, TENSOR_AXIS, GROUP_AXIS = "ep", "etp", "etp_ep"
+EXPERT_AXIS, TENSOR_AXIS, GROUP_AXIS = "ep", "etp", "etp_ep"
+EXPERT_AXES = (EXPERT_AXIS, TENSOR_AXIS, GROUP_AXIS)
 
 
 @dataclass(frozen=True)
@@ -46,31 +47,38 @@ class ExchangeCounts(ExpertExchange):
         return []
 
 
+class _Routes(NamedTuple):
+    """About the rows of all senders, laid end to end."""
+
+    order: Array
+    """In which they arrive: sorted by expert."""
+    sender_ends: Array
+    receiver_ends: Array
+    """Where to split them by sender, and, once they are sorted, by expert rank."""
+
+
 @dataclass(frozen=True)
 class RowExchange(ExpertExchange):
     """Operands: the rows, and the tokens per expert of the rank that they set out from."""
 
-    def _routes(self, counts: Sequence[Array]) -> tuple[Array, Array, Array]:
-        """With all senders' rows end to end: their order on arrival, and where those of each
-        sender and of each expert rank end."""
+    def _routes(self, counts: Sequence[Array]) -> _Routes:
         table = np.array(counts)
         experts = np.tile(np.arange(table.shape[1]), len(table)).repeat(table.ravel())
         arriving = table.sum(axis=0).reshape(self.expert_ranks, -1).sum(axis=1)
         order = np.argsort(experts, kind="stable")
-        return order, table.sum(axis=1).cumsum()[:-1], arriving.cumsum()[:-1]
+        return _Routes(order, table.sum(axis=1).cumsum()[:-1], arriving.cumsum()[:-1])
 
-    def _to_experts(self, parts: Sequence[Array], routes: Sequence[Array]) -> list[Array]:
-        order, _, ends = routes
-        arrived = np.split(np.concatenate(parts)[order], ends)
+    def _to_experts(self, parts: Sequence[Array], routes: _Routes) -> list[Array]:
+        arrived = np.split(np.concatenate(parts)[routes.order], routes.receiver_ends)
         return [own for own in arrived for _ in range(self.tensor_ranks)]
 
-    def _to_tokens(self, parts: Sequence[Array], routes: Sequence[Array]) -> list[Array]:
-        (order, ends, _), step = routes, self.tensor_ranks
+    def _to_tokens(self, parts: Sequence[Array], routes: _Routes) -> list[Array]:
+        step = self.tensor_ranks
         sums = [np.sum(parts[first : first + step], axis=0) for first in range(0, self.ranks, step)]
         rows = np.concatenate(sums)
         returned = np.empty_like(rows)
-        returned[order] = rows
-        return np.split(returned, ends)
+        returned[routes.order] = rows
+        return np.split(returned, routes.sender_ends)
 
     def _traffic(self, at_experts: Spec, among_tensor_ranks: str) -> list[Kernel]:
         exchanged = at_experts.reshaped(at_experts.rows // self.tensor_ranks, at_experts.shape[-1])
@@ -85,7 +93,7 @@ class RowExchange(ExpertExchange):
 
 
 class Dispatch(RowExchange):
-    """Its shape is that of an even load."""
+    """Sends each row to its expert's rank. Shapes and costs assume an even load."""
 
     def output(self, *operands: Spec) -> Spec:
         rows, width = operands[0].shape
@@ -110,6 +118,8 @@ class Dispatch(RowExchange):
 
 
 class Combine(RowExchange):
+    """Returns the experts' results to the ranks that the rows came from."""
+
     def output(self, *operands: Spec) -> Spec:
         rows, width = operands[0].shape
         return operands[0].reshaped(rows // self.tensor_ranks, width)

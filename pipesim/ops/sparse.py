@@ -10,7 +10,17 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.formats import ITEM_BYTES
 from pipesim.ops import sparse_algebra as algebra
-from pipesim.ops.base import Context, Gradients, Kernel, Op, Saved, Wanted, require, streaming
+from pipesim.ops.base import (
+    Context,
+    Gradients,
+    Kernel,
+    Op,
+    Saved,
+    Wanted,
+    require,
+    require_floats,
+    streaming,
+)
 from pipesim.ops.matmul import as_matrix
 from pipesim.ops.tensors import Array, Csr, RowSparse, Spec, csr, dense
 
@@ -78,7 +88,7 @@ class ToRowSparse(StorageCast):
 
     def output(self, *operands: Spec) -> Spec:
         (x,) = operands
-        require(x.is_float, f"it needs values, but its input is {x}")
+        require_floats(x)
         stored_rows = math.ceil(self.density * x.shape[0])
         return replace(x, nonzeros=stored_rows * math.prod(x.shape[1:]), whole_rows=True)
 

@@ -10,7 +10,7 @@ from math import lcm
 
 from pipesim.errors import ScenarioError
 from pipesim.model.divisors import IndivisibleError, divisors, require_divisor
-from pipesim.model.graph import Body, Graph, Layer
+from pipesim.model.graph import Body, Graph
 from pipesim.ops.attention import Attention
 from pipesim.ops.collectives import SEQUENCE_DIM
 from pipesim.ops.ring_attention import RingAttention
@@ -23,7 +23,7 @@ BY_TOKEN = Shard(SEQUENCE_DIM, is_balanced=True)
 
 
 def sequence_length(graph: Graph) -> int:
-    """Of a transformer, whose first input is its tokens."""
+    """The length of a transformer's first input, which is its tokens."""
     return next(iter(graph.inputs.values())).spec.shape[SEQUENCE_DIM]
 
 
@@ -53,9 +53,11 @@ def check_context(graph: Graph, mesh: Mesh) -> None:
 
 
 def check_exchange(local: Graph, exchange: str) -> None:
-    """`local` is one rank's graph."""
+    """An all-to-all shares out the heads that `local`, one rank's graph, has left."""
+    if exchange != "all-to-all":
+        return
     name = "the heads of a tensor rank, which `context_exchange: all-to-all` shares"
-    for body in local.bodies if exchange == "all-to-all" else ():
+    for body in local.bodies:
         for node in body.nodes:
             if isinstance(node.op, RingAttention):
                 require_divisor(node.op.ranks, node.op.core.heads, name, KEY)
@@ -70,9 +72,7 @@ def shard_context(local: Graph, whole: Graph, mesh: Mesh) -> Graph:
         else each
         for name, each in local.inputs.items()
     }
-    bodies = {body: _with_rings(body, ranks) for body in local.bodies}
-    layers: list[Layer] = [layer._replace(body=bodies[layer.body]) for layer in local.layers]
-    return replace(local, inputs=inputs, layers=tuple(layers), stored=None)
+    return local.with_inputs(inputs).with_bodies(lambda body: _with_rings(body, ranks))
 
 
 def _with_rings(body: Body, ranks: int) -> Body:

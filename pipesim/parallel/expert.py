@@ -47,7 +47,7 @@ def check_experts(graph: Graph, mesh: Mesh) -> None:
 
 
 def expert_placements(graph: Graph, mesh: Mesh) -> dict[str, Placements]:
-    """Of each routed expert's weight. All name the `ep` axis, which marks them as such."""
+    """How each routed weight is placed. Each names the `ep` axis, which marks it as routed."""
     by_body = {body: _placements(body, mesh) for body in graph.bodies}
     return {
         name: by_body[layer.body][local]
@@ -61,9 +61,7 @@ def shard_experts(local: Graph, mesh: Mesh) -> Graph:
     """`local` is what the tensor and context ranks have made of the model."""
     if not local.expert_weights or mesh.size(GROUP_AXIS, context.AXIS) == 1:
         return local
-    bodies = {body: _shard_body(body, mesh) for body in local.bodies}
-    layers = tuple([layer._replace(body=bodies[layer.body]) for layer in local.layers])
-    return replace(local, layers=layers, stored=None)
+    return local.with_bodies(lambda body: _shard_body(body, mesh))
 
 
 def _placements(body: Body, mesh: Mesh) -> Mapping[str, Placements]:

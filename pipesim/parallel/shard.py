@@ -25,7 +25,7 @@ class ShardedGraph:
     _mesh: Mesh = _ONE_DEVICE
 
     def placements(self, tensor: str) -> Placements:
-        """Of an input, a weight or a layer's output, within one replica."""
+        """How an input, a weight or a layer's output is spread within one replica."""
         if tensor in self._of_experts:
             return self._of_experts[tensor]
         return {**self._along_context(tensor), **_along_axis(self._placed[0].get(tensor))}
@@ -34,13 +34,13 @@ class ShardedGraph:
         whole = self.whole
         if self._mesh.size(context.AXIS) == 1 or tensor in whole.weights:
             return {}
-        for loss in (each for each in whole.losses if each.name == tensor):
+        if loss := next((each for each in whole.losses if each.name == tensor), None):
             return {context.AXIS: PARTIAL} if self._along_context(loss.inputs[0]) else {}
         has_tokens = context.has_tokens(whole.specs[tensor], whole)
         return {context.AXIS: context.BY_TOKEN} if has_tokens else {}
 
     def gradient_placements(self, weight: str) -> Placements:
-        """As the backward pass leaves it."""
+        """How the backward pass leaves the gradient, before any reduction."""
         return self._of_experts.get(weight) or _along_axis(self._placed[1].get(weight))
 
     @cached_property
@@ -49,10 +49,12 @@ class ShardedGraph:
 
     @cached_property
     def _placed(self) -> tuple[dict[str, Placement], dict[str, Placement]]:
-        """Of tensors and of gradients. An estimate never needs them."""
+        """The placements of tensors and of gradients along `tp`. An estimate never needs them."""
         tensors: dict[str, Placement] = {}
         gradients: dict[str, Placement] = {}
-        for layer in self.local.all_layers if self._bodies else ():
+        if not self._bodies:
+            return tensors, gradients
+        for layer in self.local.all_layers:
             _, own, own_gradients = self._bodies[layer.name]
             for local, name in (*bindings(layer), *output_bindings(layer)):
                 _agree(tensors, name, own[local])

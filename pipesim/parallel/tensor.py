@@ -76,10 +76,8 @@ class _Sharder:
     ):
         self._body, self._specs, self._ranks = body, specs, mesh.size(AXIS)
         self._context_ranks = mesh.size("cp")
-        self._by_sequence, self._by_token = (
-            mesh.sequence_parallel,
-            Shard(0, multiple=vocab_multiple),
-        )
+        self._sequence_parallel = mesh.sequence_parallel
+        self._by_vocab = Shard(0, multiple=vocab_multiple)
         self._placed: dict[str, Placement] = dict(zip(body.inputs, inputs, strict=True))
         self._gradients: dict[str, Placement] = {}
         self._nodes: list[Node] = []
@@ -117,11 +115,11 @@ class _Sharder:
             case Rowwise():
                 self._row_parallel(node)
             case VocabParallel() if isinstance(node.op, Embedding):
-                self._hold(node.operands[1:], self._by_token)
+                self._place_weights(node.operands[1:], self._by_vocab)
                 lookup = VocabParallelEmbedding(**vars(node.op), axis=AXIS)
                 self._emit(node._replace(op=lookup), PARTIAL)
             case VocabParallel():
-                self._column_parallel(node, self._by_token)
+                self._column_parallel(node, self._by_vocab)
             case ByHead(count):
                 self._by_head(node, Shard(0, (count,)))
             case SharedHead():
@@ -140,12 +138,12 @@ class _Sharder:
 
     def _column_parallel(self, node: Node, rows: Shard) -> None:
         x, *weights = node.operands
-        self._hold_rows(weights, rows)
+        self._place_rows(weights, rows)
         x = self._whole(self._summed(x), node)
         self._emit(node._replace(operands=(x, *weights)), replace(rows, dim=_FEATURES))
 
     def _by_head(self, node: Node, rows: Shard) -> None:
-        self._hold_rows([name for name in node.operands if name in self._body.weights], rows)
+        self._place_rows([name for name in node.operands if name in self._body.weights], rows)
         op, placement = node.op, self._placed[node.operands[0]]
         if isinstance(op, RmsNorm):
             op = ShardedRmsNorm(AXIS, self._ranks, op) if self._ranks > 1 else op
@@ -159,22 +157,22 @@ class _Sharder:
         x, weight, *bias = node.operands
         if _dim(self._placed[x]) != _FEATURES:
             raise _cannot(node, self._placed[x])
-        self._hold([weight], Shard(1))
-        self._hold(bias, REPLICATE)
+        self._place_weights([weight], Shard(1))
+        self._place_weights(bias, REPLICATE)
         self._emit(node._replace(op=RowParallelLinear(AXIS)), PARTIAL)
 
     def _routed(self, node: Node) -> None:
         """The experts see each token once, so ranks that have the same tokens share them out."""
         weights = [name for name in node.operands if name in self._body.weights]
-        self._hold(weights, REPLICATE)
+        self._place_weights(weights, REPLICATE)
         operands = tuple(name if name in weights else self._own(name) for name in node.operands)
         if not isinstance(node.op, Unpermute):
             self._emit(node._replace(operands=operands), _BY_ROW)
             return
         node = node._replace(operands=operands)
         seq = self._specs[node.name].shape[_BY_SEQUENCE.dim] // self._context_ranks
-        if self._by_sequence or self._ranks == 1:
-            self._emit(node, _BY_SEQUENCE if self._by_sequence else REPLICATE)
+        if self._sequence_parallel or self._ranks == 1:
+            self._emit(node, _BY_SEQUENCE if self._sequence_parallel else REPLICATE)
         else:
             self._emit_whole(node, collectives.GatherToReplicatedRegion(AXIS, self._ranks, seq))
 
@@ -188,7 +186,7 @@ class _Sharder:
         return own
 
     def _summed_over_tokens(self, node: Node) -> None:
-        if self._by_sequence:
+        if self._sequence_parallel:
             self._emit_whole(node, collectives.ReduceFromRegion(AXIS, self._ranks))
         else:
             self._emit(node, REPLICATE)
@@ -211,9 +209,10 @@ class _Sharder:
             self._emit(node, REPLICATE if placement == REPLICATE else PARTIAL)
 
     def _follow(self, node: Node) -> None:
+        """An operator with no style keeps its weights whole, and the placement of its input."""
         weights = [name for name in node.operands if name in self._body.weights]
         if isinstance(node.op, Positions) and self._placed[node.operands[0]] == PARTIAL:
-            self._hold(weights, REPLICATE)
+            self._place_weights(weights, REPLICATE)
             self._emit(node._replace(op=PartialPositions(**vars(node.op), axis=AXIS)), PARTIAL)
             return
         operands = tuple(name if name in weights else self._summed(name) for name in node.operands)
@@ -221,13 +220,13 @@ class _Sharder:
         if any(_dim(other) != _dim(first) for other in others):
             raise _cannot(node, first, *others)
         if not isinstance(first, Shard):
-            self._hold(weights, REPLICATE)
+            self._place_weights(weights, REPLICATE)
             self._emit(node._replace(operands=operands), REPLICATE)
             return
         if (op := _on_shard(node.op, first.dim, self._ranks)) is None:
             raise _cannot(node, first)
         # A rank sees only its part of the input, so it has only a part of these gradients.
-        self._hold(weights, REPLICATE, gradient=PARTIAL)
+        self._place_weights(weights, REPLICATE, gradient=PARTIAL)
         self._emit(
             Node(node.name, op, operands), Shard(first.dim) if isinstance(op, Attention) else first
         )
@@ -236,7 +235,7 @@ class _Sharder:
         """The tensor, or its sum if the ranks hold only partial ones."""
         if self._placed[name] != PARTIAL:
             return name
-        if not self._by_sequence:
+        if not self._sequence_parallel:
             return self._exchange(name, name, "sum", collectives.ReduceFromRegion, REPLICATE)
         if (seq := self._specs[name].shape[_BY_SEQUENCE.dim]) % self._ranks:
             message = (
@@ -276,15 +275,15 @@ class _Sharder:
             self._exchanged[name] = own
         return self._exchanged[name]
 
-    def _hold(
+    def _place_weights(
         self, weights: Sequence[str], placement: Placement, gradient: Placement | None = None
     ) -> None:
         self._placed |= dict.fromkeys(weights, placement)
         self._gradients |= dict.fromkeys(weights, gradient or placement)
 
-    def _hold_rows(self, weights: Sequence[str], rows: Shard) -> None:
+    def _place_rows(self, weights: Sequence[str], rows: Shard) -> None:
         is_partial = rows.copies(self._ranks) > 1
-        self._hold(weights, rows, gradient=replace(rows, sums_copies=is_partial))
+        self._place_weights(weights, rows, gradient=replace(rows, sums_copies=is_partial))
 
     def _emit(self, node: Node, placement: Placement) -> None:
         self._nodes.append(node)

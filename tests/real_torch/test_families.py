@@ -184,7 +184,7 @@ def test_block_formats_are_read_as_transformers_reads_them(tmp_path):
     from safetensors.torch import save_file
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    from pipesim.model.importers.quantization import Dequantizing
+    from pipesim.model.importers.quantization import DequantizedTensors
     from pipesim.ops.tensor_files import TensorFile
 
     torch.manual_seed(0)
@@ -193,7 +193,7 @@ def test_block_formats_are_read_as_transformers_reads_them(tmp_path):
     values, scales = torch.randn(576, 256).to(torch.float8_e4m3fn), torch.rand(5, 2)
     stored = {"a_blocks": blocks, "a_scales": exponents, "b": values, "b_scale_inv": scales}
     save_file(stored, tmp_path / "model.safetensors")
-    tensors = Dequantizing([TensorFile(tmp_path / "model.safetensors")])
+    tensors = DequantizedTensors([TensorFile(tmp_path / "model.safetensors")])
     unpacked = convert_moe_packed_tensors(blocks, exponents, dtype=torch.float32)
     assert np.array_equal(tensors.read("a"), unpacked.numpy())
     by_block = torch.kron(scales, torch.ones(128, 128))[:576]

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, cast
 from pipesim.errors import ScenarioError
 from pipesim.model.divisors import require_divisor
 from pipesim.model.families.blocks import BlockSpec, Sizes
+from pipesim.model.families.checks import check_completed
 from pipesim.model.families.config import ConfigClass
-from pipesim.model.families.moe import EXPERT_KEYS, miniature_experts
+from pipesim.model.families.miniature import miniature_sizes
+from pipesim.model.families.moe import EXPERT_KEYS
 from pipesim.ops.norms import RmsNorm
 from pipesim.scenario.transformer import Transformer
 
 EXPERTS = "ffn.experts."
-_SCALINGS = ("rope_scaling", "local_rope_scaling")
-_LONGROPE_KEYS = ("short_factors", "long_factors")
 PARTICULAR_KEYS = (
     *("rope_width", "rope_interleaved", "no_rope_layers", "window", "chunk", "local_layers"),
     *("local_rope_theta", "local_rope_scaling", "attention_scale", "qk_norm"),
@@ -51,35 +51,6 @@ class Module(NamedTuple):
             return f"{experts}.{fused}{'_bias' * (kind == 'bias')}"
         child = self.children.get(part, part)
         return f"{child}.{kind}" if child else kind
-
-
-def miniature_sizes(sizes: Sizes, head_width: int) -> dict[str, Any]:
-    """Four heads, which are grouped if the model's are."""
-    small: dict[str, Any] = {
-        "hidden": 4 * head_width,
-        "heads": 4,
-        "kv_heads": 4 if sizes.kv_heads == sizes.heads else 2,
-        "head_width": head_width,
-        "ffn": 6 * head_width,
-        **miniature_experts(sizes, head_width),
-    }
-    # A sample has twice as many tokens as a head has values, so each of these shows within it.
-    reach = max(2, head_width - 1)
-    largest = dict.fromkeys(("window", "chunk", "temperature_interval"), reach)
-    largest |= dict.fromkeys(("q_lora_rank", "kv_lora_rank", "value_width"), head_width + 2)
-    small |= {key: min(own, most) for key, most in largest.items() if (own := getattr(sizes, key))}
-    if sizes.rope_width:
-        small["rope_width"] = 2 if sizes.rope_width < sizes.head_width else head_width
-    if sizes.kv_lora_rank:  # part of each key is not rotated
-        small["head_width"] = max(4, head_width)
-    if sizes.attention_scale:
-        small["attention_scale"] = sizes.attention_scale * (sizes.head_width / head_width) ** 0.5
-    pairs = small.get("rope_width", head_width) // 2
-    for key in _SCALINGS:
-        if (scaling := getattr(sizes, key)) and scaling.kind == "longrope":
-            factors = {name: (getattr(scaling, name) * pairs)[:pairs] for name in _LONGROPE_KEYS}
-            small[key] = scaling.model_copy(update=factors)
-    return small
 
 
 def biases(*, qkv: bool, others: bool) -> dict[str, bool]:
@@ -199,7 +170,7 @@ class Family:
         sizes = sizes.model_copy(update=filled)
         derived = {name: rule(sizes) for name, rule in filled.items() if callable(rule)}
         completed = cast("Sizes", sizes.model_copy(update=derived))
-        _check_attention(completed, key)
+        check_completed(completed, key)
         return completed
 
     def _check(self, sizes: Transformer, seq: int, key: str) -> None:
@@ -208,14 +179,15 @@ class Family:
         require_divisor(sizes.kv_heads or 1, sizes.heads, "heads", f"{key}.kv_heads")
         if not self.rotary and (sizes.rope_theta or sizes.rope_scaling):
             raise ScenarioError(f"{sizes.family} learns its positions. Remove the rope keys.", key)
-        if getattr(sizes, stray := "extra_heads" if self.is_encoder else "token_types"):
-            raise ScenarioError(f"does not apply to {sizes.family}. Remove it.", f"{key}.{stray}")
-        for stray in PARTICULAR_KEYS:
-            if getattr(sizes, stray) is not None and stray not in self.defaults:
-                message = f"does not apply to {sizes.family}. Remove it."
-                raise ScenarioError(message, f"{key}.{stray}")
-        for name in () if "experts" in self.defaults else EXPERT_KEYS:
-            if getattr(sizes, name) is not None:
+        does_not_apply = f"does not apply to {sizes.family}. Remove it."
+        stray = "extra_heads" if self.is_encoder else "token_types"
+        if getattr(sizes, stray):
+            raise ScenarioError(does_not_apply, f"{key}.{stray}")
+        for name in PARTICULAR_KEYS:
+            if getattr(sizes, name) is not None and name not in self.defaults:
+                raise ScenarioError(does_not_apply, f"{key}.{name}")
+        for name in EXPERT_KEYS:
+            if getattr(sizes, name) is not None and "experts" not in self.defaults:
                 raise ScenarioError(f"{sizes.family} has no experts. Remove it.", f"{key}.{name}")
         if (sizes.distinct_blocks or 0) > sizes.layers:
             message = f"is more than the {sizes.layers} layers. Lower it."
@@ -223,32 +195,3 @@ class Family:
         if not self.rotary and seq > (sizes.positions or seq):
             message = f"is {seq}, but the model has learned only {sizes.positions} positions."
             raise ScenarioError(f"{message} Shorten it.", "batch.seq")
-
-
-def _check_attention(sizes: Sizes, key: str) -> None:
-    def require(holds: object, name: str, message: str) -> None:
-        if not holds:
-            raise ScenarioError(message, f"{key}.{name}")
-
-    for name in ("local_layers", "no_rope_layers", "dense_layers"):
-        last = max(getattr(sizes, name) or (), default=0)
-        require(last < sizes.layers, name, f"has {last}, but the last block is {sizes.layers - 1}.")
-    width = sizes.head_width if sizes.rope_width is None else sizes.rope_width
-    message = f"is more than a head's {sizes.head_width} values. Lower it."
-    require(width <= sizes.head_width, "rope_width", message)
-    if sizes.rope_theta and width == sizes.head_width:
-        message = f"a head has {width} values, but they are rotated in pairs. Make it even."
-        require(width % 2 == 0, "head_width", message)
-    if sizes.kv_lora_rank:
-        message = f"must be even, and leave part of a head's {sizes.head_width} values unrotated."
-        require(0 < width < sizes.head_width and width % 2 == 0, "rope_width", message)
-        message = "latent attention gives every head its own keys. Remove it."
-        require(sizes.kv_heads == sizes.heads, "kv_heads", message)
-    for name in _SCALINGS:
-        scaling, pairs = getattr(sizes, name), -(-width // 2)
-        for factors in _LONGROPE_KEYS if scaling and scaling.kind == "longrope" else ():
-            message = f"needs {pairs} factors, one for each pair of rotated values."
-            require(len(getattr(scaling, factors) or ()) == pairs, f"{name}.{factors}", message)
-        if scaling and scaling.kind == "yarn":
-            theta = getattr(sizes, name.replace("scaling", "theta"))
-            require(theta > 1, name, "YaRN needs a rotary base above 1.")

@@ -29,8 +29,9 @@ _PERIOD, _THETA = 4, 500_000.0
 
 
 def _block(sizes: Sizes, index: int) -> BlockSpec:
-    unmarked = sizes.no_rope_layers
-    if (index + 1) % _PERIOD if unmarked is None else index not in unmarked:
+    stated = sizes.no_rope_layers
+    rotates = (index + 1) % _PERIOD > 0 if stated is None else index not in stated
+    if rotates:
         block = llama_block(sizes, index, qk_norm="weightless" if sizes.qk_norm else None)
     else:
         assert sizes.temperature_interval
@@ -43,10 +44,8 @@ def _block(sizes: Sizes, index: int) -> BlockSpec:
 
 def _further_sizes(config: Config) -> Config:
     """Despite its name, `no_rope_layers` has a 1 for each layer that does rotate."""
-    period, layers = (
-        positive(config, "no_rope_layer_interval", _PERIOD),
-        config["num_hidden_layers"],
-    )
+    period = positive(config, "no_rope_layer_interval", _PERIOD)
+    layers = config["num_hidden_layers"]
     rotates = listed(config, "no_rope_layers") or [(n + 1) % period for n in range(layers)]
     if len(rotates) < layers:
         raise unsupported("no_rope_layers", rotates, f"a 0 or a 1 for each of {layers} layers")

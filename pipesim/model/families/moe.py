@@ -66,18 +66,3 @@ class MoeSpec(NamedTuple):
         if routing.top_k > (reachable := self.experts // routing.groups * routing.top_groups):
             message = f"is {routing.top_k}, but a token has {reachable} experts to choose from."
             raise ScenarioError(f"{message} Lower it.", f"{key}.experts_per_token")
-
-
-def miniature_experts(sizes: "Sizes", head_width: int) -> dict[str, Any]:
-    """Few experts, of which a token still leaves some out, and some groups if it does."""
-    if not sizes.experts:
-        return {}
-    small: dict[str, Any] = {
-        "experts": 4,
-        "experts_per_token": min(2, sizes.experts_per_token or 1),
-    }
-    if groups := sizes.expert_groups:
-        is_limited = (sizes.groups_per_token or groups) < groups
-        small |= {"expert_groups": 2, "groups_per_token": 2 - is_limited, "experts": 6}
-    widths = {name: 2 * head_width for name in ("expert_ffn", "shared_ffn") if getattr(sizes, name)}
-    return small | widths

@@ -15,7 +15,9 @@ QWEN_KEYS = DECODER_KEYS | {
 
 
 def qwen_window(config: Config) -> int:
-    return config.get("sliding_window", 4096) or 0 if config.get("use_sliding_window") else 0
+    if not config.get("use_sliding_window"):
+        return 0
+    return config.get("sliding_window", 4096) or 0
 
 
 def rope_and_windows(config: Config) -> Config:

@@ -29,10 +29,8 @@ _DEFAULTS = {"renormalize_routing": False, "dense_layers": None}
 
 
 def _qwen3_sizes(config: Config) -> Config:
-    dense, step = (
-        listed(config, "mlp_only_layers") or [],
-        positive(config, "decoder_sparse_step", 1),
-    )
+    dense = listed(config, "mlp_only_layers") or []
+    step = positive(config, "decoder_sparse_step", 1)
     return {
         **rope_sizes(config),
         **balancing_sizes(config),

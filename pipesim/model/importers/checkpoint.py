@@ -9,7 +9,7 @@ import numpy as np
 from pipesim.errors import ScenarioError
 from pipesim.model.families.base import EXPERTS, Family
 from pipesim.model.graph import Graph
-from pipesim.model.importers.quantization import Dequantizing
+from pipesim.model.importers.quantization import DequantizedTensors
 from pipesim.model.lora import is_adapter
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array
@@ -25,8 +25,8 @@ class Checkpoint:
         self._find_files = find_files
 
     @cached_property
-    def _tensors(self) -> Dequantizing:
-        return Dequantizing([TensorFile(path, _KEY) for path in self._find_files()])
+    def _tensors(self) -> DequantizedTensors:
+        return DequantizedTensors([TensorFile(path, _KEY) for path in self._find_files()])
 
     def __call__(self, name: str) -> Array | None:
         """None for a weight that this training adds, unless the checkpoint has it too."""

@@ -178,7 +178,7 @@ def _check_supported(config: Config, kind: ConfigClass) -> None:
         if not str(name).endswith(kind.head):
             supported = f"one with a language-model head, whose name ends in {kind.head}"
             raise unsupported("architectures", name, supported)
-    for option in filter(config.get, _NEVER_SUPPORTED):
+    if option := next(filter(config.get, _NEVER_SUPPORTED), ""):
         raise unsupported(option, config[option], "a config without it")
     for option, value in kind.only_values.items():
         if config.get(option) not in (None, value):

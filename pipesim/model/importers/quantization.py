@@ -14,8 +14,8 @@ METHODS = ("fp8", "mxfp4")
 _EXPONENT_BIAS = 127
 
 
-class Dequantizing:
-    """The tensors of several files, by name."""
+class DequantizedTensors:
+    """The tensors of several files, by name, each with its scales applied."""
 
     def __init__(self, files: Sequence[TensorFile]):
         self._files = {name: file for file in files for name in file.names}

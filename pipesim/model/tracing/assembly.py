@@ -53,21 +53,22 @@ class Assembly:
         self._trained = set(ancestry(results.values(), lambda each: each.differentiable))
         self._names = {value: name for name, value in trace.inputs.items()}
         self._bodies: dict[Any, Body] = {}
-        self._operator = cache(lambda op: op)
+        self._interned = cache(lambda op: op)
+        """Equal operators become one object, so that what it caches is worked out once."""
         self.layers = tuple(map(self._layer, self.pieces))
         self.outputs = {name: self._names[value] for name, value in results.items()}
         """For each of the module's outputs, the graph's name for it."""
 
     def _cut(self, values: list[TracedTensor], results: set[TracedTensor]) -> list[Piece]:
-        spans, pieces, named = self._trace.spans, list[Piece](), Counter(list(self._trace.inputs))
-        starts, leading = [span.first_call for span in spans], list[TracedTensor]()
+        spans, named = self._trace.spans, Counter(list(self._trace.inputs))
+        starts = [span.first_call for span in spans]
+        pieces: list[Piece] = []
+        leading: list[TracedTensor] = []  # what runs before the first layer, and will join it
         for value in values:
             if value.origin == Origin.INDICES and value not in results:
                 continue
-            span, last = (
-                spans[bisect_right(starts, value.order) - 1],
-                pieces[-1] if pieces else None,
-            )
+            span = spans[bisect_right(starts, value.order) - 1]
+            last = pieces[-1] if pieces else None
             name = span.path if not (last and last.span is span) else ""
             if not span.path and (last is None or last.span.is_block or not last.span.path):
                 # Such as a head that is only `x @ embedding.weight.T`.
@@ -121,7 +122,7 @@ class Assembly:
             local |= {each: each.name for each in held}
         nodes, previous = [], None
         for index, value in enumerate(piece.values):
-            op = self._operator(operator_for(value, launches=value.order != previous))
+            op = self._interned(operator_for(value, launches=value.order != previous))
             local[value], previous = f"{op.name}#{index}", value.order
             nodes.append(
                 Node(local[value], op, tuple([local[x] for x in value.operands if x.origin]))

@@ -140,11 +140,8 @@ class _Computing(EagerMode):
             for each in args
         ]
         shapes = [tuple(each.shape) for each in tensors_in(args)] or args
-        place = self._context and (
-            self._context.seed,
-            self._context.step,
-            self._context.first_sample,
-        )
+        context = self._context
+        place = context and (context.seed, context.step, context.first_sample)
         with torch.random.fork_rng([]), _default_dtype(torch.float64):
             torch.default_generator.manual_seed(zlib.crc32(repr((place, shapes)).encode()))
             results = [widened(each, self._precision) for each in tensors_in(op(*plain, **kwargs))]

@@ -72,7 +72,7 @@ def config_of(stated: Mapping[str, Any]) -> Any:
 
 
 def configs_in(config: Any) -> Iterator[Any]:
-    """It and those inside it."""
+    """The config and all that are nested in it."""
     yield config
     for each in vars(config).values():
         if isinstance(each, transformers.PreTrainedConfig):
@@ -81,7 +81,7 @@ def configs_in(config: Any) -> Iterator[Any]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Its advice is about this machine, such as a kernel that is not installed."""
+    """Silences transformers, whose advice is about this machine, such as a missing kernel."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
@@ -150,16 +150,8 @@ def _inputs(module: Module, seq: int | None) -> dict[str, InputEntry]:
 
     def tokens() -> InputEntry:
         text = config.get_text_config()
-        learned = any(
-            "pos" in n and "emb" in n and "rel" not in n for n, _ in module.named_parameters()
-        )
         most = getattr(text, "max_position_embeddings", None)
-        if (
-            learned
-            and isinstance(most, int)
-            and 0 < most < length()
-            and not hasattr(config, "vision_config")
-        ):
+        if _learns_positions(module) and isinstance(most, int) and 0 < most < length():
             message = f"is {seq}, but the model has only {most} positions. Lower it."
             raise ScenarioError(message, "batch.seq")
         return _entry(shape=[length()], dtype="int", high=getattr(text, "vocab_size", None))
@@ -186,6 +178,13 @@ def _inputs(module: Module, seq: int | None) -> dict[str, InputEntry]:
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = tokens()
     return inputs
+
+
+def _learns_positions(module: Module) -> bool:
+    """Whether its text has a table of positions. In a multimodal model, that may be the image's."""
+    names = (name for name, _ in module.named_parameters())
+    has_table = any("pos" in name and "emb" in name and "rel" not in name for name in names)
+    return has_table and not hasattr(module.config, "vision_config")
 
 
 def _entry(**keys: Any) -> InputEntry:

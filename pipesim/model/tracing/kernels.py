@@ -146,9 +146,11 @@ def _kernels(name: str, args: Any, read: list[Tensor], results: list[Tensor]) ->
         a, b = read[:2] if name == "_grouped_mm" else read[-2:]
         return [_matmul(a, b, results[0])]
     if name == "convolution":
-        return [_convolution(args[0] if args[6] else results[0], args[1], args[8])]
+        x, weight, *_, transposed, _, groups = args
+        return [_convolution(x if transposed else results[0], weight, groups)]
     if name == "convolution_backward":
-        return [_convolution(args[1] if args[7] else args[0], args[2], args[9])] * sum(args[10][:2])
+        gradient, x, weight, *_, transposed, _, groups, wanted = args
+        return [_convolution(x if transposed else gradient, weight, groups)] * sum(wanted[:2])
     kind = _KIND_OF.get(name, "elementwise")
     if kind == "none":
         return []

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -49,6 +49,16 @@ class UntraceableError(Exception):
     """Whoever catches it adds the submodule and the line."""
 
 
+class _Seen(NamedTuple):
+    tensor: Tensor
+    """Kept alive, so that no other tensor gets its `id`."""
+    twin: Tensor
+    """The same on the meta device."""
+    storage: int
+    views: tuple[ViewStep, ...] = ()
+    """From the whole storage to this tensor."""
+
+
 class CallRecorder(EagerMode):
     def __init__(self, examples: Callable[[], Mapping[str, Tensor]], place: Callable[[], str]):
         """`examples` gives inputs with values, and `place` says which line is running."""
@@ -56,8 +66,8 @@ class CallRecorder(EagerMode):
         self.calls = 0
         self.guards: list[Guard] = []
         self._examples, self._place = examples, place
-        self._seen: dict[int, tuple[Tensor, Tensor, int, tuple[ViewStep, ...]]] = {}
-        """By `id`: the tensor, its twin on the meta device, its storage and the views of that."""
+        self._seen: dict[int, _Seen] = {}
+        """By the tensor's `id`."""
         self._latest: dict[int, TracedTensor] = {}
         """By storage."""
         self._results: dict[AtenCall, tuple[AtenCall, list[Strided]]] = {}
@@ -84,7 +94,7 @@ class CallRecorder(EagerMode):
 
     def declare(self, tensor: Tensor, value: TracedTensor, twin: Tensor = None) -> None:
         twin = tensor if twin is None else twin
-        self._seen[id(tensor)] = self._seen[id(twin)] = tensor, twin, _storage(twin), ()
+        self._seen[id(tensor)] = self._seen[id(twin)] = _Seen(tensor, twin, _storage(twin))
         self._latest[_storage(twin)] = value
 
     def use(self, tensor: Tensor) -> Use:
@@ -155,7 +165,7 @@ class CallRecorder(EagerMode):
 
         def slot(tensor: Tensor) -> Argument:
             value, views = self.use(tensor)
-            storage = self._seen[id(tensor)][2]
+            storage = self._seen[id(tensor)].storage
             if storage not in storages:  # equal constants are one value, but several tensors
                 storages[storage] = len(values)
                 values.append(value)
@@ -163,7 +173,7 @@ class CallRecorder(EagerMode):
 
         values: list[TracedTensor] = []
         invocation = Invocation.of(function, args, kwargs, slot)
-        targets = [self._seen[id(each)][2] for each in _written(function, args, kwargs)]
+        targets = [self._seen[id(each)].storage for each in _written(function, args, kwargs)]
         written = tuple([storages[each] for each in targets])
         layouts = tuple([each.layout for each in values])
         call = AtenCall(invocation, layouts, written, torch.is_grad_enabled())
@@ -186,7 +196,7 @@ class CallRecorder(EagerMode):
         returned = mapped(returned, _whole)
         results = tensors_in(returned)
         for each in results:
-            self._seen[id(each)] = each, each, _storage(each), ()
+            self._seen[id(each)] = _Seen(each, each, _storage(each))
         self._add(call, values, [*map(Strided.of, results)], [*map(_storage, results)])
         return returned
 
@@ -202,7 +212,8 @@ class CallRecorder(EagerMode):
             message = f"it calls more than {MOST_CALLS:,} operators, as a loop over tokens may"
             raise UntraceableError(f"{message}. Use a shorter sequence")
         origin = reduce(or_, [each.origin for each in operands], Origin.CONSTANT)
-        origin |= Origin.CHANCE if call.is_random else origin
+        if call.is_random:
+            origin |= Origin.CHANCE
         if any(operands[each].load and operands[each].name for each in call.written):
             origin |= Origin.STATE
         flows = call.grad_enabled and any(
@@ -234,7 +245,7 @@ class CallRecorder(EagerMode):
         cut = (DETACH,) if has_gradient and not torch.is_grad_enabled() else ()
         for index, each in enumerate(results):
             steps = (*cut, view._replace(result=index)) if has_gradient or view != DETACH else ()
-            self._seen[id(each)] = each, each, storage, views + steps
+            self._seen[id(each)] = _Seen(each, each, storage, views + steps)
         return returned
 
     def _view_in_place(self, op: Any, args: Any, kwargs: Any) -> Tensor:
@@ -243,7 +254,7 @@ class CallRecorder(EagerMode):
             raise UntraceableError(f"it calls {name}, which changes a tensor's storage")
         viewing = getattr(getattr(aten, name[:-1]), op._overloadname)
         view = self._record(viewing, args, kwargs)
-        self._seen[id(args[0])] = args[0], args[0], *self._seen[id(view)][2:]
+        self._seen[id(args[0])] = self._seen[id(view)]._replace(tensor=args[0], twin=args[0])
         return op(*args, **kwargs)
 
     def _with_values(self, function: Any, args: Any, kwargs: Any, error: Exception) -> Any:
@@ -273,7 +284,7 @@ class CallRecorder(EagerMode):
 
     def _twin(self, tensor: Tensor) -> Tensor:
         self.use(tensor)
-        return self._seen[id(tensor)][1]
+        return self._seen[id(tensor)].twin
 
 
 class _Copying:

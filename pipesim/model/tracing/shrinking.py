@@ -45,12 +45,17 @@ def _narrow(config: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("num_key_value_heads", "num_kv_heads"):
         if isinstance(heads, int) and isinstance(config.get(key), int) and config[key] < heads:
             small[key] = 1  # so that they are still grouped
+    _update_derived_sizes(small, config)
+    return small
+
+
+def _update_derived_sizes(small: dict[str, Any], config: Mapping[str, Any]) -> None:
+    """Some configs also state sizes that must follow from the others."""
     if "mamba_d_head" in small and "mamba_expand" in small:
         inner = small.get("mamba_d_ssm") or small["mamba_expand"] * small["hidden_size"]
         small["mamba_d_head"] = inner // small["mamba_n_heads"]
-    if (
-        "attention_hidden_size" in small and "mamba_expand" in small
-    ):  # Zamba's attention reads two streams side by side
+    if "attention_hidden_size" in small and "mamba_expand" in small:
+        # Zamba's attention reads two streams side by side.
         width, inner = 2 * small["hidden_size"], small["mamba_expand"] * small["hidden_size"]
         derived = {
             "attention_hidden_size": width,
@@ -65,7 +70,6 @@ def _narrow(config: Mapping[str, Any]) -> dict[str, Any]:
         if config.get("head_dim") == config["qk_rope_head_dim"]:
             parts["head_dim"] = small["qk_rope_head_dim"]
         small |= {key: size for key, size in parts.items() if key in small}
-    return small
 
 
 def _narrow_value(key: str, value: Any) -> Any:

@@ -15,7 +15,7 @@ from pipesim.model.graph import Graph
 from pipesim.model.inputs import Booleans, Indices, Input, Values
 from pipesim.model.objective import with_loss
 from pipesim.model.tracing.assembly import Assembly
-from pipesim.model.tracing.calls import Strided, Tensor, aten, looked_at
+from pipesim.model.tracing.calls import AtenCall, Strided, Tensor, aten, looked_at
 from pipesim.model.tracing.cpu import to_array
 from pipesim.model.tracing.scoring import batch_axes, chosen_loss
 from pipesim.model.tracing.state import read_state
@@ -75,19 +75,14 @@ def build(scenario: Scenario) -> Graph:
         lambda: tensors | (read_state(module, Path(str(model.weights))) if is_file else {}),
     )
     graph = graph_of(subject, scenario, is_file or (has_values and model.weights != "random"))
-    return replace(graph, warnings=(*graph.warnings, *_doubts(graph, subject)))
+    return replace(graph, warnings=(*graph.warnings, *_module_warnings(graph, subject)))
 
 
 def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
-    floats = Counter[str]()
-    for each in subject.parameters.values():
-        floats[Strided.of(each).spec.dtype] += each.numel() * Strided.of(each).spec.is_float
-    own_dtype = max(+floats, key=floats.__getitem__, default="fp32")
+    own_dtype = _commonest_float_format(subject)
     dtype = scenario.model.dtype or own_dtype
-    samples, torch_dtype = (
-        scenario.batch.micro_batch_size,
-        getattr(torch, FORMATS[dtype].numpy_name),
-    )
+    samples = scenario.batch.micro_batch_size
+    torch_dtype = getattr(torch, FORMATS[dtype].numpy_name)
     record = partial(trace, dtype=torch_dtype, casts=dtype != own_dtype)
     recorded = record(subject, samples)
     loss = chosen_loss(scenario.training.loss, recorded) if scenario.training else None
@@ -102,7 +97,7 @@ def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
         tuple(dict.fromkeys(assembly.outputs.values())),
         dtype,
         stored=partial(_stored, subject) if is_stored else None,
-        warnings=(*_upper_bounds(subject, assembly), *[_HOST_DRAWS] * recorded.draws_on_host),
+        warnings=(*_scan_warnings(subject, assembly), *[_HOST_DRAWS] * recorded.draws_on_host),
         traced=Traced(subject, recorded, assembly, widens_logits),
     )
     if loss is None:
@@ -112,6 +107,14 @@ def graph_of(subject: Subject, scenario: Scenario, is_stored: bool) -> Graph:
         message = f"{name!r} is no output of the module. {suggest(name, outputs)}"
         raise ScenarioError(message, "training.loss.output")
     return with_loss(graph, loss.model_copy(update={"output": outputs.get(name, name)}))
+
+
+def _commonest_float_format(subject: Subject) -> str:
+    counts = Counter[str]()
+    for each in subject.parameters.values():
+        if each.numel() and (spec := Strided.of(each).spec).is_float:
+            counts[spec.dtype] += each.numel()
+    return max(counts, key=counts.__getitem__, default="fp32")
 
 
 def _stored(subject: Subject, name: str) -> Array:
@@ -124,9 +127,9 @@ def _inputs(subject: Subject, recorded: Trace) -> dict[str, Input]:
     limits: dict[str, list[int]] = {name: [] for name in subject.inputs}
     targets = set()
 
-    def shape(call_of: Tensor, argument: str) -> Tensor:
-        operand, views = call_of.setting(argument)
-        return looked_at(call_of.layouts[operand].empty(), views, {}).shape
+    def shape(call: AtenCall, argument: str) -> Tensor:
+        operand, views = call.setting(argument)
+        return looked_at(call.layouts[operand].empty(), views, {}).shape
 
     for value in ancestry(use.value for use in recorded.outputs.values()):
         if (call := value.call) is None:
@@ -159,13 +162,12 @@ def _inputs(subject: Subject, recorded: Trace) -> dict[str, Input]:
     return inputs
 
 
-def _upper_bounds(subject: Subject, assembly: Assembly) -> Iterator[str]:
+def _scan_warnings(subject: Subject, assembly: Assembly) -> Iterator[str]:
     kinds = {type(each).__name__: each for each in subject.module.modules()}
     found = [name for name in kinds if _HAS_FUSED_KERNEL.search(name)]
     where = next((name for name in found if name.endswith("Mixer")), found[0] if found else None)
-    for piece in {
-        x.body: piece for x, piece in zip(assembly.layers, assembly.pieces, strict=True)
-    }.values():
+    by_body = {x.body: piece for x, piece in zip(assembly.layers, assembly.pieces, strict=True)}
+    for piece in by_body.values():
         readers = Counter(x for value in piece.values for x in value.operands if x.call or x.origin)
         if where is None and max(readers.values(), default=0) >= _LOOP_STEPS:
             where = piece.name
@@ -176,7 +178,7 @@ def _upper_bounds(subject: Subject, assembly: Assembly) -> Iterator[str]:
         )
 
 
-def _doubts(graph: Graph, subject: Subject) -> Iterator[str]:
+def _module_warnings(graph: Graph, subject: Subject) -> Iterator[str]:
     assert graph.traced
     for place in dict.fromkeys(guard.place for guard in graph.traced.trace.guards):
         yield f"Python reads an input's values in {place}. The graph is the one for random data."

@@ -52,7 +52,7 @@ class Subject:
         return self.load_state()
 
     def value(self, name: str) -> Tensor:
-        """One that has none, being on the meta device, gets a stand-in that does no harm."""
+        """A tensor's values. One on the meta device has none, and gets a harmless stand-in."""
         if (tensor := self._state.get(name)) is not None and not tensor.is_meta:
             return tensor.detach()
         like = self.tensors[name]
@@ -64,7 +64,7 @@ class Subject:
         return torch.full(like.shape, like.dtype == torch.bool, dtype=like.dtype)
 
     def copy(self, tensors: Mapping[str, Tensor]) -> Module:
-        """With these in the place of its own, and in the scenario's mode."""
+        """A copy of the module with these tensors, in the scenario's mode and with its dropout."""
         memo = {id(each): each.detach().clone() for each in _kept_activations(self.module)}
         memo |= {id(self.tensors[name]): each for name, each in tensors.items()}
         module = copy.deepcopy(self.module, memo)
@@ -85,11 +85,9 @@ class Subject:
         for name, axis in self.batch_axes.items():
             samples, moved = len(next(iter(inputs.values()))), outputs[name].movedim(axis, 0)
             outputs[name] = moved if len(moved) == samples else moved.unflatten(0, (samples, -1))
-        return (
-            {self.only_output: outputs[self.only_output]}
-            if self.only_output in outputs
-            else outputs
-        )
+        if self.only_output in outputs:
+            return {self.only_output: outputs[self.only_output]}
+        return outputs
 
 
 def named_tensors(module: Module) -> dict[str, Tensor]:
@@ -103,7 +101,7 @@ def named_tensors(module: Module) -> dict[str, Tensor]:
 
 
 def set_dropout(holder: Any, rate: float) -> None:
-    """On a submodule or a config."""
+    """Sets every dropout rate of a submodule or of a config."""
     if isinstance(holder, nn.modules.dropout._DropoutNd):
         holder.p = rate
     for name, value in list(vars(holder).items()):

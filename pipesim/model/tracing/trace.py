@@ -77,9 +77,8 @@ def trace(subject: Subject, samples: int, dtype: Any, casts: bool) -> Trace:
             )
         recorder.declare(twin, sources[name])
     for name, entry in subject.inputs.items():
-        own, origin = (
-            (dtype, Origin.FLOATS) if entry.dtype == "float" else (torch.int64, Origin.INDICES)
-        )
+        is_float = entry.dtype == "float"
+        own, origin = (dtype, Origin.FLOATS) if is_float else (torch.int64, Origin.INDICES)
         arguments[name] = torch.empty((samples, *entry.shape), dtype=own, device="meta")
         inputs[name] = TracedTensor(Strided.of(arguments[name]), origin, name=name)
         recorder.declare(arguments[name], inputs[name])
@@ -114,7 +113,7 @@ def refusing(subject: Subject, module: Module, doing: str) -> Iterator[None]:
 
 
 def _place(module: Module, frames: Iterable[tuple[FrameType, int]]) -> str:
-    """From frames that start with the innermost."""
+    """The submodule and the line of the user's code. The frames start with the innermost."""
     paths = {id(each): path for path, each in module.named_modules()}
     line, owner = "", module
     for frame, number in frames:
@@ -157,7 +156,7 @@ def _examples(subject: Subject, samples: int) -> Mapping[str, Tensor]:
 
 
 def _watch_units(module: Module, recorder: CallRecorder) -> list[CallSpan]:
-    """The list grows as the module runs."""
+    """Hooks each unit, so that the list gains a span whenever one is entered or left."""
     spans, depth = [CallSpan(0)], 0
 
     def enter(path: str, is_block: bool, *_: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipesim.ops.base import Context, Kernel, Op, require, streaming
+from pipesim.ops.base import Context, Kernel, Op, require, require_floats, streaming
 from pipesim.ops.tensors import Array, Spec
 
 
@@ -122,7 +122,7 @@ class Rescaling(Op):
     axes: tuple[int, ...]
 
     def output(self, *operands: Spec) -> Spec:
-        require(operands[0].is_float, f"it needs values, but its input is {operands[0]}")
+        require_floats(operands[0])
         return operands[0]
 
     def kernels(self, operands: Sequence[Spec], output: Spec) -> list[Kernel]:
