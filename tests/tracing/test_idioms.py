@@ -78,6 +78,15 @@ def test_a_difference_from_the_whole_batch_has_its_own_cause(kit, result, cause)
     assert pipesim.verify(kit.scenario(module, kit.FEATURES)).cause == cause
 
 
+def test_samples_that_interact_catch_no_planted_fault(kit):
+    module = two_layers(kit, lambda net, y: net.second(y - y.mean(0)))
+    result = pipesim.verify(kit.scenario(module, kit.FEATURES), strength=True)
+    caught = {each.switch: each.caught for each in result.strength}
+    assert result.cause == "samples-interact"
+    assert caught["loss_scaling: none"]
+    assert not caught["recompute_rng: fresh"]  # it has no dropout
+
+
 @pytest.mark.parametrize("place", ["an activation", "second", "second.weight"])
 def test_a_backward_hook_may_look_but_not_change(kit, place):
     def scenario(hook):

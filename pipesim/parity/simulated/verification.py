@@ -68,7 +68,8 @@ def _verify_steps(setup: Setup, progress: Progress, shrink: bool, strength: bool
     return result
 
 
-def _verify(setup: Setup, progress: Progress) -> Parity:
+def _verify(setup: Setup, progress: Progress, *, with_inherent: bool = True) -> Parity:
+    """`with_inherent` also looks for what micro-batching itself changes, as under batch norm."""
     job, graph = setup.job, setup.graph
     assert graph
     precision = _precision(setup)
@@ -78,8 +79,10 @@ def _verify(setup: Setup, progress: Progress) -> Parity:
         del runs
         runs = SideBySide(setup, precision := _FP64)
         runs.go(progress)
-    inherent = traced.mixed_samples if graph.traced else inherent_difference
-    finding = runs.finding or inherent(setup, precision, runs.table)
+    finding = runs.finding
+    if with_inherent and not finding:
+        inherent = traced.mixed_samples if graph.traced else inherent_difference
+        finding = inherent(setup, precision, runs.table)
     result = Parity(
         verdict="inconclusive" if runs.doubt else "pass",
         message=runs.doubt or "It computes what one device does.",
@@ -158,9 +161,9 @@ def _strength(setup: Setup, progress: Progress) -> list[Planted]:
     outcomes, applicable = [], faults.applicable(setup)
     for index, fault in enumerate(applicable):
         progress("planting faults", index, len(applicable))
-        result = _verify(faults.planted(setup, fault), silent)
-        is_inherent = result.cause in (Cause.STALE_WEIGHTS, Cause.BATCH_NORM)
-        caught = result.verdict == "fail" and not is_inherent
+        # What fails without the fault too must not count as catching it.
+        result = _verify(faults.planted(setup, fault), silent, with_inherent=False)
+        caught = result.verdict == "fail" and result.cause != Cause.STALE_WEIGHTS
         to_catch = None if caught else fault.needs
         outcomes.append(Planted(fault.cause.value, fault.setting, caught, result.cause, to_catch))
     return outcomes
