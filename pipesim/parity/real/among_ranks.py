@@ -63,7 +63,8 @@ def among_ranks(run: RunFiles, stated: list[list[str]], framework: str) -> Parit
         result.warnings.append(f"There is no file for rank {gap}, so its copies are not checked.")
     table, findings = ErrorTable(Precision("fp64", slack=math.inf)), []
     tied = {tie[0] for tie in ties}
-    for table.step in range(run.steps):
+    for step in range(run.steps):
+        table.step = step
         findings += [_drifted(g, kind, g[0] in tied, table) for kind in _PHASES for g in groups]
     if finding := next(filter(None, findings), None):
         finding.write_to(result, framework)
@@ -113,7 +114,7 @@ def _drifted(
         if kind == "grad" and other.optimized(step) != first.optimized(step):
             continue
         formats = {each.facts().format for each in (first, other)}
-        allowed = max(Precision(name).copy_tolerance for name in formats) * (len(formats) > 1)
+        allowed = max(Precision(name).copy_tolerance for name in formats) if len(formats) > 1 else 0
         a, b = other.read(kind, step), first.read(kind, step)
         error = relative_error(a, b) if a.shape == b.shape else math.inf
         table.record(phase, other.name, other.device, error)

@@ -4,7 +4,7 @@ Four neighbouring values of a random weight occur nowhere else. So a join on suc
 row and column shards, fused and interleaved matrices, stacked experts and flat buffers alike.
 """
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -55,12 +55,11 @@ def windows_of(
     return keys[once], np.stack([indices[n:][starts] for n in range(sampling.WINDOW)], axis=1)
 
 
-def _windows(weight: HeldWeight, through_fp16: bool = False, turned: bool = False) -> _Windows:
+def _windows(weight: HeldWeight, through_fp16: bool = False, transposed: bool = False) -> _Windows:
     values, positions = weight.read("weight"), weight.positions
     indices = None
     if positions is None and len(values) > _MOST_JOINED:
-        begins = range(0, len(values), sampling.CHUNK)
-        parts = (bf16_codes(values[i : i + sampling.CHUNK + sampling.WINDOW - 1]) for i in begins)
+        parts = (bf16_codes(values[part]) for part in sampling.chunk_slices(len(values)))
         starts = sampling.run_starts(parts, len(values))
         indices = positions = sampling.positions_of(
             np.empty(0, int) if starts is None else starts, len(values)
@@ -68,15 +67,15 @@ def _windows(weight: HeldWeight, through_fp16: bool = False, turned: bool = Fals
     indices = np.arange(len(values)) if indices is None else indices
     is_sampled = positions is not None
     positions = indices if positions is None else positions
-    if turned:
+    if transposed:
         indices = indices.reshape(weight.shape).T.ravel()
     values = values[indices].astype(np.float16) if through_fp16 else values[indices]
-    width = weight.shape[0 if turned else -1]
+    width = weight.shape[0 if transposed else -1]
     return _Windows(*windows_of(values, positions, indices, width), is_sampled)
 
 
 def is_distinctive(weight: HeldWeight) -> bool:
-    """Unlike a constant, or a norm whose values have hardly moved from 1."""
+    """Whether its values can place it, as those of a constant or of a fresh norm cannot."""
     summary = weight.summary("weight")
     if summary is None or summary.is_constant or weight.size < 2 * sampling.WINDOW:
         return False
@@ -88,35 +87,33 @@ class ValueIndex:
     def __init__(self, targets: list[HeldWeight]):
         self._targets = list(filter(is_distinctive, targets))
         self._windows = lru_cache(maxsize=8)(_windows)
-        self._keys: Array | None = None
 
+    @cached_property
     def _index(self) -> tuple[Array, Array]:
         """A few keys of each target, and whose they are."""
-        if self._keys is None:
-            every = (_windows(each).keys for each in self._targets)
-            keys = [each[:: 1 + len(each) // _INDEXED_KEYS] for each in every]
-            self._keys = np.concatenate([np.empty(0, np.uint64), *keys])
-            self._owners = np.repeat(np.arange(len(keys)), [len(each) for each in keys])
-        return self._keys, self._owners
+        every = (_windows(each).keys for each in self._targets)
+        keys = [each[:: 1 + len(each) // _INDEXED_KEYS] for each in every]
+        owners = np.repeat(np.arange(len(keys)), [len(each) for each in keys])
+        return np.concatenate([np.empty(0, np.uint64), *keys]), owners
 
     def find(self, weight: HeldWeight, named: HeldWeight | None) -> list[Placement]:
-        """In every target that has some of its values."""
-        keys, owners = self._index()
-        can_turn = len(weight.shape) == 2 and weight.stored_count == weight.size <= _MOST_JOINED
-        for turned in (False, True) if can_turn else (False,):
-            own = self._windows(weight, False, turned).keys
+        """Its placement in every target that has some of its values."""
+        keys, owners = self._index
+        can_transpose = (
+            len(weight.shape) == 2 and weight.stored_count == weight.size <= _MOST_JOINED
+        )
+        for transposed in (False, True) if can_transpose else (False,):
+            own = self._windows(weight, False, transposed).keys
             likely = [self._targets[i] for i in np.unique(owners[found_in(own, keys) >= 0])]
             likely += [named] if named in self._targets and named not in likely else []
-            if found := [p for target in likely if (p := self._join(weight, target, turned))]:
+            if found := [p for target in likely if (p := self._join(weight, target, transposed))]:
                 return found
         return []
 
-    def _join(self, weight: HeldWeight, target: HeldWeight, turned: bool) -> Placement | None:
+    def _join(self, weight: HeldWeight, target: HeldWeight, transposed: bool) -> Placement | None:
         through_fp16 = "fp16" in (weight.facts().format, target.facts().format)
-        a, b = (
-            self._windows(weight, through_fp16, turned),
-            self._windows(target, through_fp16, False),
-        )
+        a = self._windows(weight, through_fp16, transposed)
+        b = self._windows(target, through_fp16, False)
         at = found_in(b.keys, a.keys)
         least = max(min(_LEAST_WINDOWS, len(a.keys)), _LEAST_SHARE * min(len(a.keys), len(b.keys)))
         if not (at >= 0).any() or np.count_nonzero(at >= 0) < least:

@@ -15,6 +15,8 @@ from pipesim.parity.diagnosis.measures import span_error
 from pipesim.parity.real.matching import Matching
 from pipesim.parity.real.runs import RankFiles, RunFiles
 
+VAGUE = (Cause.UNKNOWN, Cause.SAMPLES_REWEIGHTED, Cause.MEAN_OF_MEANS)
+"""The causes that other evidence may overrule."""
 _SPAN_GAIN = 5
 """How much better a gradient must be explained with the last step's than without."""
 
@@ -23,7 +25,7 @@ def refined(diagnosis: Diagnosis, evidence: Evidence, matching: Matching, step: 
     cause, text = diagnosis
     if cause in (Cause.GRADIENT_SCALED, Cause.LOSS_SCALED_TWICE):
         return _empty_micro_batches(evidence, matching.run, step) or diagnosis
-    if cause not in (Cause.UNKNOWN, Cause.SAMPLES_REWEIGHTED, Cause.MEAN_OF_MEANS):
+    if cause not in VAGUE:
         return diagnosis
     if found := _not_cleared(evidence, matching, step):
         return found
@@ -62,8 +64,10 @@ def _empty_micro_batches(evidence: Evidence, run: RunFiles, step: int) -> Diagno
 
 
 def _not_cleared(evidence: Evidence, matching: Matching, step: int) -> Diagnosis | None:
+    if not step:
+        return None
     stale = []
-    for each in matching.all if step else ():
+    for each in matching.all:
         if len(each.target.shape) > 1 and all(each.both_have("grad", s) for s in (step, step - 1)):
             (found, wanted), (last, _) = each.pair("grad", step), each.pair("grad", step - 1)
             alone = span_error([wanted], found)
@@ -97,13 +101,15 @@ def _not_trained(matching: Matching, step: int) -> Iterator[str]:
     frozen, left_out = [], []
     for target, own in matching.placements.items():
         facts = [each.weight.facts(step) for each in own if each.weight.has("weight", step)]
-        if facts and target.gradient_norm(step) and not any(each.is_optimized for each in facts):
-            left_out.append(target.name)
-        if facts and target.gradient_norm(step) and all(each.is_frozen for each in facts):
+        if not (facts and target.gradient_norm(step)):
+            continue
+        if all(each.is_frozen for each in facts):
             frozen.append(target.name)
+        elif not any(each.is_optimized for each in facts):
+            left_out.append(target.name)
     if frozen:
         yield f"The run has requires_grad=False on {names.listed(frozen)}."
-    if left_out := [name for name in left_out if name not in frozen]:
+    if left_out:
         yield f"No optimizer of the run holds {names.listed(left_out)}."
 
 

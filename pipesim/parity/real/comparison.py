@@ -12,14 +12,15 @@ from pipesim.parity.diagnosis.evidence import Evidence
 from pipesim.parity.diagnosis.findings import ErrorTable, Finding
 from pipesim.parity.diagnosis.rules import diagnose
 from pipesim.parity.diagnosis.scale_rules import twice_in_norm
-from pipesim.parity.real import clipping, clues, initial_weights, remarks
+from pipesim.parity.real import clipping, clues, initial_weights, overflow, remarks
 from pipesim.parity.real.arithmetic import precision_of
 from pipesim.parity.real.by_value import is_distinctive
-from pipesim.parity.real.gradients import evidence_of, outside_the_sample
+from pipesim.parity.real.gradients import evidence_of
 from pipesim.parity.real.matching import Matching
 from pipesim.parity.real.micro_batches import passes_per_rank
 from pipesim.parity.real.outputs import Outputs
 from pipesim.parity.real.runs import HeldWeight
+from pipesim.parity.real.totals import wrong_totals
 from pipesim.parity.real.updates import Updates
 from pipesim.parity.result import Parity
 from pipesim.progress import Progress
@@ -28,8 +29,7 @@ _DRIFT_GAIN = 30
 """Weights that differ by some share give gradients that differ by up to so many times that."""
 _KINK_TOLERANCES = 10
 """In fp32, rounding can put one value on the other side of a ReLU, with about this effect."""
-_VAGUE = (Cause.UNKNOWN, Cause.SAMPLES_REWEIGHTED, Cause.MEAN_OF_MEANS)
-_LIKE_ROUNDING = (*_VAGUE, Cause.GRADIENT_SCALED, Cause.CLIP_NORM_PER_STAGE)
+_LIKE_ROUNDING = (*clues.VAGUE, Cause.GRADIENT_SCALED, Cause.CLIP_NORM_PER_STAGE)
 
 
 class Comparison:
@@ -78,15 +78,14 @@ class Comparison:
                 "grad/<name> in all files."
             )
         if run.is_recording and reference.is_recording and run.has("grad") != reference.has("grad"):
-            which = (
-                "the run, but not the reference"
-                if run.has("grad")
-                else "the reference, but not the run"
-            )
+            trains, other = ("run", "reference") if run.has("grad") else ("reference", "run")
             raise ScenarioError(
-                f"{which}, took an optimizer step with gradients. Both must train, or neither."
+                f"the {trains}, but not the {other}, took an optimizer step with gradients. Both "
+                "must train, or neither."
             )
-        for rank in run.ranks if self._trains and not run.is_recording else ():
+        if run.is_recording or not self._trains:
+            return
+        for rank in run.ranks:
             own = [p for p in self._matching.all if p.weight.rank is rank and p.target.has("grad")]
             if own and not rank.steps[0].keys["grad"]:
                 raise ScenarioError(
@@ -101,11 +100,11 @@ class Comparison:
                 if not math.isfinite(summary.norm):
                     self._doubts.append(f"The reference's {summary.key} is not finite.")
                     return None
-        for each in (
-            matching.all if self._run.has("weight") and self._reference.has("weight") else ()
-        ):
-            self._table.note("weights", each.weight.name, error := each.weight_error())
-            self._table.locate("weights", *each.place, error)
+        if self._run.has("weight") and self._reference.has("weight"):
+            for each in matching.all:
+                error = each.weight_error()
+                self._table.note("weights", each.weight.name, error)
+                self._table.locate("weights", *each.place, error)
         lacking = initial_weights.unheld(matching)
         needed = [each for each in lacking if self._is_needed(each)]
         if finding := self._on_initial_weights(needed):
@@ -124,7 +123,7 @@ class Comparison:
             self._doubts.append(
                 "The weights match, but most faults show only in gradients. Save those too."
             )
-        is_vague = finding and finding.diagnosis.cause in _VAGUE and not self._table.step
+        is_vague = finding and finding.diagnosis.cause in clues.VAGUE and not self._table.step
         return (self._misplaced(lacking) if is_vague else None) or finding
 
     def _is_needed(self, target: HeldWeight) -> bool:
@@ -134,11 +133,12 @@ class Comparison:
         return target.facts().use is not None or not self._reference.is_recording
 
     def _misplaced(self, lacking: list[HeldWeight]) -> Finding | None:
-        for each, rightful, evidence in initial_weights.misplaced(self._matching, lacking):
-            error = initial_weights.distance_from(rightful, each)
-            divergence = self._table.reject("weights", each.weight.name, each.weight.device, error)
-            return Finding(divergence, Diagnosis(Cause.WEIGHTS_MISPLACED, evidence))
-        return None
+        if not (first := next(initial_weights.misplaced(self._matching, lacking), None)):
+            return None
+        weight = first.placement.weight
+        error = initial_weights.distance_from(first.rightful, first.placement)
+        divergence = self._table.reject("weights", weight.name, weight.device, error)
+        return Finding(divergence, Diagnosis(Cause.WEIGHTS_MISPLACED, first.evidence))
 
     def _on_initial_weights(self, lacking: list[HeldWeight]) -> Finding | None:
         matching, path = self._matching, self._reference.first_files[0].path
@@ -186,7 +186,7 @@ class Comparison:
         self._doubts += remarks.on_coarse_logits(self._precision, self._reference)
         for step in range(steps):
             table.step, self._compared = step, f"{step + 1} step{'s' * bool(step)}"
-            if finding := remarks.split_overflow_decision(self._run, step, table):
+            if finding := overflow.split_decision(self._run, step, table):
                 return finding
             if step and (finding := updates.on_weights(step)):
                 return finding
@@ -195,7 +195,7 @@ class Comparison:
             evidence = evidence_of(matching, step, precision, self._micro_batches, self._progress)
             doubts = len(self._doubts)
             finding = self._on_gradients(evidence, step)
-            if finding and (doubt := remarks.on_skipped_steps(self._run, self._reference, step)):
+            if finding and (doubt := overflow.on_skipped_steps(self._run, self._reference, step)):
                 self._doubts.insert(0, doubt)
                 return None
             if finding or len(self._doubts) > doubts:
@@ -212,37 +212,29 @@ class Comparison:
             table.locate("gradients", copy.name, copy.name, copy.device, copy.fit.plain_error)
         symptom = worst_symptom(evidence)
         differing = [each.copies[-1] for each in evidence.weights if each.copies_differ]
-        is_failure = bool(symptom and symptom.is_failure) or bool(
-            differing or twice_in_norm(evidence)
-        )
-        if not is_failure:
-            for each, error, holds in outside_the_sample(self._matching, step, precision):
-                if not holds:
-                    text = (
-                        f"The sampled values of the gradient of {each.weight} are right, but "
-                        f"its sums over all values are off by {error:.2g}."
-                    )
-                    divergence = table.reject(
-                        "gradients", each.target.name, each.weight.device, error
-                    )
-                    return Finding(divergence, Diagnosis(Cause.UNKNOWN, text))
-            if symptom:
+        if not ((symptom and symptom.is_failure) or differing or twice_in_norm(evidence)):
+            finding = wrong_totals(self._matching, precision, table)
+            if symptom and not finding:
                 self._doubts.append(remarks.on_doubtful(symptom.text, precision))
-            return None
+            return finding
         diagnosis = diagnose(evidence)
         if diagnosis.cause in _LIKE_ROUNDING and (seen := magnified_rounding(evidence)):
             self._doubts.append(remarks.on_doubtful(seen, precision))
             return None
+        is_unexplained = diagnosis.cause is Cause.UNKNOWN and not differing
+        if symptom and is_unexplained and _may_be_a_kink(evidence):
+            self._doubts.append(remarks.on_doubtful(symptom.text, precision))
+            return None
         worst = max(evidence.copies, key=lambda copy: copy.fit.error())
-        if diagnosis.cause is Cause.UNKNOWN:
-            is_slight = worst.fit.error() <= _KINK_TOLERANCES * precision.tolerance
-            if (
-                symptom
-                and is_slight
-                and not (precision.is_narrow or differing or remarks.is_widespread(evidence))
-            ):
-                self._doubts.append(remarks.on_doubtful(symptom.text, precision))
-                return None
         first = symptom.copy if symptom else differing[0] if differing else worst
         divergence = table.reject("gradients", first.name, first.device, first.fit.plain_error)
         return Finding(divergence, clues.refined(diagnosis, evidence, self._matching, step))
+
+
+def _may_be_a_kink(evidence: Evidence) -> bool:
+    """A flipped ReLU leaves slight errors in fp32, and spares the layers after it."""
+    tolerance = evidence.precision.tolerance
+    is_slight = max(copy.fit.error() for copy in evidence.copies) <= _KINK_TOLERANCES * tolerance
+    matrices = [copy for copy in evidence.copies if copy.is_matrix and copy.fit.is_above_noise]
+    is_widespread = all(copy.fit.error() > tolerance / 2 for copy in matrices)
+    return is_slight and not (is_widespread or evidence.precision.is_narrow)

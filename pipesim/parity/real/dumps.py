@@ -4,26 +4,19 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from pipesim.errors import ScenarioError
-from pipesim.formats import NARROW_FORMATS
+from pipesim.formats import FLOATS_BY_NUMPY_NAME, NARROW_FORMATS, FloatName
 from pipesim.numerics.gradients import norm
 from pipesim.ops.tensor_files import TensorFile
 from pipesim.ops.tensors import Array
 from pipesim.recording.hooks.protocol import METADATA_KEY
 
-Format = Literal["fp64", "fp32", "fp16", "bf16"]
-
-_FORMATS: dict[str, Format] = {
-    "float64": "fp64",
-    "float32": "fp32",
-    "float16": "fp16",
-    "bfloat16": "bf16",
-}
+_FORMATS = cast("dict[str, FloatName]", FLOATS_BY_NUMPY_NAME)
 _SAMPLE = 2048
 
 
@@ -31,7 +24,7 @@ class WeightFacts(BaseModel):
     """What `record` notes of one weight in one step."""
 
     shape: tuple[NonNegativeInt, ...]
-    format: Format
+    format: FloatName
     aliases: list[str] = []
     use: int | None = None
     """Where its module comes in the order of calls. None if that was never called."""
@@ -44,8 +37,8 @@ class WeightFacts(BaseModel):
     norm: float | None = None
     checksum: float | None = None
     """The gradient's dot product with the weight. Both are of the whole span, not of a sample."""
-    gradient_format: Format | None = None
-    update_format: Format | None = None
+    gradient_format: FloatName | None = None
+    update_format: FloatName | None = None
     optimizer: str | None = None
     settings: dict[str, Any] = {}
     step_count: float | None = None
@@ -77,7 +70,7 @@ class Facts(BaseModel):
 class Summary:
     key: str
     shape: tuple[int, ...]
-    format: Format | None
+    format: FloatName | None
     """None for integers."""
     norm: float
     sample: Array
@@ -124,7 +117,7 @@ class Dump:
     def read(self, kind: str, name: str = "") -> Array:
         return self._read(self.keys[kind][name])[0]
 
-    def _read(self, key: str) -> tuple[Array, Format | None]:
+    def _read(self, key: str) -> tuple[Array, FloatName | None]:
         value = self._file.read(key)
         format_name = _FORMATS.get(value.dtype.name)
         if format_name is None and value.dtype.kind not in "iub":

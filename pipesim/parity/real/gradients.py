@@ -11,7 +11,7 @@ import numpy as np
 from pipesim.numerics.gradients import norm
 from pipesim.ops.tensors import Array
 from pipesim.parity.diagnosis.evidence import Evidence, GradientCopy, WeightEvidence, examine
-from pipesim.parity.diagnosis.measures import noise_level, ratio
+from pipesim.parity.diagnosis.measures import ratio
 from pipesim.parity.diagnosis.precision import Precision
 from pipesim.parity.real.by_value import is_distinctive
 from pipesim.parity.real.matching import Matching
@@ -23,7 +23,6 @@ from pipesim.parity.real.sorting import distinct
 from pipesim.progress import Progress
 
 _SLIVER_SHARE = 0.05
-_CHECKSUM_DEVIATIONS = 5
 
 
 class GradientShard(NamedTuple):
@@ -35,7 +34,7 @@ class GradientShard(NamedTuple):
 
 
 def shards_of(placements: list[Placement], step: int) -> list[GradientShard]:
-    """However each holder is cut: two stages under ZeRO cut a tie at different places."""
+    """Groups the values by who holds them. Two stages under ZeRO cut a tie at different places."""
     held = [(p, *p.indices("grad", step)) for p in placements if p.weight.has("grad", step)]
     if all(wanted is None for _, _, wanted in held):
         return [GradientShard(None, [(each, None) for each, _, _ in held])] if held else []
@@ -71,7 +70,7 @@ def evidence_of(
     progress: Progress,
 ) -> Evidence:
     targets = matching.reference.weights
-    level = noise_level((each.gradient_norm(step), each.size) for each in targets)
+    level = matching.reference.noise_level(step)
     weights: list[WeightEvidence] = []
     for done, target in enumerate(targets):
         progress("comparing", done, len(targets))
@@ -92,10 +91,8 @@ def _examined(
     whole = target.read("grad", step) if target.has("grad", step) else np.zeros(target.stored_count)
     gradients = {p: p.weight.read("grad", step) for shard in shards for p, _ in shard.holders}
     if not shards:
-        gradients, shards = (
-            {placements[0]: np.zeros_like(whole)},
-            [GradientShard(None, [(placements[0], None)])],
-        )
+        gradients = {placements[0]: np.zeros_like(whole)}
+        shards = [GradientShard(None, [(placements[0], None)])]
     if len(unclaimed := _unclaimed(placements)):
         least = min(gradients, key=lambda each: norm(gradients[each]))
         blank = replace(least, own=np.arange(len(unclaimed)), wanted=unclaimed)
@@ -157,55 +154,3 @@ class _Rows:
         matrix = np.zeros([int(each.max()) + 1 for each in self._cells], values.dtype)
         matrix[self._cells] = values
         return matrix
-
-
-def outside_the_sample(
-    matching: Matching, step: int, precision: Precision
-) -> Iterator[tuple[Placement, float, bool]]:
-    """For each sampled gradient: how far its totals are off, and whether rounding explains that.
-
-    Its norm, and its dot product with the weight, are sums over all values and over all shards.
-    """
-    targets = matching.reference.weights
-    level = noise_level((each.gradient_norm(step), each.size) for each in targets)
-    for target, placements in matching.placements.items():
-        if not (target.has("grad", step) and any(each.is_sampled for each in placements)):
-            continue
-        for group in _tilings(matching, placements, step):
-            spans = [p.weight.facts(step).span or (0, p.weight.size) for p in group]
-            if sum(b - a for a, b in spans) < target.size or any(
-                matching.parts[p.weight] > 1 for p in group
-            ):
-                continue
-            size = target.gradient_norm(step)
-            found = math.hypot(*(each.weight.gradient_norm(step) for each in group))
-            size_with_floor = size + level * math.sqrt(target.size)
-            error = ratio(abs(found - size), size_with_floor)
-            if not precision.is_narrow and target.has("weight"):
-                values, wanted = target.read("weight", step), target.checksum(step)
-                spread = size_with_floor * norm(values) / math.sqrt(len(values))
-                gap = abs(sum(each.weight.checksum(step) for each in group) - wanted)
-                # After an update the two runs' weights differ too, most of all small ones.
-                drift = max(each.weight_error(step) for each in group)
-                gap = max(0.0, gap - drift * (_CHECKSUM_DEVIATIONS * spread + abs(wanted)))
-                error = max(error, ratio(gap, _CHECKSUM_DEVIATIONS * spread + abs(wanted)))
-            yield group[0], error, error <= precision.tolerance
-
-
-def _tilings(matching: Matching, placements: list[Placement], step: int) -> list[list[Placement]]:
-    """Sets of holders that have no value twice."""
-    tilings: list[tuple[list[Placement], Array]] = []
-    for each in (p for p in placements if p.weight.has("grad", step)):
-        wanted = each.indices("grad", step)[1]
-        own = np.zeros(each.target.stored_count, bool)
-        own[slice(None) if wanted is None else wanted] = True
-        stage = matching.pp_rank[each.weight.device], each.weight.name
-        for group, held in tilings:
-            is_same_use = (matching.pp_rank[group[0].weight.device], group[0].weight.name) == stage
-            if is_same_use and own.any() and not (held & own).any():
-                group.append(each)
-                held |= own
-                break
-        else:
-            tilings.append(([each], own))
-    return [group for group, _ in tilings]

@@ -33,9 +33,8 @@ def unequal_copies(matching: Matching, table: ErrorTable) -> Finding | None:
     """Where one holder starts with the reference's values, another that does not is at fault."""
     wrong, witnesses = differing(matching), []
     for each in wrong:
-        stage = matching.pp_rank[each.weight.device], each.weight.name
         right = [p for p in matching.placements[each.target] if not matching.is_spare(p)]
-        of_tie = [p for p in right if (matching.pp_rank[p.weight.device], p.weight.name) != stage]
+        of_tie = [p for p in right if matching.use_of(p) != matching.use_of(each)]
         is_tie = matching.reference.is_tied(each.target) or not names.numbers_in(each.weight.name)
         replicas = [p for p in right if p.weight.shape == p.target.shape and p not in of_tie]
         if not (found := (of_tie if is_tie else []) or replicas):
@@ -43,14 +42,14 @@ def unequal_copies(matching: Matching, table: ErrorTable) -> Finding | None:
         witnesses.append((found[0], found is of_tie))
     if not wrong:
         return None
-    first, (witness, is_tie) = wrong[0], witnesses[0]
+    first, (witness, _) = wrong[0], witnesses[0]
     divergence = table.reject(
         "weights", first.weight.name, first.weight.device, first.weight_error()
     )
     summary = first.weight.summary("weight")
     state = "has other values" if summary and summary.norm else "is all zero: it was never loaded"
     evidence = f"Before the step, {first.weight} {state}, while {witness.weight} is right."
-    if is_tie := all(is_tie for _, is_tie in witnesses):
+    if all(is_tie for _, is_tie in witnesses):
         return Finding(divergence, Diagnosis(Cause.TIE_INIT_DIFFERS, evidence))
     evidence += " Replicas must start out equal: broadcast their weights, or seed them alike."
     return Finding(divergence, Diagnosis(Cause.UNKNOWN, evidence))
@@ -89,48 +88,38 @@ class Misplaced(NamedTuple):
 
 def misplaced(matching: Matching, lacking: list[HeldWeight]) -> Iterator[Misplaced]:
     """Signs that a layer has another's weights. They count only if the results are wrong too."""
-    used = [p for p in matching.all if is_distinctive(p.weight) and not matching.is_spare(p)]
+    used = [each for each in matching.used if is_distinctive(each.weight)]
     for each in used:
-        named = matching.certainly_named(each.weight)
-        is_there = (
-            any(p.weight is each.weight for p in matching.placements[named]) if named else True
-        )
-        if (
-            named
-            and not is_there
-            and names.pattern_of(named.name) == names.pattern_of(each.target.name)
-        ):
+        if not (named := matching.certainly_named(each.weight)):
+            continue
+        is_there = any(p.weight is each.weight for p in matching.placements[named])
+        if not is_there and names.pattern_of(named.name) == names.pattern_of(each.target.name):
             text = f"{each.weight} has the values of the reference's {each.target.name}."
             yield Misplaced(each, named, text)
     for target in lacking:
         pattern = names.pattern_of(target.name)
         for other in (t for t in matching.placements if names.pattern_of(t.name) == pattern):
             if twice := _held_twice(matching, other):
-                yield Misplaced(
-                    twice[1],
-                    target,
-                    (
-                        f"{twice[0].weight} and {twice[1].weight} both have the values of the "
-                        f"reference's {other.name}, and no rank has those of {target.name}."
-                    ),
+                text = (
+                    f"{twice[0].weight} and {twice[1].weight} both have the values of the "
+                    f"reference's {other.name}, and no rank has those of {target.name}."
                 )
+                yield Misplaced(twice[1], target, text)
     yield from _out_of_order(matching, used)
 
 
 def _held_twice(matching: Matching, target: HeldWeight) -> tuple[Placement, Placement] | None:
-    """By two layers. Replicas would have the same name and the same gradient."""
+    """Two layers that hold the same values. Replicas would share their name and gradient too."""
     if matching.reference.is_tied(target) or not is_distinctive(target):
         return None
     for first, other in combinations(matching.placements[target], 2):
         if not np.array_equal(first.wanted, other.wanted):  # type: ignore[arg-type]
             continue
-        stages = {(matching.pp_rank[p.weight.device], p.weight.name) for p in (first, other)}
         summaries = first.weight.summary("grad"), other.weight.summary("grad")
         samples = [each.sample for each in summaries if each]
         is_comparable = len(samples) == 2 and samples[0].shape == samples[1].shape
-        if len(stages) > 1 or (
-            is_comparable and relative_error(samples[0], samples[1]) > _UNRELATED
-        ):
+        are_unrelated = is_comparable and relative_error(samples[0], samples[1]) > _UNRELATED
+        if are_unrelated or matching.use_of(first) != matching.use_of(other):
             return first, other
     return None
 

@@ -23,6 +23,8 @@ _SIZE_RATIO = 30
 
 
 class Matching:
+    """A `target` is a weight of the reference, and a `weight` a tensor of the run."""
+
     def __init__(self, run: RunFiles, reference: Reference, progress: Progress):
         self.run, self.reference = run, reference
         self.index = ValueIndex(reference.weights)
@@ -31,6 +33,7 @@ class Matching:
         self.differing: list[Placement] = []
         """Placed by their names, though their values are not the reference's."""
         self.strays: list[HeldWeight] = []
+        """Not found in the reference at all."""
         self._on_rank: defaultdict[int, list[Placement]] = defaultdict(list)
         self._claims: Counter[tuple[HeldWeight, int]] = Counter()
         weights = [each for each in run.weights if each.size]
@@ -55,7 +58,7 @@ class Matching:
             self._claims[_claim(each)] += 1
 
     @cached_property
-    def _with_whole_models_names(self) -> set[str]:
+    def _globally_numbered(self) -> set[str]:
         """The patterns of names whose numbers are the reference's, and not each stage's own."""
         named = {self.reference.named(each.name) for each in self.run.weights}
         patterns = {each: names.pattern_of(each.name) for each in self.reference.weights}
@@ -63,7 +66,7 @@ class Matching:
 
     def certainly_named(self, weight: HeldWeight) -> HeldWeight | None:
         target = self.reference.named(weight.name)
-        is_certain = target and names.pattern_of(target.name) in self._with_whole_models_names
+        is_certain = target and names.pattern_of(target.name) in self._globally_numbered
         return target if is_certain else None
 
     def _by_value(self, weight: HeldWeight) -> list[Placement]:
@@ -104,11 +107,9 @@ class Matching:
                 return []
             is_plain = not is_distinctive(weight)
             targets = [
-                t for t in targets if len(t.shape) == len(weight.shape) and t.size >= weight.size
-            ]
-            targets = [
                 t
                 for t in targets
+                if len(t.shape) == len(weight.shape) and t.size >= weight.size
                 if t.shape == weight.shape or (is_plain and not is_distinctive(t))
             ]
         options = (each for target in targets for each in by_name.slices_of(weight, target))
@@ -117,6 +118,7 @@ class Matching:
         return [each for each in equal if each.has_all_of_the_gradient] or equal
 
     def _merit(self, option: Placement) -> tuple[float, ...]:
+        """Ranks places whose values fit equally well: by the gradient, then by shape and name."""
         weight, target = option.weight, option.target
         # A shard of a key bias has only rounding for a gradient, which may resemble any by chance.
         is_comparable = 1 / _SIZE_RATIO < option.gradient_size_ratio() < _SIZE_RATIO
@@ -153,6 +155,10 @@ class Matching:
     def all(self) -> list[Placement]:
         return [each for own in self.placements.values() for each in own]
 
+    @cached_property
+    def used(self) -> list[Placement]:
+        return [each for each in self.all if not self.is_spare(each)]
+
     def is_spare(self, placement: Placement) -> bool:
         """A copy that a rank holds but does not use, as PyTorch's `pipeline()` leaves of a tie."""
         weight = placement.weight
@@ -183,6 +189,10 @@ class Matching:
     @property
     def ranks_per_stage(self) -> list[int]:
         return list(Counter(self.pp_rank.values()).values())
+
+    def use_of(self, placement: Placement) -> tuple[int, str]:
+        """Its pipeline rank and its name there, which its replicas and its other shards share."""
+        return self.pp_rank[placement.weight.device], placement.weight.name
 
     def uses(self, target: HeldWeight) -> list[tuple[int, str]]:
         """Its pipeline ranks and its names there. Replicas and shards count once."""

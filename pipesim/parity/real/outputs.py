@@ -142,13 +142,9 @@ class Outputs:
                 f"The rows of {name} are off by {typical:.2g}: much for rounding, but possible."
             )
         variety = np.linalg.norm(every - every.mean(axis=0)) / (np.linalg.norm(every) or 1)
-        if name == "output 0" and (
-            not every.any()
-            or (
-                len(every) > 1
-                and variety < _LEAST_VARIETY * max(typical, self._table.precision.copy_tolerance)
-            )
-        ):
+        noise = max(typical, self._table.precision.copy_tolerance)
+        are_alike = len(every) > 1 and variety < _LEAST_VARIETY * noise
+        if name == "output 0" and (are_alike or not every.any()):
             self.doubt = (
                 "The reference's output rows are all alike, so a wrong run could match too."
             )
@@ -177,16 +173,14 @@ class Outputs:
         return None
 
     def _inputs_are_in_order(self) -> bool:
-        """And whether every row is unlike the others, without which it has no one place."""
+        """False too if some rows are equal, since those have no one place in the order."""
         wanted = _calls(self._reference.calls, 0, "input")
         first = self._matching.run.ranks[0]
-        found = (
-            _calls(first.calls, first.number, "input", {first.calls[0].facts.root or 0})
-            if first.calls
-            else []
-        )
-        if len(wanted) != 1 or len(np.unique(wanted[0].rows, axis=0)) < len(wanted[0].rows):
+        if not first.calls or len(wanted) != 1:
             return False
+        if len(np.unique(wanted[0].rows, axis=0)) < len(wanted[0].rows):
+            return False
+        found = _calls(first.calls, first.number, "input", {first.calls[0].facts.root or 0})
         matched = [_nearest(_thinned(call.rows), wanted[0].rows) for call in found]
         order = [int(np.median(at)) for at, errors in matched if errors.max() <= self._limit]
         return len(set(order)) > 1 and order == sorted(order)
@@ -195,8 +189,10 @@ class Outputs:
 def _of_width(by_rank: list[list[_Call]], width: int) -> list[list[_Call]]:
     """Each holder's calls. Tensor ranks that each have some of the columns make one holder."""
     found = [own for calls in by_rank if (own := [c for c in calls if c.width == width])]
+    if found:
+        return found
     group: list[list[_Call]] = []
-    for calls in by_rank if not found else ():
+    for calls in by_rank:
         group.append(calls)
         if sum(own[-1].width for own in group) >= width:
             shapes = {tuple(len(call.folded) for call in own) for own in group}

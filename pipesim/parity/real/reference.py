@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pipesim.errors import ScenarioError
+from pipesim.parity.diagnosis.measures import noise_level
 from pipesim.parity.real import tie_finding
 from pipesim.parity.real.runs import HeldWeight, RunFiles
 
@@ -70,6 +71,9 @@ class Reference:
             return exact
         found = next((self._by_tail[tail] for tail in tails if tail in self._by_tail), set())
         return next(iter(found)) if len(found) == 1 else None
+
+    def noise_level(self, step: int) -> float:
+        return noise_level((each.gradient_norm(step), each.size) for each in self.weights)
 
     def is_tied(self, weight: HeldWeight) -> bool:
         return len(self.names[weight]) > 1

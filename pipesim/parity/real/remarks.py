@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from pipesim.parity.diagnosis import names
-from pipesim.parity.diagnosis.causes import Cause, Diagnosis
-from pipesim.parity.diagnosis.evidence import Evidence
-from pipesim.parity.diagnosis.findings import ErrorTable, Finding
+from pipesim.parity.diagnosis.causes import Cause
 from pipesim.parity.diagnosis.precision import Precision
 from pipesim.parity.real import clipping
 from pipesim.parity.real.among_ranks import result_with
@@ -101,55 +99,6 @@ def on_coarse_logits(precision: Precision, reference: RunFiles) -> Iterator[str]
             f"coarsely that right gradients can differ by {precision.expected_error:.0%}. Nothing "
             "differs by more. Running both in fp32 decides it."
         )
-
-
-def _skipped(run: RunFiles, step: int) -> dict[int, int]:
-    return {
-        r.number: r.steps[step].facts.skipped_steps
-        for r in run.ranks
-        if r.steps[step:] and r.steps[step].keys["grad"]
-    }
-
-
-def split_overflow_decision(run: RunFiles, step: int, table: ErrorTable) -> Finding | None:
-    skipped = _skipped(run, step)
-    if len(set(skipped.values())) < 2:
-        return None
-    least, most = (pick(skipped, key=skipped.__getitem__) for pick in (min, max))
-    evidence = (
-        f"By this step, GradScaler has skipped {skipped[most]} updates on device {most}, but "
-        f"{skipped[least]} on device {least}."
-    )
-    divergence = table.reject("norm", "overflow flag", least, 1.0)
-    return Finding(divergence, Diagnosis(Cause.OVERFLOW_DECIDED_LOCALLY, evidence))
-
-
-def on_skipped_steps(run: RunFiles, reference: RunFiles, step: int) -> str | None:
-    """After skipping different numbers of updates, two right runs are at different batches."""
-    counts = [max(_skipped(each, step).values(), default=0) for each in (run, reference)]
-    weights = [w for w in run.weights if w.has("grad", step)]
-    has_recovered = all(each.gradient_norm(step) < float("inf") for each in weights) and any(
-        rank.steps[step].facts.overflowed
-        for each in (run, reference)
-        for rank in each.ranks
-        if rank.steps[step:]
-    )
-    if counts[0] == counts[1] and not (has_recovered and _has_fp16(run, reference)):
-        return None
-    return (
-        "Gradients overflowed in fp16 and updates were skipped, so the runs may be at different "
-        "batches. Start both with a lower loss scale."
-    )
-
-
-def _has_fp16(*runs: RunFiles) -> bool:
-    return any("fp16" in dump.facts.formats for run in runs for dump in run.first_files)
-
-
-def is_widespread(evidence: Evidence) -> bool:
-    """Whether even the best matrix is off. A flipped ReLU spares the layers after it."""
-    matrices = [copy for copy in evidence.copies if copy.is_matrix and copy.fit.is_above_noise]
-    return all(copy.fit.error() > evidence.precision.tolerance / 2 for copy in matrices)
 
 
 def on_method(

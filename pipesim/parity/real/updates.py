@@ -28,21 +28,20 @@ _SCALE_SHARE, _VALUES_FOR_A_SCALE = 0.25, 64
 
 
 class Updates:
-    """Adam turns the sign of a rounding error into a whole step. So only those values are judged
-    whose gradients have agreed closely in every step so far."""
+    """Judges only the settled values: those whose gradients have agreed closely in every step.
+
+    Adam turns the sign of a rounding error into a whole step, so the others prove nothing.
+    """
 
     def __init__(self, matching: Matching, table: ErrorTable):
         self._matching, self._table = matching, table
         self._settled: dict[Placement, Array] = {}
         self._limits: dict[Placement, float] = {}
 
-    def _used(self) -> list[Placement]:
-        return [each for each in self._matching.all if not self._matching.is_spare(each)]
-
     def drift(self, step: int) -> float:
         """How far rounding has moved the two runs' weights apart, beyond any cast."""
         gaps, sizes = [], []
-        for each in (p for p in self._used() if p.both_have("weight", step) and step):
+        for each in (p for p in self._matching.used if p.both_have("weight", step) and step):
             (found, wanted), (first, first_wanted) = each.pair("weight", step), each.pair("weight")
             if len(each.target.shape) > 1:
                 gaps.append(norm((found - first) - (wanted - first_wanted)))
@@ -51,7 +50,7 @@ class Updates:
 
     def on_weights(self, step: int) -> Finding | None:
         """Did the model get the last update, on every rank?"""
-        for each in self._used():
+        for each in self._matching.used:
             if not (each.both_have("weight", step) and each.target.has("update", step - 1)):
                 continue
             (now, wanted), (before, earlier) = (each.pair("weight", s) for s in (step, step - 1))
@@ -88,7 +87,7 @@ class Updates:
 
     def _is_optimizer_sharded(self, stage: int, step: int) -> bool:
         """As under ZeRO, where no rank makes all of its stage's updates itself."""
-        own = [p for p in self._used() if self._matching.pp_rank[p.weight.device] == stage]
+        own = [p for p in self._matching.used if self._matching.pp_rank[p.weight.device] == stage]
         lacking = {
             each.weight.device
             for each in own
@@ -128,11 +127,11 @@ class Updates:
         phase = "updated weights" if of_updates else "optimizer state"
         divergence = self._table.reject(phase, first.weight.name, first.weight.device, error)
         which = names.listed([each.target.name for each, _, _ in of_updates or wrong])
-        evidence = f"The gradients are right, but not the {phase} of {which}."
         values, expected = (each[self._settled[first]] for each in first.pair(kind, step))
         found = fit(values, expected, 0)
-        evidence += (
-            f" The {kind.removeprefix('state.')} of {first.weight} is {found.scale:.4g} times the "
+        evidence = (
+            f"The gradients are right, but not the {phase} of {which}. "
+            f"The {kind.removeprefix('state.')} of {first.weight} is {found.scale:.4g} times the "
             f"reference's, with a residual of {found.relative_residual:.2g}."
         )
         states = [
@@ -155,17 +154,14 @@ class Updates:
         right = [p for p in judged if p.target is first.target and p not in failed]
         if (states or not of_updates) and not settings:
             cause = Cause.OPTIMIZER_STATE_DIFFERS
-        elif any(self._use(each) != self._use(first) for each in right):
+        elif any(self._matching.use_of(each) != self._matching.use_of(first) for each in right):
             cause, evidence = Cause.TIE_OPTIMIZER_DIFFERS, f"{evidence} {right[0].weight} is right."
         else:
             cause = Cause.UNKNOWN
         return Finding(divergence, Diagnosis(cause, evidence))
 
-    def _use(self, placement: Placement) -> tuple[int, str]:
-        return self._matching.pp_rank[placement.weight.device], placement.weight.name
-
     def _settle(self, each: Placement, step: int, precision: Precision) -> bool:
-        """Whether enough values are left to judge."""
+        """Drops the values whose gradients disagree. False if too few are left to judge."""
         found, wanted = each.pair("grad", step)
         least = precision.expected_error if precision.is_narrow else precision.tolerance / 4
         limit = min(max(least, _AGREEMENT * relative_error(found, wanted)), _MOST_DISAGREEMENT)
@@ -179,7 +175,7 @@ class Updates:
         return bool(np.count_nonzero(settled & (wanted != 0)) >= _LEAST_VALUES)
 
     def _errors(self, each: Placement, step: int) -> Iterator[tuple[str, float]]:
-        """Those that rounding cannot explain."""
+        """The errors of its update and of its state that rounding cannot explain."""
         settled, weights = self._settled[each], (each.weight, each.target)
         epsilon = max(EPSILONS[w.facts(step).update_format or "fp32"] for w in weights)
         kinds = [kind for kind in each.weight.rank.steps[step].keys if kind.startswith("state.")]
