@@ -40,6 +40,13 @@ class TensorFile:
         with self._explaining():
             return {} if self._suffix in (".npy", ".npz") else self._opened().metadata() or {}
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """A safetensors file tells it without reading the tensor."""
+        if self._suffix in (".npy", ".npz"):
+            return self.read(name).shape
+        with self._explaining(name):
+            return tuple(self._opened().get_slice(name).get_shape())
+
     def read(self, name: str) -> Array:
         """The tensor in the format that it is stored in, bfloat16 included."""
         with self._explaining(name):

@@ -36,14 +36,17 @@ def result_with(ties: list[list[str]], were_stated: bool) -> Parity:
 
 def among_ranks(run: RunFiles, stated: list[list[str]], framework: str) -> Parity:
     weights = run.weights
-    links: list[Sequence[HeldWeight]] = [[w for w in weights if w.name in tie] for tie in stated]
+    # A tie may name only a recorded weight's aliases, which have no tensors of their own.
+    held = ([each for each in weights if each.name in tie] for tie in stated)
+    links: list[Sequence[HeldWeight]] = list(filter(None, held))
     for first, *others in links:
         if other := next((each for each in others if each.shape != first.shape), None):
             shapes = f"{first} has shape {list(first.shape)}, but {other} has {list(other.shape)}."
             raise ScenarioError(shapes, "--tie")
     if stated:  # tensor ranks have one name for different shards, so each is paired in order
         links = [pair for tie in links for pair in _pairs(tie)]
-    links = links or [*tie_finding.copies_among_ranks(weights)]
+    else:
+        links = [*tie_finding.copies_among_ranks(weights)]
     pp_rank = tie_finding.stages_by_overlap(
         {rank.number: {each.name for each in rank.weights} for rank in run.ranks}
     )

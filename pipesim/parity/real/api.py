@@ -13,6 +13,7 @@ from pipesim.frameworks import FRAMEWORKS
 from pipesim.parity.diagnosis.precision import TOLERANCES
 from pipesim.parity.real.among_ranks import among_ranks
 from pipesim.parity.real.comparison import Comparison
+from pipesim.parity.real.integrity import check_recording
 from pipesim.parity.real.matching import Matching
 from pipesim.parity.real.reference import Reference
 from pipesim.parity.real.runs import RunFiles, expanded
@@ -84,6 +85,8 @@ def compare(
         _check_arguments(paths, None, micro_batches)
         run = RunFiles(paths, progress)
         whole = None if reference is None else RunFiles([Path(reference)], progress)
+        for files in filter(None, (run, whole)):
+            check_recording(files)
         weights = [*run.weights, *(whole.weights if whole else ())]
         known = [name for each in weights for name in (each.name, *each.facts().aliases)]
         stated = stated_ties(ties or (), known)

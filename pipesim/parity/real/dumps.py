@@ -114,6 +114,9 @@ class Dump:
     def has(self, kind: str, name: str) -> bool:
         return name in self.keys.get(kind, ())
 
+    def shape(self, kind: str, name: str = "") -> tuple[int, ...]:
+        return self._file.shape(self.keys[kind][name])
+
     def read(self, kind: str, name: str = "") -> Array:
         return self._read(self.keys[kind][name])[0]
 
