@@ -64,6 +64,12 @@ def test_real_runs(case, is_told):
     assert result.basis == "tensors"
 
 
+def test_the_evidence_gives_the_error_that_the_divergence_does():
+    *ranks, reference = paths(NOT_REDUCED)
+    result = pipesim.compare(ranks, reference=reference)
+    assert f"off by {result.first_divergence.relative_error:.0%} on device 0" in result.evidence
+
+
 @pytest.mark.parametrize(("case", "status"), [(RIGHT, 0), (NOT_REDUCED, 1)])
 def test_the_command(case, status):
     *ranks, reference = map(str, paths(case))

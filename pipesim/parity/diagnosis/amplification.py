@@ -45,9 +45,10 @@ def magnified_rounding(evidence: Evidence) -> str | None:
         return None
     worst = max(loud, key=lambda copy: copy.fit.error(base))
     clipping = "" if base == 1 else f", but for a factor of {base:.3g} that clipping may have given"
+    error = worst.fit.divided(base).plain_error
     return (
         f"The gradient of {min(quiet, key=lambda copy: copy.fit.relative_residual).name} is right"
-        f"{clipping}. That of {worst.name} is off by {worst.fit.error(base):.2g}, in direction as "
+        f"{clipping}. That of {worst.name} is off by {error:.2g}, in direction as "
         "well as in scale, as when a trained model magnifies a difference in rounding."
     )
 

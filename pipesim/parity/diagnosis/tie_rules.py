@@ -57,7 +57,7 @@ def _are_parts_of_the_whole(evidence: Evidence, parts: Parts) -> bool:
 
 
 def _each_alone(copies: list[CopyFit], scale: float = 1.0) -> str:
-    errors = [f"{copy.fit.error(scale):.0%}" for copy in copies]
+    errors = [f"{copy.fit.divided(scale).plain_error:.0%}" for copy in copies]
     if len({copy.device for copy in copies}) == len(copies):  # tensor ranks may share a number
         errors = [f"{error} on device {c.device}" for error, c in zip(errors, copies, strict=True)]
     return f"Alone, they are off by {names.listed(errors, 4)}."
@@ -170,7 +170,8 @@ def use_dropped(evidence: Evidence) -> Diagnosis | None:
         if fit.lacks_a_part and _has_untouched_rows(evidence, copy, scale):
             return Diagnosis(
                 Cause.TIE_USE_DROPPED,
-                f"Untied gradients are right, but that of {each.name} is off by {fit.error():.0%}: "
-                "a part of it is missing, and rows that only one use reaches are right or zero.",
+                f"Untied gradients are right, but that of {each.name} is off by "
+                f"{fit.plain_error:.0%}: a part of it is missing, and rows that only one use "
+                "reaches are right or zero.",
             )
     return None
