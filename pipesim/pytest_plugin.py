@@ -87,6 +87,7 @@ def _reasons(run: "Run") -> Iterator[str]:
 
     yield from (summary.unmet(each) for each in run.expectations if not each.holds)
     facts = [] if run.parity is None or run.parity else [*summary.diagnosis(run.parity)]
-    for fact in (*facts, *summary.headline(run.estimate), *summary.advice(run.estimate)):
+    facts += [*summary.answers(run.estimate), *summary.rates(run.estimate)]
+    for fact in (*facts, *summary.advice(run.estimate)):
         yield f"{fact.label}: {fact.text}"
     yield from (f"Warning: {warning}" for warning in run.warnings)

@@ -53,15 +53,14 @@ def report_failure(error: ScenarioError | DeadlockError) -> int:
     """Print it, and give the exit status that it calls for."""
     from pipesim.report.text import printable
 
-    text = printable(str(error))
-    if isinstance(error, DeadlockError) and error.expected:
-        click.echo(
-            f"{text[0].upper()}{text[1:]}\nExpect      met, the scenario expects deadlock true",
-            err=True,
-        )
-        return 0
-    click.echo(f"error: {text}", err=True)
-    return 1 if isinstance(error, DeadlockError) else 2
+    click.echo(f"error: {printable(str(error))}", err=True)
+    return status_after(error)
+
+
+def status_after(error: ScenarioError | DeadlockError) -> int:
+    if isinstance(error, DeadlockError):
+        return 0 if error.expected else 1
+    return 2
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

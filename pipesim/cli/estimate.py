@@ -49,7 +49,7 @@ def command(
 
     check_distinct([file], report, trace)
     scenario = load_scenario(file, assignments, module)
-    with reporting_deadlock(file, scenario, report):
+    with reporting_deadlock(scenario, report, as_json):
         result = pipesim.estimate(scenario)
     present(result, "show_estimate", as_json, verbose)
     if by_op and not as_json:  # JSON always has it

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,6 +10,9 @@ import pipesim
 from pipesim.cli.options import json_option, progress_bar
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs
 from pipesim.errors import ScenarioError
+
+if TYPE_CHECKING:
+    from pipesim.importing.api import ImportedJob
 
 
 @click.command("import")
@@ -58,10 +62,14 @@ def command(
         )
     if output:
         imported.save(output)
-    save_outputs([imported], report)
     if as_json:
         click.echo(imported.to_json())
-        return
+    else:
+        _show(imported, output)
+    save_outputs([imported], report)
+
+
+def _show(imported: "ImportedJob", output: str | None) -> None:
     from pipesim.report import terminal
     from pipesim.report.terminal.imported import show_imported
 

@@ -1,5 +1,6 @@
 """The `--report` and `--trace` options. Nothing heavy is imported until a file is written."""
 
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from pipesim.cli import report_failure, status_after
 from pipesim.cli.options import tell
 from pipesim.errors import DeadlockError, ScenarioError
 
@@ -75,21 +77,28 @@ def check_distinct(inputs: Sequence[str], *outputs: Path | None) -> None:
         taken.add(path.resolve())
 
 
-def failure(
-    file: str, scenario: "Scenario | None", error: DeadlockError | ScenarioError
+def present_failure(
+    file: str, scenario: "Scenario | None", error: DeadlockError | ScenarioError, as_json: bool
 ) -> "Result":
+    """A deadlock is an answer, and stands where a result would. JSON has no form for one."""
+    from pipesim.report import terminal
     from pipesim.report.failure import Failure
 
-    return Failure(name=scenario.name if scenario else file, error=error, scenario=scenario)
+    failure = Failure(name=scenario.name if scenario else file, error=error, scenario=scenario)
+    if isinstance(error, DeadlockError) and not as_json:
+        terminal.show_deadlock(terminal.make_console(), failure, error.cycle)
+    else:
+        report_failure(error)
+    return failure
 
 
 @contextmanager
-def reporting_deadlock(file: str, scenario: "Scenario", report: Path | None) -> Iterator[None]:
+def reporting_deadlock(scenario: "Scenario", report: Path | None, as_json: bool) -> Iterator[None]:
     try:
         yield
     except DeadlockError as error:
-        save_outputs([failure(file, scenario, error)], report)
-        raise
+        save_outputs([present_failure(scenario.name, scenario, error, as_json)], report)
+        sys.exit(status_after(error))
 
 
 def save_outputs(

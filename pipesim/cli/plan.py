@@ -71,7 +71,7 @@ def command(
     """Find the fastest layouts that fit. What FILE states stays fixed; the rest is searched."""
     check_distinct([file], output, report)
     scenario = load_scenario(file, assignments, module)
-    with reporting_deadlock(file, scenario, report), progress_bar() as progress:
+    with reporting_deadlock(scenario, report, as_json), progress_bar() as progress:
         result = pipesim.plan(
             scenario,
             improve=improve,

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import pipesim
-from pipesim.cli import report_failure
+from pipesim.cli import status_after
 from pipesim.cli.options import (
     json_option,
     load_scenario,
@@ -18,7 +18,13 @@ from pipesim.cli.options import (
     status_of,
     verbose_option,
 )
-from pipesim.cli.outputs import check_distinct, failure, report_option, save_outputs, trace_option
+from pipesim.cli.outputs import (
+    check_distinct,
+    present_failure,
+    report_option,
+    save_outputs,
+    trace_option,
+)
 from pipesim.errors import DeadlockError, ScenarioError
 
 
@@ -57,8 +63,8 @@ def command(
             with progress_bar() as progress:
                 result = pipesim.run(scenario, progress=progress)
         except (ScenarioError, DeadlockError) as error:
-            status = max(status, report_failure(error))
-            kept.append(failure(file, scenario, error))
+            status = max(status, status_after(error))
+            kept.append(present_failure(file, scenario, error, as_json))
             continue
         present(result, "show_run", as_json, verbose)
         status = max(status, status_of(result.expectations))

@@ -1,5 +1,6 @@
 """`pipesim sweep`."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,8 +19,6 @@ from pipesim.cli.options import (
     workers_option,
 )
 from pipesim.cli.outputs import check_distinct, report_option, save_outputs
-
-_INTERRUPTED = 130
 
 
 @click.command("sweep")
@@ -74,7 +73,7 @@ def command(
     except KeyboardInterrupt:
         advice = "Run the same command to resume." if output else "With --output, it can resume."
         tell(f"interrupted. {advice}")
-        sys.exit(_INTERRUPTED)
+        sys.exit(128 + signal.SIGINT)
     if as_json:
         click.echo(result.to_json())
     else:

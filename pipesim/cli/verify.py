@@ -43,7 +43,7 @@ def command(
     from pipesim.outcome import judge
 
     scenario = load_scenario(file, assignments, module)
-    with reporting_deadlock(file, scenario, report), progress_bar() as progress:
+    with reporting_deadlock(scenario, report, as_json), progress_bar() as progress:
         result = pipesim.verify(scenario, strength=strength, progress=progress)
     present(result, "show_parity", as_json, verbose)
     if result.strength is not None and not as_json:

@@ -14,6 +14,8 @@ from pipesim.search import advice
 from pipesim.simulation.estimate import Estimate
 
 _NEGLIGIBLE_SHARE = 0.05
+_LOW_MFU = 0.15
+"""Below this the kernels may be too small to fill a device, whatever else is lost."""
 
 
 class Bottleneck(NamedTuple):
@@ -58,6 +60,8 @@ def bottleneck(spans: Spans) -> Bottleneck:
     lost_s, (finding, ideas) = max(losses, key=lambda loss: loss[0])
     if lost_s <= _NEGLIGIBLE_SHARE * estimate.step_time_s:
         return _compute(estimate)
+    if estimate.mfu is not None and estimate.mfu < _LOW_MFU:
+        ideas += (advice.larger_micro_batches,)
     share = lost_s / estimate.step_time_s
     return Bottleneck(f"{finding}: {format_seconds(lost_s)}, {share:.0%} of the step.", ideas)
 

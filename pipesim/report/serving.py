@@ -8,9 +8,11 @@ from pipesim.report.summary import Fact, hardware
 from pipesim.report.tables import Table, tabulate
 from pipesim.report.text import count, layer_ranges, one_line, quantity
 from pipesim.scenario.units import format_bytes, format_seconds
+from pipesim.search.advice import serving_speedups
 from pipesim.search.results import SERVING_FIGURES, Plan
 from pipesim.serving import timeline
 from pipesim.serving.results import Served, ServingEstimate
+from pipesim.simulation.overflow import as_options
 
 MOST_LISTED_BATCHES = 5000
 _FULL = 0.85
@@ -41,7 +43,7 @@ def rates(result: Served) -> Iterator[Fact]:
             tails = (
                 f"p{p} {format_seconds(getattr(serving, f'{name}_p{p}_s'))}" for p in (50, 90, 99)
             )
-            yield Fact(label, format_seconds(mean_s), ", ".join(tails))
+            yield Fact(label, f"mean {format_seconds(mean_s)}", ", ".join(tails))
     if serving.requests_per_s and serving.sustained is not False:
         yield Fact("Rate", f"{quantity(serving.requests_per_s)} requests/s")
     if serving.sustained is False:
@@ -56,6 +58,9 @@ def advice(result: Served) -> Iterator[Fact]:
     if history is None:
         return
     yield Fact("Bottleneck", " ".join(_bottleneck(result)))
+    for remedy in serving_speedups(result) if serving.sustained is False else ():
+        gain = (remedy.output_tokens_per_s or 0) / (serving.output_tokens_per_s or 1) - 1
+        yield Fact("Try", f"{gain:.0%} more", remedy.speed, paste=as_options(remedy.changes))
     held = f"{history.peak_cache_share:.0%} used at most, by up to"
     detail = f"{held} {count(serving.peak_running, 'request')}, "
     detail += count(serving.preemptions, "preemption")

@@ -192,8 +192,7 @@ def overflows_of(estimate: Estimate) -> list[Overflow]:
     return [
         overflow_of(curve, estimate.setup.program, device.rank, list)
         for device in estimate.devices
-        if (device.peak_memory_bytes or 0) > (device.capacity_bytes or 0)
-        and (curve := device.memory)
+        if device.overflows and (curve := device.memory)
     ]
 
 

@@ -19,6 +19,7 @@ from pipesim.simulation.estimate import DeviceEstimate, Estimate
 from pipesim.simulation.overflow import as_options
 
 if TYPE_CHECKING:
+    from pipesim.importing.api import ImportedJob
     from pipesim.search.results import Plans, Shortfall
 
 Tone = Literal["plain", "good", "doubtful", "bad"]
@@ -87,17 +88,17 @@ def _of_best_plan(result: "Plans") -> Iterator[Fact]:
 def expect_line(result: Result) -> list[Fact]:
     """Whether the answers are those that the `expect` block asks for, if there is one."""
     if isinstance(result, Run):
-        return expected(result.scenario.expect, result.expectations)
+        return _expect_fact(result.scenario.expect, result.expectations)
     if isinstance(result, Estimate):
-        return expected(result.scenario.expect, judge(result.scenario.expect, estimate=result))
+        return _expect_fact(result.scenario.expect, judge(result.scenario.expect, estimate=result))
     if isinstance(result, Parity) and result.scenario:
-        return expected(result.scenario.expect, judge(result.scenario.expect, parity=result))
+        return _expect_fact(result.scenario.expect, judge(result.scenario.expect, parity=result))
     if _is_plans(result) and result.plans:
-        return expected(result.plans[0].scenario.expect, result.expectations)
+        return _expect_fact(result.plans[0].scenario.expect, result.expectations)
     return []
 
 
-def expected(expect: Expect, expectations: Sequence[Expectation]) -> list[Fact]:
+def _expect_fact(expect: Expect, expectations: Sequence[Expectation]) -> list[Fact]:
     if not expect.given():
         return []
     if missed := [unmet(each) for each in expectations if not each.holds]:
@@ -147,7 +148,12 @@ def notes(result: Result) -> list[Fact]:
     return [Fact("Note", note) for note in getattr(result, "notes", ())]
 
 
+def left_out(imported: "ImportedJob") -> list[Fact]:
+    return [Fact("Left out", f"{flag}: {why}") for flag, why in imported.left_out.items()]
+
+
 def diagnosis(parity: Parity) -> Iterator[Fact]:
+    """What is wrong, and how to mend it. To offer a switch, it runs the check again."""
     if parity.verdict is not None:
         yield Fact("Finding", parity.message)
     if parity.cause:
@@ -161,6 +167,8 @@ def diagnosis(parity: Parity) -> Iterator[Fact]:
         yield Fact("Evidence", parity.evidence)
     if parity.fix:
         yield Fact("Fix", parity.fix)
+    if changes := repair(parity):
+        yield Fact("Try", "with that fix, parity passes", paste=as_options(changes))
 
 
 def layout(estimate: Estimate) -> str:
@@ -203,17 +211,13 @@ def schedule_name(estimate: Estimate) -> str:
     return "a written schedule" if entry is WRITTEN else entry.name
 
 
-def headline(estimate: Estimate) -> list[Fact]:
-    return [*answers(estimate), *rates(estimate)]
-
-
 def _speed(estimate: Estimate) -> Fact:
     if served := served_in(estimate):
         from pipesim.report import serving
 
         return serving.throughput(served)
     detail = f"likely {value_of('step_time_range_s', estimate.step_time_range_s)}"
-    detail += measured(estimate, "step_time_s")
+    detail += _measured(estimate, "step_time_s")
     return Fact("Step time", format_seconds(estimate.step_time_s), detail)
 
 
@@ -229,7 +233,7 @@ def memory(estimate: Estimate) -> Fact:
         detail = serving.room(served)
     if estimate.fit_is_close:
         detail += f"; a real run {'may not' if estimate.fits else 'just might'}"
-    detail += measured(estimate, "peak_memory_bytes")
+    detail += _measured(estimate, "peak_memory_bytes")
     if not estimate.fits:
         return Fact("Memory", "DOES NOT FIT", detail, "bad")
     if estimate.fit_is_close:
@@ -237,7 +241,7 @@ def memory(estimate: Estimate) -> Fact:
     return Fact("Memory", "fits", detail, "good")
 
 
-def measured(estimate: Estimate, key: str) -> str:
+def _measured(estimate: Estimate, key: str) -> str:
     """What a real run took, and how far the estimate is from it."""
     real, own = getattr(estimate.scenario.measured, key, None), getattr(estimate, key)
     return f"; measured {value_of(key, real)} (estimate {own / real - 1:+.1%})" if real else ""
@@ -269,9 +273,7 @@ def rates(estimate: Estimate) -> Iterator[Fact]:
 def advice(estimate: Estimate) -> Iterator[Fact]:
     """What is in the way, and the simulated changes that help."""
     if overflow := estimate.overflow:
-        full = [
-            d.rank for d in estimate.devices if (d.peak_memory_bytes or 0) > (d.capacity_bytes or 0)
-        ]
+        full = [device.rank for device in estimate.devices if device.overflows]
         all_full = f"Devices {listing(full)} overflow. " if full[1:] else ""
         yield Fact("Overflow", all_full + overflow.finding)
         for remedy in overflow.remedies:
@@ -292,12 +294,6 @@ def advice(estimate: Estimate) -> Iterator[Fact]:
         yield Fact("Schedules", ", ".join(times))
 
 
-def mending(parity: Parity) -> Iterator[Fact]:
-    """The fix as a change of the scenario. It runs the check again."""
-    if changes := repair(parity):
-        yield Fact("Try", "with that fix, parity passes", paste=as_options(changes))
-
-
 def _budget(estimate: Estimate) -> Iterator[Fact]:
     prices = {"in all": estimate.cost, "a step": estimate.cost_per_step}
     costs = [f"{quantity(cost)} {what}" for what, cost in prices.items() if cost is not None]
@@ -306,11 +302,6 @@ def _budget(estimate: Estimate) -> Iterator[Fact]:
         yield Fact("Duration", f"{quantity(estimate.days)} days", tokens)
     if costs:
         yield Fact("Cost", costs[0], ", ".join(costs[1:]))
-
-
-def particulars(estimate: Estimate) -> Iterator[Fact]:
-    yield Fact("Layout", layout(estimate))
-    yield from details(estimate)
 
 
 def details(estimate: Estimate) -> Iterator[Fact]:
@@ -341,7 +332,9 @@ def details(estimate: Estimate) -> Iterator[Fact]:
 def shortfall(result: "Shortfall") -> Fact:
     detail = f"the leanest layout is {format_bytes(result.excess_bytes)} over"
     if result.fewest_devices:
+        needs_more = result.fewest_devices > result.closest.estimate.job.world_size
         detail += f"; {count(result.fewest_devices, 'device')} would do"
+        detail += "" if needs_more else " with the layout left open"
     return Fact("Memory", "NOTHING FITS", detail, "bad")
 
 

@@ -70,9 +70,10 @@ def _working_points(sweep: Sweep) -> Fact:
 
 
 def expect_line(sweep: Sweep) -> list[Fact]:
-    if not sweep.scenario.expect.given():
+    """Like the exit status, it leaves out the points that could not run."""
+    ran = [row for row in sweep.rows if row.error is None]
+    if not (ran and sweep.scenario.expect.given()):
         return []
-    points = count(len(sweep.rows), "point")
-    if missed := sum(not row.ok for row in sweep.rows):
-        return [Fact("Expect", "NOT MET", f"at {missed:,} of {points}", "bad")]
-    return [Fact("Expect", "met", "at every point")]
+    if missed := sum(not row.ok for row in ran):
+        return [Fact("Expect", "NOT MET", f"at {missed:,} of {count(len(ran), 'point')}", "bad")]
+    return [Fact("Expect", "met", "at every point" + " that ran" * bool(sweep.failed))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from itertools import compress
 from typing import Any, NamedTuple
 
 from pipesim.outcome import Run
@@ -35,6 +36,12 @@ def transposed(table: Table) -> Table:
     """For a few rows with many columns. The first column becomes the headings."""
     headings, *rows = map(list, zip(table.headings, *table.rows, strict=True))
     return Table(headings, rows, [index > 0 for index in range(len(headings))])
+
+
+def without(table: Table, column: str) -> Table:
+    kept = [each != column for each in table.headings]
+    headings, *rows = (list(compress(row, kept)) for row in (table.headings, *table.rows))
+    return Table(headings, rows, list(compress(table.is_numeric, kept)))
 
 
 def stages(estimate: Estimate) -> Table:

@@ -11,7 +11,15 @@ ABSENT = "-"
 
 # Control characters, marks that reorder a line, and halves of characters, which no file can hold.
 _UNPRINTABLE = re.compile("[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_HEADINGS = {"mfu": "MFU", "flops": "FLOPs", "bubble_fraction": "bubble", "zero": "ZeRO"}
+_HEADINGS = {
+    "mfu": "MFU",
+    "flops": "FLOPs",
+    "bubble_fraction": "bubble",
+    "zero": "ZeRO",
+    "shard": "HSDP group",
+    "batches_per_step": "micro-batches",
+    "micro_batch_size": "micro-batch size",
+}
 _SHARES = ("mfu", "share", "fraction", "gain", "utilisation")
 
 

@@ -1,4 +1,4 @@
-"""Changes that shorten a step or mend a failed parity. Each is simulated before it is offered.
+"""Changes that speed a job up, mend its parity or end its deadlock. Each is simulated first.
 
 They keep the model, the devices and the global batch. `plan` searches all that these leave out.
 """
@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from pipesim.errors import DeadlockError, ScenarioError
-from pipesim.frameworks.base import Ties, tie_remedy
 from pipesim.job import Job
 from pipesim.parity.result import Parity
 from pipesim.progress import silent
+from pipesim.scenario import Scenario
 from pipesim.scenario.loading import load
 from pipesim.scenario.runtime import Runtime, Traffic
 from pipesim.schedule.catalogue import SCHEDULES, entry_for, folded
 from pipesim.search.prepare import prepare, with_changes
-from pipesim.search.remedies import fit
+from pipesim.search.remedies import fit, tie_switches, tried
 from pipesim.simulation.estimate import Estimate
 from pipesim.simulation.overflow import Changes, Remedy
 from pipesim.simulation.setup import Setup
@@ -43,6 +43,21 @@ def speedups(estimate: Estimate, ideas: Iterable[Ideas]) -> list[Remedy]:
     return [by_time[time_s] for time_s in sorted(by_time) if time_s < most_s]
 
 
+def serving_speedups(estimate: Estimate) -> list[Remedy]:
+    """Other degrees on the same devices that answer more, with the fastest first."""
+    job = estimate.job
+    tensor, pipeline = job.parallel.tensor, job.pipeline_ranks
+    degrees = [(2 * tensor, pipeline // 2), (tensor // 2, 2 * pipeline)]
+    remedies = (
+        tried(estimate.setup, {"parallel.tensor": wide, "parallel.pipeline": deep})
+        for wide, deep in degrees
+        if wide * deep == tensor * pipeline
+    )
+    least = (1 + _LEAST_GAIN) * (estimate.tokens_per_s or 0)
+    faster = (each for each in remedies if each and (each.output_tokens_per_s or 0) > least)
+    return sorted(faster, key=lambda each: each.step_time_s)
+
+
 def _does_the_same(changed: Setup, setup: Setup) -> bool:
     return (
         changed.job.world_size == setup.job.world_size
@@ -53,9 +68,8 @@ def _does_the_same(changed: Setup, setup: Setup) -> bool:
 
 def _needs(setup: Setup) -> set[str]:
     """What the user must add to the framework for this layout to compute the right thing."""
-    switches, _ = tie_remedy(setup.job, Ties.of(setup.partition))
     return {
-        *switches,
+        *tie_switches(setup),
         *setup.job.framework.requirements(setup.job, setup.partition, setup.schedule),
     }
 
@@ -154,4 +168,16 @@ def repair(parity: Parity) -> Changes | None:
     with suppress(ScenarioError, DeadlockError):
         if changes and verify(prepare(load(parity.scenario, changes)), silent):
             return changes
+    return None
+
+
+def unblocking(scenario: Scenario) -> Changes | None:
+    """A `runtime` switch whose default would let a deadlocked step run to its end."""
+    for switch, value in scenario.stated().get("runtime", {}).items():
+        default = Runtime.model_fields[switch].default
+        if switch != "framework" and isinstance(default, str | bool) and value != default:
+            changes = {f"runtime.{switch}": default}
+            with suppress(ScenarioError, DeadlockError):
+                prepare(load(scenario, changes)).program.run()
+                return changes
     return None

@@ -1,9 +1,11 @@
 """What would fit: the one test of that, and the changes that are tried when a step does not."""
 
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from itertools import chain
+from typing import Any, NamedTuple
 
-from pipesim.errors import ScenarioError
+from pipesim.errors import DeadlockError, ScenarioError
+from pipesim.frameworks.base import Ties, tie_remedy
 from pipesim.job import Job
 from pipesim.schedule.catalogue import entry_for
 from pipesim.search.prepare import estimated, with_changes
@@ -13,7 +15,16 @@ from pipesim.simulation.setup import Setup
 _MOST_REMEDIES = 3
 _SEARCH_TASKS = 500_000
 """Changes are simulated until their steps add up to about this many tasks."""
-_FACTORS = (2, 4, 8, 16)
+_GROWTH_FACTORS = (2, 4, 8, 16)
+_MOST_CUTS = 64
+"""Of one micro-batch into smaller ones. Each makes the step longer to simulate."""
+
+
+class _Idea(NamedTuple):
+    changes: list[Changes]
+    """Of one kind, from the mildest to the strongest."""
+    is_last_resort: bool = False
+    """Several changes at once, which are tried only if nothing before them fits."""
 
 
 def fit(setup: Setup, known_refusals: Collection[str] = ()) -> tuple[int, float] | None:
@@ -33,60 +44,97 @@ def remedies(setup: Setup) -> list[Remedy]:
     found: list[Remedy] = []
     tries = max(1, _SEARCH_TASKS // len(setup.program.tasks))
     for idea in (_serving_ideas if setup.job.serving else _ideas)(setup.job):
-        for changes in idea[: tries if len(found) < _MOST_REMEDIES else 0]:
+        if len(found) >= (1 if idea.is_last_resort else _MOST_REMEDIES):
+            continue
+        for changes in idea.changes[:tries]:
             tries -= 1
-            with suppress(ScenarioError):  # this model or schedule does not allow the change
-                if remedy := _tried(setup, changes):
-                    found.append(remedy)
-                    break
+            if remedy := tried(setup, changes):
+                found.append(remedy)
+                break
     return found
 
 
-def _tried(setup: Setup, changes: Changes) -> Remedy | None:
-    changed, refusals = with_changes(setup, changes), setup.layout.refusals
+def tried(setup: Setup, changes: Changes) -> Remedy | None:
+    """If it fits. Switches are added where the new layout would compute the wrong thing."""
+    try:
+        changed = with_changes(setup, changes)
+        if switches := dict(tie_switches(changed).items() - tie_switches(setup).items()):
+            changes = changes | {f"runtime.{key}": switches[key] for key in sorted(switches)}
+            changed = with_changes(setup, changes)
+        return _if_it_fits(changed, setup, changes)
+    except (ScenarioError, DeadlockError):  # the other keys rule it out
+        return None
+
+
+def tie_switches(setup: Setup) -> dict[str, Any]:
+    return tie_remedy(setup.job, Ties.of(setup.partition))[0]
+
+
+def _if_it_fits(changed: Setup, setup: Setup, changes: Changes) -> Remedy | None:
+    refusals, size = setup.layout.refusals, changed.job.world_size
+    devices = None if size == setup.job.world_size else size
     if not setup.job.serving:
         figures = fit(changed, refusals)
-        return figures and Remedy(changes, *figures)
+        return figures and Remedy(changes, *figures, devices=devices)
     served = estimated(changed)
     if not served.fits or set(changed.layout.refusals) - set(refusals):
         return None
-    return Remedy(changes, served.peak_memory_bytes or 0, served.step_time_s, served.tokens_per_s)
+    peak_bytes = served.peak_memory_bytes or 0
+    return Remedy(changes, peak_bytes, served.step_time_s, served.tokens_per_s, devices)
 
 
-def _serving_ideas(job: Job) -> Iterator[list[Changes]]:
-    yield [{"serving.memory_share": 0.95}]
-    yield [{"serving.kv_dtype": "fp8"}]
-    yield [{"model.matmul_dtype": "fp8"}]
-    for key, degree in (("tensor", job.parallel.tensor), ("pipeline", job.pipeline_ranks)):
-        yield [_grown(job, f"parallel.{key}", degree, factor) for factor in _FACTORS]
+def _serving_ideas(job: Job) -> Iterator[_Idea]:
+    yield _Idea([{"serving.memory_share": 0.95}])
+    yield _Idea([{"serving.kv_dtype": "fp8"}])
+    yield _Idea([{"model.matmul_dtype": "fp8"}])
+    yield _Idea(_grown(job, "parallel.tensor", job.parallel.tensor))
+    yield _Idea(_grown(job, "parallel.pipeline", job.pipeline_ranks))
 
 
-def _ideas(job: Job) -> Iterator[list[Changes]]:
-    """Each list goes from the mildest change of one kind to the strongest."""
-    parallel, training, batch = job.parallel, job.training, job.batch
+def _ideas(job: Job) -> Iterator[_Idea]:
+    parallel, training = job.parallel, job.training
     if job.runtime.attention == "unfused":
-        yield [{"runtime.attention": "flash"}]
+        yield _Idea([{"runtime.attention": "flash"}])
+    dropping: list[Changes] = []
+    if training and job.runtime.return_outputs:
+        dropping = [{"runtime.return_outputs": False}]
+    yield _Idea(dropping)
     if parallel.tensor > 1 and not parallel.sequence and job.framework.has_axis("sequence"):
-        yield [{"parallel.sequence": True}]
+        yield _Idea([{"parallel.sequence": True}])
     if training and (leaner := entry_for(job.pipeline.schedule).leaner):
-        yield [{"pipeline.schedule": leaner}]
-    if training and job.weight_replicas > 1:
-        yield [{"parallel.zero": stage} for stage in range(parallel.zero + 1, 4)]
-    size, batches = batch.micro_batch_size, job.micro_batches
-    yield [
+        yield _Idea([{"pipeline.schedule": leaner}])
+    stages = range(parallel.zero + 1, 4) if training and job.weight_replicas > 1 else ()
+    sharded: list[Changes] = [{"parallel.zero": stage} for stage in stages]
+    smaller = _smaller_micro_batches(job)
+    can_recompute = training and training.recompute != "full"
+    recomputing: list[Changes] = [{"training.recompute": "full"}] if can_recompute else []
+    yield from map(_Idea, (sharded, smaller, recomputing))
+    strongest = dropping + smaller[-1:] + recomputing
+    leanest = {key: value for each in strongest for key, value in each.items()}
+    if leanest:
+        together = [*(kept | each for kept in dropping for each in smaller), leanest]
+        yield _Idea(together + [leanest | each for each in sharded], is_last_resort=True)
+    deeper = _grown(job, "parallel.pipeline", job.pipeline_ranks)
+    wider = _grown(job, "parallel.tensor", parallel.tensor)
+    yield from map(_Idea, (deeper, wider))
+    if leanest:
+        larger = chain.from_iterable(zip(deeper, wider, strict=True))
+        yield _Idea([each | leanest for each in larger], is_last_resort=True)
+
+
+def _smaller_micro_batches(job: Job) -> list[Changes]:
+    """With as many more of them as keep the global batch."""
+    size, batches = job.batch.micro_batch_size, job.micro_batches
+    return [
         {"batch.micro_batch_size": size // factor, "batch.batches_per_step": batches * factor}
-        for factor in _FACTORS
+        for factor in range(2, _MOST_CUTS + 1)
         if size % factor == 0 and not job.has_short_micro_batch
     ]
-    recomputing = (
-        [{"training.recompute": "full"}] if training and training.recompute != "full" else []
-    )
-    yield recomputing
-    for key, degree in (("pipeline", job.pipeline_ranks), ("tensor", parallel.tensor)):
-        grown = [_grown(job, f"parallel.{key}", degree, factor) for factor in _FACTORS]
-        yield grown + [grown[-1] | each for each in recomputing]
 
 
-def _grown(job: Job, key: str, degree: int, factor: int) -> Changes:
+def _grown(job: Job, key: str, degree: int) -> list[Changes]:
     count = job.hardware.count
-    return {key: degree * factor} | ({"hardware.count": count * factor} if count else {})
+    return [
+        {key: degree * factor} | ({"hardware.count": count * factor} if count else {})
+        for factor in _GROWTH_FACTORS
+    ]

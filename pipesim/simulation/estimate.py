@@ -47,6 +47,10 @@ class DeviceEstimate:
 
     derived: ClassVar[tuple[str, ...]] = ("idle",)
 
+    @property
+    def overflows(self) -> bool:
+        return (self.peak_memory_bytes or 0) > (self.capacity_bytes or 0)
+
     @cached_property
     def idle(self) -> Idle:
         return idle_account(self.setup.program, self.timeline, self.rank)

@@ -36,12 +36,15 @@ class Remedy:
     step_time_s: float
     output_tokens_per_s: float | None = None
     """With `serving`."""
+    devices: int | None = None
+    """If it takes more than the scenario has."""
 
     @property
     def speed(self) -> str:
+        where = f" on {self.devices:,} devices" if self.devices else ""
         if self.output_tokens_per_s is None:
-            return f"{format_seconds(self.step_time_s)} a step"
-        return f"{self.output_tokens_per_s:,.0f} output tokens/s"
+            return f"{format_seconds(self.step_time_s)} a step{where}"
+        return f"{self.output_tokens_per_s:,.0f} output tokens/s{where}"
 
     def __str__(self) -> str:
         return f"{as_options(self.changes)} ({format_bytes(self.peak_memory_bytes)}, {self.speed})"

@@ -52,7 +52,7 @@ def test_a_deadlock_exits_with_1():
     rows = "pipeline.schedule=[[0F0, 0B0, 0F1, 0B1], [1F0, 1F1, 1B0, 1B1]]"
     outcome = call("run", "profiled_costs", "--set", rows, "--set=parallel={}", "--set=batch={}")
     assert outcome.exit_code == 1
-    assert "device 0 waits at 0B0" in outcome.stderr
+    assert "device 0 waits at 0B0" in outcome.stdout
 
 
 def test_one_bad_file_does_not_stop_the_others():

@@ -166,6 +166,59 @@ def test_a_run_that_is_wrong_and_overflows_says_both(as_file):
     assert said(text, "Cause") and said(text, "Overflow")
 
 
+def test_changes_are_combined_where_none_fits_alone(as_file):
+    """PyTorch keeps every micro-batch's logits, so smaller micro-batches alone do not help."""
+    keys = {"batch": {"micro_batch_size": 63, "batches_per_step": 8, "seq": 2048}}
+    keys |= {"model__transformer__vocab": 50_000, "hardware__device": "rtx-4090"}
+    file = as_file(with_keys(LLAMA, runtime__framework="pytorch", **keys))
+    text = shown("estimate", file).stdout
+    first = said(text, "Try")[0]
+    assert "return_outputs=false" in first and "micro_batch_size=" in first
+    assert "devices" not in first
+    assert assert_advice_holds(file, text)
+
+
+def test_advice_to_grow_counts_the_devices_and_keeps_parity():
+    keys = {"parallel": {}, "runtime": {"framework": "pytorch"}, "training__optimizer": "adamw"}
+    keys |= {"model__transformer__layers": 64, "model__transformer__tied": True}
+    scenario = with_keys(LLAMA, hardware__device="rtx-4090", batch__seq=128, **keys)
+    remedy = pipesim.estimate(scenario).overflow.remedies[0]
+    assert remedy.speed.endswith(f"on {remedy.changes['parallel.pipeline']} devices")
+    assert remedy.changes["runtime.tie_gradient"] == "sum"
+    assert pipesim.estimate(pipesim.load(scenario, remedy.changes)).fits
+
+
+def test_a_short_timeline_keeps_the_devices_that_overflow():
+    text = run_text("first_rank_overflows_memory")
+    assert re.findall(r"^ +(\d) .* ! ", text, re.MULTILINE) == ["0", "1"]
+
+
+def test_devices_that_wait_for_kernel_launches_get_larger_micro_batches(as_file):
+    file = as_file(tiny_lm(batch__batches_per_step=16))
+    text = shown("estimate", file).stdout
+    assert "--set batch.micro_batch_size=4" in said(text, "Try")[0]
+    assert assert_advice_holds(file, text)
+
+
+def test_a_rate_that_is_not_sustained_gets_other_degrees(as_file):
+    keys = {"parallel": {"pipeline": 4, "tensor": 2}, "serving__rate": 30, "serving__requests": 200}
+    file = as_file(with_keys(pipesim.load("serve_llama").stated(), **keys))
+    text = shown("estimate", file).stdout
+    assert said(text, "Rate")[0].startswith("NOT SUSTAINED")
+    assert assert_advice_holds(file, text)
+
+
+@pytest.mark.parametrize("command", ["run", "estimate", "verify"])
+def test_a_deadlock_is_an_answer_with_a_way_out(command):
+    result = shown(command, DEADLOCKED, "--set", "expect={fits: true}")
+    assert (result.exit_code, result.stderr) == (1, "")
+    assert result.stdout.startswith("Schedule    DEADLOCKS")
+    assert said(result.stdout, "Expect")[0].startswith("NOT MET")
+    paste = shlex.split(said(result.stdout, "Try")[0].split(": ")[1])
+    assert shown(command, DEADLOCKED, "--set", "expect={}", *paste).exit_code == 0
+    assert shown(command, DEADLOCKED, "--json").stdout == ""
+
+
 def test_measured_figures_stand_beside_the_estimates(as_file):
     own = pipesim.estimate(tiny_lm())
     real = {"step_time_s": own.step_time_s / 2, "peak_memory_bytes": 2 * own.peak_memory_bytes}
@@ -205,7 +258,7 @@ def test_inference_lists_no_training_faults(name):
 def test_each_of_several_files_is_named_and_a_deadlock_is_in_words():
     result = shown("run", DEADLOCKED, "profiled_costs")
     assert result.exit_code == 0
-    assert result.output.startswith(f"== {DEADLOCKED}\nThe schedule deadlocks")
+    assert result.output.startswith(f"== {DEADLOCKED}\nSchedule    DEADLOCKS")
     assert "device 0 waits in the gradient sum of tied weight outer" in result.output
     assert "\n== profiled_costs\nParity" in result.output
 
@@ -224,10 +277,24 @@ def test_a_sweep_keeps_each_point_on_one_line():
     vary = ("--vary", "parallel.zero=0,1", "--vary", "batch.micro_batch_size=1,2")
     text = shown("sweep", "plan_llama", *vary).stdout
     assert text.startswith("Highest throughput") and "zero=1" in text.splitlines()[0]
+    assert "samples/s" not in text and text.count("tokens/s") == 2
     assert (
         len(re.findall(r"^[01] +[12] +[\d.]+ s .* GiB +(ok|DOES NOT FIT)$", text, re.MULTILINE))
         == 4
     )
+
+
+def test_a_sweep_s_expect_line_agrees_with_its_exit_status(as_file):
+    file = as_file(tiny_lm(expect={"fits": True}))
+    result = shown("sweep", file, "--vary", "parallel.pipeline=2,99")
+    assert result.exit_code == 0
+    assert re.search(r"^Expect +met, at every point that ran$", result.stdout, re.MULTILINE)
+
+
+def test_time_by_operator_breaks_no_name(as_file):
+    scenario = with_keys(LLAMA, model__transformer__family="gpt2")
+    text = shown("estimate", as_file(scenario), "--by-op").stdout
+    assert all(each.name in text for each in pipesim.estimate(scenario).by_op)
 
 
 def test_a_serving_sweep_breaks_no_word(as_file):

@@ -13,7 +13,7 @@ from scenario_kit import tiny_lm, unit_costs
 import pipesim
 from pipesim.cli import main
 from pipesim.cost.memory import MemoryCurve
-from pipesim.report.diagram import stages_and_ties
+from pipesim.report.html.diagram import stages_and_ties
 from pipesim.report.spans import memory_steps
 from pipesim.scenario.loading import bundled_scenarios
 

@@ -147,7 +147,7 @@ def test_the_command_prints_a_table_or_json():
     arguments = ["sweep", "profiled_costs", "--vary", "pipeline.schedule=gpipe,nonsense"]
     shown = CliRunner().invoke(main, arguments)
     assert shown.exit_code == 0
-    assert "2 points, 1 failed" in shown.stdout
+    assert "1 of 2, 1 with an error" in shown.stdout
     assert "schedule=nonsense failed" in shown.stdout
     record = json.loads(CliRunner().invoke(main, [*arguments, "--json"]).stdout)
     assert [row["ok"] for row in record["rows"]] == [True, False]

@@ -167,7 +167,9 @@ def operators(estimate: Estimate) -> Chart:
         Activity.WEIGHT_GRADIENT: [each.weight_grad_s for each in longest],
     }
     parts = {(each.label, LOOKS[each].colour): times_s for each, times_s in passes.items()}
-    return ranked_times([each.name for each in longest], parts)
+    names = [each.name for each in longest]
+    narrow = with_short_names([name.removeprefix("block.") for name in names])
+    return ranked_times(names, parts) | {"narrow": narrow}
 
 
 def ranked_times(names: Sequence[str], parts: Mapping[tuple[str, str], Sequence[float]]) -> Chart:

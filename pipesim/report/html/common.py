@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from pipesim.importing.writing import scenario_text
-from pipesim.report import summary
+from pipesim.report import summary, tables
+from pipesim.report.html import charts
 from pipesim.report.html.view import PageSection
 from pipesim.report.summary import Fact
 from pipesim.results import Result
@@ -28,11 +29,17 @@ def findings(estimate: Estimate) -> list[Fact]:
 
 
 def details_section(estimate: Estimate) -> PageSection:
-    facts = [
-        *summary.details(estimate),
-        *summary.notes(estimate),
-    ]
+    facts = [*summary.details(estimate), *summary.notes(estimate)]
     return PageSection("Details", facts=facts, in_notebook=True)
+
+
+def operators_section(estimate: Estimate, batch: str) -> PageSection:
+    return PageSection(
+        "Time by operator",
+        f"For {batch}, summed over all stages, on one tensor-parallel rank.",
+        charts=lambda: [charts.operators(estimate)],
+        tables=[tables.operators(estimate)],
+    )
 
 
 def scenario_section(scenario: Scenario) -> PageSection:

@@ -1,7 +1,6 @@
 """Memory against capacity: over a step, and at each device's peak."""
 
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any
 
 from pipesim.ops.tensors import Array
@@ -21,11 +20,6 @@ _MEMORY_POINTS = 10_000
 def _rounded(values: Array, unit: float, digits: int = 5) -> list[float]:
     scaled: list[float] = (values / unit).round(digits).tolist()
     return scaled
-
-
-def which_overflow(estimate: Estimate) -> list[bool]:
-    """For each device."""
-    return [(each.peak_memory_bytes or 0) > (each.capacity_bytes or 0) for each in estimate.devices]
 
 
 def over_time(estimate: Estimate, overflows: Sequence[Overflow]) -> Chart:
@@ -101,7 +95,7 @@ def peaks(estimate: Estimate) -> Chart:
         edges = [each.rank + side for each in devices for side in (-0.5, 0.5)]
         capacities = [(each.capacity_bytes or 0) / unit_bytes for each in devices for _ in "lr"]
         chart["data"].append(_capacity(edges, capacities, unit) | {"hoverinfo": "skip"})
-    over = list(compress(devices, which_overflow(estimate)))
+    over = [each for each in devices if each.overflows]
     heights = [(each.peak_memory_bytes or 0) / unit_bytes for each in over]
     chart["data"] += overflow_marks([each.rank for each in over], heights)
     chart["layout"]["title"] = {"text": "Each device's peak"}

@@ -40,7 +40,7 @@ def parity_view(parity: Parity) -> ResultView:
         subtitle=(scenario and scenario.description) or "",
         tiles=summary.answers(parity),
         expect=summary.expect_line(parity),
-        facts=[*summary.diagnosis(parity), *summary.mending(parity), *warnings(parity)],
+        facts=[*summary.diagnosis(parity), *warnings(parity)],
         sections=[
             *_error_sections(parity),
             checks_section(parity),
@@ -142,14 +142,9 @@ def _layers_in_order(errors: Sequence[TensorError], ties: Sequence[list[str]]) -
         stack, is_block = stack_of[layer], stack_of[layer] != layer
         if is_block:
             return stack_rank[stack], _ModelPart.BLOCK, stack, int(layer[len(stack) :])
-        is_input = names.is_embedding(labels.get(layer, layer)) or layer.endswith("wpe")
-        part = (
-            _ModelPart.INPUT
-            if is_input
-            else _ModelPart.HEAD
-            if "head" in layer
-            else _ModelPart.OTHER
-        )
+        part = _ModelPart.HEAD if "head" in layer else _ModelPart.OTHER
+        if names.is_embedding(labels.get(layer, layer)) or layer.endswith("wpe"):
+            part = _ModelPart.INPUT
         return first_rank[layer], part, layer, 0
 
     return {layer: labels.get(layer, layer) for layer in sorted(first_rank, key=place)}

@@ -24,8 +24,8 @@ _FIGURES = (
     "headroom_bytes",
 )
 _CHOICES = (
-    *("pipeline", "tensor", "context", "data", "expert", "zero", "sequence"),
-    *("micro_batch_size", "batches_per_step", "recompute", "schedule", "chunks"),
+    *("pipeline", "tensor", "data", "context", "expert", "expert_tensor", "zero", "shard"),
+    *("sequence", "micro_batch_size", "batches_per_step", "recompute", "schedule", "chunks"),
 )
 
 
@@ -122,4 +122,5 @@ def _row(plan: Plan) -> dict[str, object]:
     if plan.serving:
         return serving.plan_row(plan) | split
     figures, choices = ({key: getattr(plan, key) for key in keys} for keys in (_FIGURES, _CHOICES))
-    return figures | split | choices
+    unused = {key: None for key in ("context", "expert", "expert_tensor") if choices[key] == 1}
+    return figures | split | choices | unused

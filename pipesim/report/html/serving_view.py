@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipesim.report import palette, serving, tables
+from pipesim.report import palette, serving
 from pipesim.report.html import charts, memory_charts
 from pipesim.report.html.charts import Chart, axis, numbered_axis
+from pipesim.report.html.common import operators_section
 from pipesim.report.html.view import PageSection, marked
 from pipesim.report.text import time_unit
 from pipesim.serving import timeline
@@ -22,7 +23,7 @@ def served_sections(result: Served) -> list[PageSection]:
         "Stages",
         "Sizes are for each device. The engine allocates the whole cache at the start.",
         charts=lambda: [memory_charts.peaks(result)],
-        tables=[marked(serving.stages(result), memory_charts.which_overflow(result))],
+        tables=[marked(serving.stages(result), [each.overflows for each in result.devices])],
         in_notebook=True,
     )
     timed = list(_timed_sections(result, result.history)) if result.history else []
@@ -32,18 +33,13 @@ def served_sections(result: Served) -> list[PageSection]:
 def _timed_sections(result: Served, history: History) -> Iterator[PageSection]:
     yield PageSection(
         "Timeline",
-        "Each bar is a batch on a stage. Drag to zoom.",
+        "Each bar is a batch on a stage. Drag with a mouse or press + to zoom.",
         charts=lambda: [_batches(result)],
     )
     yield PageSection("Requests and KV cache", "Over the whole run.", charts=lambda: _load(history))
     yield PageSection("Latency", "Over all requests.", charts=lambda: list(_latencies(history)))
     if result.by_op:
-        yield PageSection(
-            "Time by operator",
-            "For the mean batch of decodes, summed over all stages, on one tensor-parallel rank.",
-            charts=lambda: [charts.operators(result)],
-            tables=[tables.operators(result)],
-        )
+        yield operators_section(result, "the mean batch of decodes")
 
 
 def _batches(result: Served) -> Chart:

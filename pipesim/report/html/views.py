@@ -8,16 +8,17 @@ from pipesim.errors import DeadlockError
 from pipesim.importing.api import ImportedJob
 from pipesim.outcome import Run
 from pipesim.report import records, summary, tables
-from pipesim.report.diagram import stages_and_ties
 from pipesim.report.failure import Failure
 from pipesim.report.html import charts, memory_charts
 from pipesim.report.html.common import (
     details_section,
     findings,
+    operators_section,
     remarks,
     scenario_section,
     warnings,
 )
+from pipesim.report.html.diagram import stages_and_ties
 from pipesim.report.html.parity_view import checks_section
 from pipesim.report.html.view import PageSection, ResultView, marked
 from pipesim.report.spans import Spans, overflows_of, served_in
@@ -78,7 +79,7 @@ def timeline_section(
     if len(spans) > MOST_SPANS:
         size = f"This step has {len(spans):,} actions, and a page holds {MOST_SPANS:,}."
         return PageSection(title, f"{size} Open its trace in Perfetto, or use fewer micro-batches.")
-    caption = "Drag to zoom, double-click to zoom out, and click a pass to follow its micro-batch."
+    caption = "Drag with a mouse or press + to zoom. Click a pass to follow its micro-batch."
     if len(spans.estimate.stages) > spans.devices:
         caption += " A device's later stages are fainter."
     return PageSection(title, caption, charts=lambda: [charts.timeline(spans, overflows, until_s)])
@@ -101,16 +102,11 @@ def _step_sections(estimate: Estimate) -> Iterator[PageSection]:
         "Idle time by cause",
         "With a device's busy time, it adds up to the step.",
         charts=lambda: [charts.idle_time(estimate)],
-        tables=[marked(tables.devices(estimate), memory_charts.which_overflow(estimate))],
+        tables=[marked(tables.devices(estimate), [each.overflows for each in estimate.devices])],
         in_notebook=True,
     )
     if estimate.by_op:
-        yield PageSection(
-            "Time by operator",
-            "For one micro-batch, summed over all stages, on one tensor-parallel rank.",
-            charts=lambda: [charts.operators(estimate)],
-            tables=[tables.operators(estimate)],
-        )
+        yield operators_section(estimate, "one micro-batch")
 
 
 def _memory_section(estimate: Estimate, overflows: Sequence[Overflow]) -> PageSection:
@@ -144,7 +140,7 @@ def run_view(run: Run) -> ResultView:
         if parity.verdict in ("pass", None):
             view.sections.insert(-2, replace(checks_section(parity), in_notebook=False))
         else:
-            view.facts[:0] = [*summary.diagnosis(parity), *summary.mending(parity)]
+            view.facts[:0] = summary.diagnosis(parity)
             view.sections.insert(0, checks_section(parity))
     if view.expect:
         table = marked(tables.expectations(run), [not each.holds for each in run.expectations])
@@ -154,17 +150,16 @@ def run_view(run: Run) -> ResultView:
 
 def failure_view(failure: Failure) -> ResultView:
     error, scenario = failure.error, failure.scenario
-    view = ResultView(title=failure.name, subtitle=(scenario and scenario.description) or "")
+    view = ResultView(
+        title=failure.name,
+        subtitle=(scenario and scenario.description) or "",
+        tiles=[failure.answer()],
+        expect=failure.expect_line(),
+        facts=failure.advice(),
+    )
     if isinstance(error, DeadlockError):
-        view.tiles = [Fact("Schedule", "DEADLOCKS", "devices wait for each other for ever", "bad")]
-        if error.expected:
-            view.expect = [Fact("Expect", "met", "the scenario expects deadlock true")]
-        elif scenario and scenario.expect.given():
-            view.expect = [Fact("Expect", "NOT MET", "the step never ends", "bad")]
         caption = "Each waits for the next, and the last for the first."
         view.sections = [PageSection("Wait cycle", caption, cycle=error.cycle)]
-    else:
-        view.tiles = [Fact("Scenario", "DID NOT RUN", str(error), "bad")]
     view.sections += [scenario_section(scenario)] if scenario else []
     return view
 
@@ -196,6 +191,5 @@ def imported_view(imported: ImportedJob) -> ResultView:
             "Measured stages", "For one micro-batch.", tables=[table], in_notebook=True
         )
         view.sections.insert(1, measured)
-    left_out = [Fact("Left out", f"{flag}: {why}") for flag, why in imported.left_out.items()]
-    view.facts = list(dict.fromkeys([*view.facts, *left_out, *remarks(imported)]))
+    view.facts = list(dict.fromkeys([*view.facts, *summary.left_out(imported), *remarks(imported)]))
     return view

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from math import ceil
 from textwrap import wrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -23,6 +23,9 @@ from pipesim.report.terminal.strip import strip
 from pipesim.report.text import count, one_line, printable
 from pipesim.results import Result
 from pipesim.simulation.estimate import Estimate
+
+if TYPE_CHECKING:
+    from pipesim.report.failure import Failure
 
 _STYLES = {"plain": "", "good": "bold green", "doubtful": "bold yellow", "bad": "bold red"}
 _WARNING = "warning: "
@@ -63,6 +66,11 @@ def laid_out(content: tables.Table) -> Table:
     for row in content.rows:
         result.add_row(*row)
     return result
+
+
+def width_of(rows: Sequence[Sequence[str]]) -> int:
+    """Of these as a table, with no cell folded."""
+    return sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) - 2
 
 
 def show_facts(console: Console, facts: Iterable[Fact]) -> None:
@@ -117,6 +125,13 @@ def show_estimate(console: Console, estimate: Estimate, verbose: bool = False) -
     _show_job(console, estimate, estimate, None, verbose)
 
 
+def show_deadlock(console: Console, failure: "Failure", cycle: Sequence[str]) -> None:
+    show_facts(console, [failure.answer(), *failure.expect_line()])
+    console.print()
+    waits = (Fact("" if index else "Wait cycle", wait) for index, wait in enumerate(cycle))
+    show_facts(console, [*waits, *failure.advice()])
+
+
 def _show_job(
     console: Console, result: Result, estimate: Estimate, parity: Parity | None, verbose: bool
 ) -> None:
@@ -125,10 +140,7 @@ def _show_job(
     head.append(Text())
     is_wrong = parity is not None and not parity
     if parity is not None and is_wrong:
-        head += [
-            *_lines_of(console, [*summary.diagnosis(parity), *summary.mending(parity)]),
-            Text(),
-        ]
+        head += [*_lines_of(console, summary.diagnosis(parity)), Text()]
     head += _lines_of(console, [Fact("Layout", summary.layout(estimate)), *summary.rates(estimate)])
     has_advice = verbose or not is_wrong or estimate.overflow
     tail = _lines_of(console, summary.advice(estimate) if has_advice else ())
@@ -162,7 +174,7 @@ def _timeline(console: Console, estimate: Estimate) -> list[Text]:
 
 
 def _thinned(timeline: list[Text], estimate: Estimate, most_lines: int) -> list[Text]:
-    """Without room for every device: the fullest, the busiest, and others at even distances."""
+    """Without room for every device, keep the fullest, those that overflow and the busiest."""
     devices = estimate.devices
     if not timeline or len(timeline) <= most_lines:
         return timeline
@@ -170,7 +182,9 @@ def _thinned(timeline: list[Text], estimate: Estimate, most_lines: int) -> list[
         return []
     busiest = max(devices, key=lambda each: each.busy_s)
     spaced = (round(index * (len(devices) - 1) / (rows - 1)) for index in range(rows))
-    wanted = [summary.fullest_device(estimate).rank, busiest.rank, len(devices) - 1, *spaced]
+    overflowing = (each.rank for each in devices if each.overflows)
+    wanted = [summary.fullest_device(estimate).rank, *overflowing, busiest.rank]
+    wanted += [len(devices) - 1, *spaced]
     ranks = sorted(list(dict.fromkeys(wanted))[:rows])
     return [*timeline[:2], *(timeline[2 + rank] for rank in ranks), *timeline[2 + len(devices) :]]
 
@@ -191,7 +205,7 @@ def _show_the_rest(console: Console, estimate: Estimate, parity: Parity | None) 
 def show_parity(console: Console, parity: Parity, verbose: bool = False) -> None:
     show_facts(console, [*summary.answers(parity), *summary.expect_line(parity)])
     if not parity or parity.basis == "tensors":
-        show_facts(console, [*summary.diagnosis(parity), *summary.mending(parity)])
+        show_facts(console, summary.diagnosis(parity))
     _show_grounds(console, parity, verbose)
     show_warnings(console, parity.warnings)
 

@@ -7,7 +7,7 @@ from rich.console import Console
 from pipesim.parity.result import Planted
 from pipesim.report import tables
 from pipesim.report.summary import Fact
-from pipesim.report.terminal import laid_out, show_facts
+from pipesim.report.terminal import laid_out, show_facts, width_of
 from pipesim.scenario.units import format_seconds
 from pipesim.simulation.estimate import Estimate
 
@@ -20,7 +20,10 @@ def show_by_op(console: Console, estimate: Estimate) -> None:
     total = format_seconds(sum(each.time_s for each in estimate.by_op))
     batch = "The mean batch of decodes" if estimate.serving else "One micro-batch"
     console.print(f"\n{batch} through all stages takes {total}. On each tensor rank:")
-    console.print(laid_out(tables.operators(estimate)))
+    table = tables.operators(estimate)
+    if width_of([table.headings, *table.rows]) > console.width:
+        table = tables.without(table, "operator")
+    console.print(laid_out(table))
 
 
 def show_strength(console: Console, planted: Sequence[Planted]) -> None:

@@ -19,9 +19,8 @@ def show_imported(console: Console, imported: ImportedJob) -> None:
         assert estimated.setup.graph
         model = Fact("Model", f"{estimated.setup.graph.parameters:,} parameters")
         layout = Fact("Layout", summary.layout(estimated))
-        show_facts(console, [*summary.headline(estimated), model, layout])
-    left_out = [Fact("Left out", f"{flag}: {why}") for flag, why in imported.left_out.items()]
-    show_facts(console, [*left_out, *summary.notes(imported)])
+        show_facts(console, [*summary.answers(estimated), *summary.rates(estimated), model, layout])
+    show_facts(console, [*summary.left_out(imported), *summary.notes(imported)])
 
 
 def _show_traced(

@@ -1,6 +1,5 @@
 """Plans and sweeps as text."""
 
-import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,9 +9,10 @@ from rich.console import Console
 from rich.table import Table
 
 from pipesim.report import summary, sweeps, tables
+from pipesim.report.plots import setting, settings
 from pipesim.report.summary import Fact
-from pipesim.report.terminal import laid_out, show_facts, show_warnings, table
-from pipesim.report.text import count, heading, value_of
+from pipesim.report.terminal import laid_out, show_facts, show_warnings, table, width_of
+from pipesim.report.text import count, heading, quantity, value_of
 from pipesim.scenario.units import format_bytes, format_seconds
 from pipesim.search.results import SERVING_FIGURES, Plan, Plans, Row, Sweep
 
@@ -24,6 +24,7 @@ _LABELS = {"your layout": "Yours"}
 _SWEEP_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step_time_s": ("step time", format_seconds),
     "step_time_range_s": ("likely", partial(value_of, "step_time_range_s")),
+    "tokens_per_s": ("tokens/s", quantity),
     "samples_per_s": ("samples/s", "{:,.1f}".format),
     "mfu": ("MFU", "{:.1%}".format),
     "bubble_fraction": ("bubble", "{:.1%}".format),
@@ -130,46 +131,38 @@ def show_sweep(console: Console, sweep: Sweep, output: Path | None = None) -> No
         for name, column in (_SERVING_COLUMNS if sweep.scenario.serving else _SWEEP_COLUMNS).items()
         if any(getattr(row, name) is not None for row in rows)
     }
-
+    if "tokens_per_s" in columns:  # by which the points are ranked
+        del columns["samples_per_s"]
     names = _short_names(list(sweep.grid))
 
     def cells(row: Row) -> list[str]:
         figures = ((getattr(row, name), show) for name, (_, show) in columns.items())
         never_ran = sweep.scenario.serving and not row.fits
         shown = ["" if value is None or never_ran else show(value) for value, show in figures]
-        return [*map(_value, row.point.values()), *shown, _outcome(row)]
+        return [*map(setting, row.point.values()), *shown, _outcome(row)]
 
     def text() -> list[list[str]]:
         return [[*names, *(title for title, _ in columns.values()), ""], *map(cells, rows)]
 
     for name in _FIRST_TO_GO:
-        if name in columns and _width(text()) > console.width:
+        if name in columns and width_of(text()) > console.width:
             del columns[name]
     headings, *body = text()
     console.print("", table(headings, body))
     for row in rows:
         if row.error:
-            point = ", ".join(f"{key}={_value(value)}" for key, value in row.point.items())
-            console.print(f"{point} failed: {row.error}", style="red")
-    counts = [f"{len(sweep.rows):,} points", f"{sweep.failed:,} failed"]
-    counts += [f"{sweep.resumed:,} resumed"] if sweep.resumed else []
-    console.print(", ".join(counts) + (f". Every row is in {output}." if output else "."))
+            console.print(f"{settings(row)} failed: {row.error}", style="red")
+    if output:
+        resumed = f", {sweep.resumed:,} resumed" * bool(sweep.resumed)
+        console.print(f"{count(len(sweep.rows), 'point')}{resumed}. Every row is in {output}.")
     show_warnings(console, sweep.warnings[:_MOST_WARNINGS])
     if (more := len(sweep.warnings) - _MOST_WARNINGS) > 0:
         console.print(f"--json lists {more:,} more warnings.")
 
 
-def _width(rows: list[list[str]]) -> int:
-    return sum(max(map(len, column)) + 2 for column in zip(*rows, strict=True)) - 2
-
-
 def _short_names(keys: list[str]) -> list[str]:
     names = [key.rpartition(".")[2] for key in keys]
     return names if len(set(names)) == len(names) else keys
-
-
-def _value(value: Any) -> str:
-    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
 
 
 def _outcome(row: Row) -> str:

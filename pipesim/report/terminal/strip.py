@@ -9,8 +9,7 @@ from rich.text import Text
 from pipesim.ops.tensors import Array
 from pipesim.report.palette import LOOKS, Activity
 from pipesim.report.spans import NONE, Spans
-from pipesim.report.text import value_of
-from pipesim.scenario.units import format_seconds
+from pipesim.scenario.units import format_bytes, format_seconds
 
 IDLE, MOSTLY_IDLE, MIXED = ".", ":", "#"
 _LETTERS = np.array([look.letter for look in LOOKS.values()])
@@ -41,8 +40,8 @@ def _margins(spans: Spans) -> tuple[list[str], list[str]]:
     for device in estimate.devices:
         figure = f"{device.busy_s / (estimate.step_time_s or 1):6.0%}"
         if (peak := device.peak_memory_bytes) is not None:
-            mark = "! " if peak > (device.capacity_bytes or 0) else ""
-            figure += f"{mark + value_of('_bytes', peak):>13}"
+            mark = "! " if device.overflows else ""
+            figure += f"{mark + format_bytes(peak):>13}"
         labels.append(f"{device.rank:>6} ")
         figures.append(figure)
     return labels, figures
