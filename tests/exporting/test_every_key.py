@@ -231,7 +231,12 @@ def plain_export(to):
 
 
 KEYS = dict(leaves(Scenario))
-BEARING = [(key, to) for to in targets() for key in KEYS if bears(key, to)]
+BEARING = [
+    pytest.param(key, to, marks=() if to == "megatron" else pytest.mark.slow)
+    for to in targets()
+    for key in KEYS
+    if bears(key, to)
+]
 
 
 @pytest.mark.parametrize(("key", "to"), BEARING)

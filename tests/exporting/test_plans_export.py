@@ -38,7 +38,7 @@ def for_torchtitan(problem):
 
 @pytest.mark.parametrize("framework", [*TARGETS, "torchtitan"])
 @pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, 80), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(2), pytest.param(range(2, 80), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_every_plan_for_a_framework_exports_to_it(tmp_path, framework, seeds):
     problems = (planning_problem(seed, framework) for seed in seeds)
