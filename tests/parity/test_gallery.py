@@ -31,3 +31,8 @@ def test_the_switch_is_what_breaks_it(name):
     ):
         pytest.skip("its outcome does not come from a switch")
     assert pipesim.verify(pipesim.load(name, {"runtime": {}})).verdict == "pass"
+
+
+def test_the_evidence_gives_the_error_that_the_divergence_does():
+    result = pipesim.verify("pytorch_tie_trap")
+    assert f"off by {result.first_divergence.relative_error:.0%} on device 0" in result.evidence

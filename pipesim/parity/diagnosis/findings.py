@@ -66,7 +66,6 @@ class ErrorTable:
         self, phase: str, tensor: str, device: int | None, error: float
     ) -> Divergence | None:
         """Gives the divergence, if rounding cannot explain the error."""
-        error = _ordered(error)
         self.note(phase, tensor, error)
         return None if error <= self.tolerance else self.reject(phase, tensor, device, error)
 
@@ -74,7 +73,7 @@ class ErrorTable:
         """Fails the phase, however small the error is."""
         self.note(phase, tensor, error)
         self._failed.add(phase)
-        return Divergence(self.step, phase, tensor, device, error)
+        return Divergence(self.step, phase, tensor, device, _ordered(error))
 
     @property
     def checks(self) -> list[Check]:

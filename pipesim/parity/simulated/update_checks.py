@@ -90,7 +90,7 @@ class UpdateChecks:
     def _on_gradients(
         self, phase: str, held: Callable[[str], list[GradientCopy]]
     ) -> Divergence | None:
-        divergences = []
+        first = None
         for name, wanted in self._wanted.items():
             for _, device, found, _ in held(name):
                 earlier, error = self._errors.get(name, (None, 0.0))
@@ -98,8 +98,10 @@ class UpdateChecks:
                     error = ratio(distance(found, wanted), self._sizes[name] + self._floors[name])
                 if len(self._holders[name]) == len(self._ranks[0].devices) == 1:
                     self._errors[name] = found, error
-                divergences.append(self._table.record(phase, name, device, error))
-        return next(filter(None, divergences), None)
+                if self._table.record(phase, name, device, error) and not first:
+                    shown = fit(found, wanted, self._floors[name]).plain_error
+                    first = self._table.reject(phase, name, device, shown)
+        return first
 
     def _evidence(
         self,
