@@ -114,15 +114,9 @@ def _places(split: Split) -> dict[str, Any]:
     """For each submodule that the split names: its rank, or at which end of it a rank begins."""
     if isinstance(split, Mapping):
         return dict(split)
-    if isinstance(split, list | tuple):
-        if all(isinstance(entry, str) for entry in split):
-            return dict.fromkeys(map(str, split), "BEGINNING")
-        if all(isinstance(entry, list | tuple) for entry in split):
-            return {name: rank for rank, names in enumerate(split) for name in names}
-    raise ScenarioError(
-        f"the split is {split!r}. Give each submodule's rank, as in {{'wte': 0, 'lm_head': 1}}, "
-        "or a list of the submodules at which a rank begins."
-    )
+    if all(isinstance(entry, str) for entry in split):
+        return dict.fromkeys(map(str, split), "BEGINNING")
+    return {name: rank for rank, names in enumerate(split) for name in names}
 
 
 def _ranks(submodules: list[str], split: Split) -> dict[str, int]:

@@ -72,7 +72,7 @@ def test_bad_arguments_are_refused_in_words(model, tmp_path):
     from pipesim.torch import find_ties, snapshot
 
     for split in (2, [0, 0, 1], "head"):
-        with pytest.raises(pipesim.ScenarioError, match="each submodule's rank"):
+        with pytest.raises(pipesim.ScenarioError, match=r"split: found .* takes a dict"):
             find_ties(model, split)
     for name, named in (("rank0.npz", r"\.safetensors"), ("absent/rank0", "cannot write")):
         with pytest.raises(pipesim.ScenarioError, match=named):
