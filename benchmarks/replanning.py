@@ -98,9 +98,17 @@ def compare(rank: int, folder: Path, steps: int) -> None:
         (folder / "times").write_text(" ".join(str(median(each)) for each in times_s.values()))
 
 
+def touch_heap() -> None:
+    """The profiler's records fragment the heap, which then grows. Faults on those fresh pages would
+    slow the traced steps alone, by up to a third in a virtual machine."""
+    blocks = [torch.ones(2**24, dtype=torch.uint8) for _ in range(128)]
+    del blocks
+
+
 def process(rank: int, task, folder: Path, steps: int) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    touch_heap()
     dist.init_process_group("gloo", (folder / task.__name__).as_uri(), rank=rank, world_size=2)
     task(rank, folder, steps)
     dist.destroy_process_group()
@@ -111,6 +119,8 @@ def write(scenario, script: Path) -> None:
 
 
 def main(folder: Path, steps: int) -> None:
+    # The ranks' glibc keeps what is freed, as a GPU's caching allocator does.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**34), MALLOC_MMAP_THRESHOLD_=str(2**25))
     (folder / "traces").mkdir()
     write(JOB, folder / "0.py")
     (folder / "job.json").write_text(json.dumps(JOB))
